@@ -1,0 +1,31 @@
+cmake_minimum_required(VERSION 3.22)
+project(moorage VERSION 0.1.0 LANGUAGES C CXX)
+
+option(MOORAGE_PYTHON "Build the Python package" ON)
+option(MOORAGE_TESTS "Build the tests" OFF)
+option(MOORAGE_BENCHMARKS "Build the benchmarks" OFF)
+option(MOORAGE_WERROR "Treat warnings as errors" OFF)
+set(MOORAGE_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+include(cmake/Toolchain.cmake)
+include(cmake/Dependencies.cmake)
+include(cmake/Layers.cmake)
+
+# Each folder of src/ is one layer; tools/check_layers.py holds them to their order.
+file(GLOB layers CONFIGURE_DEPENDS src/*/CMakeLists.txt)
+foreach(layer IN LISTS layers)
+  cmake_path(GET layer PARENT_PATH folder)
+  add_subdirectory(${folder})
+endforeach()
+
+if(MOORAGE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+if(MOORAGE_BENCHMARKS)
+  add_subdirectory(bench)
+endif()

@@ -1,0 +1,13 @@
+#include <nanobind/nanobind.h>
+
+#include "base/error.hpp"
+
+namespace nb = nanobind;
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the macro chooses the signature.
+NB_MODULE(_core, module) {
+  module.attr("__version__") = MOORAGE_VERSION;
+  const nb::exception<moorage::Error> error{module, "Error", PyExc_RuntimeError};
+  const nb::exception<moorage::RequestError> request_error{
+      module, "RequestError", nb::make_tuple(error, nb::handle{PyExc_ValueError})};
+}

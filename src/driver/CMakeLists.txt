@@ -1,0 +1,1 @@
+moorage_layer(driver DEPENDS moorage_base moorage_nvidia_headers)

@@ -1,0 +1,40 @@
+#include "driver/cuda.hpp"
+
+#include <fmt/core.h>
+
+#include "base/shared_library.hpp"
+
+// Two steps, so that cuda.h's renaming happens before the name becomes a string.
+#define MOORAGE_QUOTE(name) #name
+#define MOORAGE_SYMBOL(name) MOORAGE_QUOTE(name)
+
+namespace moorage {
+namespace {
+
+Cuda load() {
+  const SharedLibrary library{"libcuda.so.1"};
+  Cuda table;
+#define MOORAGE_REQUIRE(name) library.require(MOORAGE_SYMBOL(name), table.name);
+  MOORAGE_CUDA_FUNCTIONS(MOORAGE_REQUIRE)
+#undef MOORAGE_REQUIRE
+  library.find(MOORAGE_SYMBOL(cuMemAdvise), table.cuMemAdvise);
+  library.find(MOORAGE_SYMBOL(cuMemPrefetchAsync), table.cuMemPrefetchAsync);
+  library.find(MOORAGE_SYMBOL(cuStreamGetCaptureInfo), table.cuStreamGetCaptureInfo);
+  return table;
+}
+
+}  // namespace
+
+void Cuda::fail(CUresult result, std::string_view operation) const {
+  const char* name = nullptr;
+  if (cuGetErrorName(result, &name) != CUDA_SUCCESS) name = "unknown error";
+  throw CudaError{result,
+                  fmt::format("{} failed: {} ({})", operation, name, static_cast<int>(result))};
+}
+
+const Cuda& cuda() {
+  static const Cuda table = load();
+  return table;
+}
+
+}  // namespace moorage

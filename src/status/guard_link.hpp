@@ -1,0 +1,39 @@
+#pragma once
+
+#include <dlfcn.h>
+
+#include <cstddef>
+#include <cstdint>
+
+namespace moorage {
+
+/// Device memory that one native library took from the driver, outside the pool.
+struct OutsideUse {
+  char library[64];  ///< File name, such as "libcublas.so.13"; always terminated.
+  std::uint64_t bytes;
+};
+
+/// How the pool and the guard, which are separate libraries and either of which may be absent,
+/// talk to each other. `device` is a CUDA ordinal of this process.
+struct GuardLink {
+  /// Gives idle pool pages on `device` back to the driver, aiming at `bytes` being free there.
+  /// Returns the bytes released. The guard calls it with none of its own locks held.
+  using Yield = std::uint64_t (*)(int device, std::uint64_t bytes) noexcept;
+
+  void (*set_yield)(Yield yield) noexcept;
+  /// While a thread is marked, its driver allocations are the pool's own: the guard neither counts
+  /// nor retries them. Returns the previous mark.
+  bool (*mark_pool_thread)(bool marked) noexcept;
+  /// Fills up to `capacity` entries, largest first, and returns how many it filled.
+  std::size_t (*outside_use)(int device, OutsideUse* entries, std::size_t capacity) noexcept;
+};
+
+/// The guard's link, or null if no guard is loaded. The guard exports it as
+/// `extern "C" const GuardLink moorage_guard_link_v1`.
+[[nodiscard]] inline const GuardLink* guard_link() {
+  static const auto* const link =
+      static_cast<const GuardLink*>(dlsym(RTLD_DEFAULT, "moorage_guard_link_v1"));
+  return link;
+}
+
+}  // namespace moorage

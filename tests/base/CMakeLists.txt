@@ -1,0 +1,1 @@
+moorage_test(base DEPENDS moorage_base)
