@@ -1,0 +1,93 @@
+#include "base/id_set.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <iterator>
+#include <limits>
+
+#include "base/error.hpp"
+#include "base/text.hpp"
+
+namespace moorage {
+namespace {
+
+constexpr unsigned word_bits = std::numeric_limits<unsigned long>::digits;
+
+}  // namespace
+
+IdSet::IdSet(std::initializer_list<unsigned> ids) {
+  for (const unsigned id : ids) insert(id);
+}
+
+IdSet IdSet::parse(std::string_view text) {
+  // Marked in a mask, so that the cost does not grow with the square of overlapping ranges.
+  std::vector<unsigned long> words;
+  for (const std::string& entry : split_list(text)) {
+    const std::vector<std::string_view> ends = split(entry, '-');
+    const auto first = parse_unsigned(trim(ends.front()));
+    const auto last = parse_unsigned(trim(ends.back()));
+    if (ends.size() > 2 || !first || !last || *first > *last || *last > max_id) {
+      throw RequestError{fmt::format(
+          "{} is not a number or a rising range up to {}; write a list such as 0-19,40-59",
+          quote(entry), max_id)};
+    }
+    words.resize(std::max(words.size(), *last / word_bits + 1));
+    for (auto id = *first; id <= *last; ++id) words[id / word_bits] |= 1UL << (id % word_bits);
+  }
+  return from_mask(words);
+}
+
+std::string IdSet::str() const {
+  std::string text;
+  for (std::size_t first = 0, last = 0; first < ids_.size(); first = ++last) {
+    while (last + 1 < ids_.size() && ids_[last + 1] == ids_[last] + 1) ++last;
+    if (first > 0) text += ',';
+    text += std::to_string(ids_[first]);
+    if (last > first) text += '-' + std::to_string(ids_[last]);
+  }
+  return text;
+}
+
+IdSet IdSet::from_mask(const std::vector<unsigned long>& words) {
+  IdSet set;
+  for (unsigned word = 0; word < words.size(); ++word) {
+    for (unsigned bit = 0; bit < word_bits && (words[word] >> bit) != 0; ++bit) {
+      if (((words[word] >> bit) & 1) != 0) set.ids_.push_back(word * word_bits + bit);
+    }
+  }
+  return set;
+}
+
+std::vector<unsigned long> IdSet::mask() const {
+  std::vector<unsigned long> words(empty() ? 0 : ids_.back() / word_bits + 1);
+  for (const unsigned id : ids_) words[id / word_bits] |= 1UL << (id % word_bits);
+  return words;
+}
+
+void IdSet::insert(unsigned id) {
+  const auto place = std::ranges::lower_bound(ids_, id);
+  if (place == ids_.end() || *place != id) ids_.insert(place, id);
+}
+
+bool IdSet::contains(unsigned id) const { return std::ranges::binary_search(ids_, id); }
+
+IdSet IdSet::operator&(const IdSet& other) const {
+  IdSet result;
+  std::ranges::set_intersection(ids_, other.ids_, std::back_inserter(result.ids_));
+  return result;
+}
+
+IdSet IdSet::operator|(const IdSet& other) const {
+  IdSet result;
+  std::ranges::set_union(ids_, other.ids_, std::back_inserter(result.ids_));
+  return result;
+}
+
+IdSet IdSet::operator-(const IdSet& other) const {
+  IdSet result;
+  std::ranges::set_difference(ids_, other.ids_, std::back_inserter(result.ids_));
+  return result;
+}
+
+}  // namespace moorage
