@@ -1,0 +1,182 @@
+// Stream capture and the lifetime of graphs. Captured work is checked and counted, never run.
+
+#include <algorithm>
+
+#include "simulator/cuda/driver.hpp"
+
+namespace moorage::simulated {
+
+void Driver::invalidate(Capture& capture, CUresult result, std::string_view what) {
+  capture.invalidated = true;
+  violate(result, what);
+}
+
+void Driver::check_capture_modes() {
+  const ThreadState& thread = this_thread();
+  if (thread.capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED) return;
+  for (const auto& capture : captures) {
+    const bool forbidden = capture->thread == thread.id
+                               ? capture->mode != CU_STREAM_CAPTURE_MODE_RELAXED
+                               : capture->mode == CU_STREAM_CAPTURE_MODE_GLOBAL &&
+                                     thread.capture_mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
+    if (forbidden) {
+      invalidate(*capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+                 "not allowed during a capture, unless the thread's mode is relaxed");
+    }
+  }
+}
+
+Capture* Driver::blocking_capture(const Context& context) {
+  for (const auto& capture : captures) {
+    for (const auto& stream : capture->streams) {
+      if (stream->context == &context && stream->blocking) return capture.get();
+    }
+  }
+  return nullptr;
+}
+
+namespace {
+
+bool is_mode(CUstreamCaptureMode mode) {
+  return static_cast<unsigned>(mode) <= CU_STREAM_CAPTURE_MODE_RELAXED;
+}
+
+/// The stream's capture, or null.
+const Capture* capture_of(Driver& state, CUstream handle) {
+  const auto stream = state.find_stream(handle);
+  require(stream != stream->context->legacy_stream || !state.blocking_capture(*stream->context),
+          CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+  return stream->capture.get();
+}
+
+CUstreamCaptureStatus status_of(const Capture* capture) {
+  if (capture == nullptr) return CU_STREAM_CAPTURE_STATUS_NONE;
+  return capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
+                              : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+}
+
+CUresult verdict_on(const Capture& capture) {
+  if (capture.invalidated) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+  if (capture.mode != CU_STREAM_CAPTURE_MODE_RELAXED && capture.thread != this_thread().id) {
+    return CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD;
+  }
+  CaptureClock& origin = capture.streams.front()->clock;
+  const bool joined = std::ranges::all_of(capture.streams, [&](const auto& stream) {
+    return origin[stream->id] == stream->clock[stream->id];
+  });
+  return joined ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_UNJOINED;
+}
+
+void release_references(Driver& state, CUuserObject handle, std::uint64_t count) {
+  const auto found = state.user_objects.find(handle);
+  require(found != state.user_objects.end() && count > 0 && count <= found->second.references);
+  if ((found->second.references -= count) > 0) return;
+  state.timeline.call_on_host([object = found->second] { object.destroy(object.pointer); });
+  state.user_objects.erase(found);
+}
+
+void destroy_graph(Driver& state, CUgraph graph) {
+  const auto removed = state.graphs.extract(graph);
+  require(!removed.empty());
+  for (const auto& [object, count] : removed.mapped()) release_references(state, object, count);
+}
+
+}  // namespace
+}  // namespace moorage::simulated
+
+using namespace moorage::simulated;
+
+CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
+  return entry(__func__, [&](Driver& state) {
+    const auto stream = state.find_stream(handle);
+    require(is_mode(mode));
+    require(stream != stream->context->legacy_stream, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    require(!stream->capture, CUDA_ERROR_ILLEGAL_STATE);
+    stream->capture = std::make_shared<Capture>(Capture{.id = ++state.last_id,
+                                                        .mode = mode,
+                                                        .thread = this_thread().id,
+                                                        .streams = {stream},
+                                                        .graph = state.new_handle<CUgraph>()});
+    state.graphs[stream->capture->graph] = {};
+    state.captures.push_back(stream->capture);
+  });
+}
+
+CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
+  return entry(__func__, [&](Driver& state) {
+    const auto stream = state.find_stream(handle);
+    const auto capture = stream->capture;
+    require(capture != nullptr, CUDA_ERROR_ILLEGAL_STATE);
+    if (capture->streams.front() != stream) {
+      state.invalidate(*capture, CUDA_ERROR_STREAM_CAPTURE_UNMATCHED,
+                       "the capture began on another stream");
+    }
+    const CUresult verdict = verdict_on(*capture);
+    for (const auto& member : std::exchange(capture->streams, {})) {
+      member->capture.reset();
+      member->clock.clear();
+    }
+    std::erase(state.captures, capture);
+    if (verdict != CUDA_SUCCESS || graph == nullptr) destroy_graph(state, capture->graph);
+    if (graph != nullptr) *graph = verdict == CUDA_SUCCESS ? capture->graph : nullptr;
+    return verdict;
+  });
+}
+
+CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
+  return entry(__func__,
+               [&](Driver& state) { out(status) = status_of(capture_of(state, handle)); });
+}
+
+CUresult cuStreamGetCaptureInfo(CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                CUgraph* graph, const CUgraphNode** dependencies,
+                                const CUgraphEdgeData** edges, size_t* count) {
+  return entry(__func__, [&](Driver& state) {
+    const Capture* capture = capture_of(state, handle);
+    out(status) = status_of(capture);
+    if (*status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
+    if (id != nullptr) *id = capture->id;
+    if (graph != nullptr) *graph = capture->graph;
+    if (dependencies != nullptr) *dependencies = nullptr;
+    if (edges != nullptr) *edges = nullptr;
+    if (count != nullptr) *count = 0;
+  });
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return entry(__func__, [&](Driver&) {
+    require(is_mode(out(mode)));
+    std::swap(*mode, this_thread().capture_mode);
+  });
+}
+
+CUresult cuUserObjectCreate(CUuserObject* handle, void* pointer, CUhostFn destroy,
+                            unsigned references, unsigned flags) {
+  return entry(__func__, [&](Driver& state) {
+    require(destroy != nullptr && references > 0 && flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC);
+    out(handle) = state.new_handle<CUuserObject>();
+    state.user_objects[*handle] = {pointer, destroy, references};
+  });
+}
+
+CUresult cuUserObjectRelease(CUuserObject handle, unsigned count) {
+  return entry(__func__, [&](Driver& state) { release_references(state, handle, count); });
+}
+
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject handle, unsigned count,
+                                 unsigned flags) {
+  return entry(__func__, [&](Driver& state) {
+    require(state.graphs.contains(graph) && state.user_objects.contains(handle) && count > 0 &&
+            (flags & ~unsigned{CU_GRAPH_USER_OBJECT_MOVE}) == 0);
+    if (flags == 0) state.user_objects[handle].references += count;
+    state.graphs[graph][handle] += count;
+  });
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+  return entry(__func__, [&](Driver& state) {
+    require(std::ranges::count(state.captures, graph, &Capture::graph) == 0,
+            CUDA_ERROR_ILLEGAL_STATE);
+    destroy_graph(state, graph);
+  });
+}

@@ -1,0 +1,162 @@
+// moorage/simulator.h. Unlike the entry points, these are not counted and cannot be made to fail.
+
+#include <algorithm>
+
+#include "simulator/cuda/driver.hpp"
+
+using namespace moorage::simulated;
+
+namespace {
+
+template <typename Body>
+int control(Body body) {
+  if (forked_after_init()) return CUDA_ERROR_NOT_INITIALIZED;
+  try {
+    const std::lock_guard lock{driver().mutex};
+    body(driver());
+    return CUDA_SUCCESS;
+  } catch (const Refusal& refusal) {
+    return refusal.result;
+  }
+}
+
+/// The value of `body(Driver&)`, or an empty value if it refuses.
+template <typename Body>
+auto observe(Body body) {
+  decltype(body(driver())) value{};
+  control([&](Driver& state) { value = body(state); });
+  return value;
+}
+
+std::shared_ptr<Stream> controlled_stream(Driver& state, void* handle) {
+  return state.find_stream(static_cast<CUstream>(handle), true);
+}
+
+void resume(Driver& state) {
+  state.timeline.run();
+  state.timeline.settle();
+}
+
+std::string_view known_function(std::string_view symbol) {
+  require(implements(manual_name(symbol)), CUDA_ERROR_NOT_FOUND);
+  return manual_name(symbol);
+}
+
+std::vector<std::string_view> known_functions(std::string_view list) {
+  std::vector<std::string_view> functions;
+  for (std::size_t at = 0; (at = list.find_first_not_of(", ", at)) != std::string_view::npos;) {
+    const std::string_view symbol = list.substr(at, list.find_first_of(", ", at) - at);
+    functions.push_back(known_function(symbol));
+    at += symbol.size();
+  }
+  return functions;
+}
+
+}  // namespace
+
+int moorage_sim_hold(void* stream) {
+  return control([&](Driver& state) { controlled_stream(state, stream)->held = true; });
+}
+
+int moorage_sim_advance(void* stream, size_t steps) {
+  return control([&](Driver& state) {
+    Stream& found = *controlled_stream(state, stream);
+    const std::uint64_t granted = std::max(found.allowed, found.done);
+    found.allowed = granted + std::min<std::uint64_t>(steps, found.tail().steps - granted);
+    resume(state);
+  });
+}
+
+int moorage_sim_release(void* stream) {
+  return control([&](Driver& state) {
+    controlled_stream(state, stream)->held = false;
+    resume(state);
+  });
+}
+
+void moorage_sim_release_all() {
+  control([](Driver& state) {
+    for (const auto& stream : state.timeline.busy()) stream->held = false;
+    for (const auto& [handle, stream] : state.streams) stream->held = false;
+    for (const Context& context : state.contexts) {
+      if (context.legacy_stream) context.legacy_stream->held = false;
+      for (const auto& [thread, stream] : context.thread_streams) stream->held = false;
+    }
+    resume(state);
+  });
+}
+
+void moorage_sim_settle() { control(resume); }
+
+size_t moorage_sim_pending(void* stream) {
+  return observe([&](Driver& state) { return controlled_stream(state, stream)->queue.size(); });
+}
+
+int moorage_sim_range_busy(uint64_t address, uint64_t bytes) {
+  return observe([&](Driver& state) { return state.timeline.user_of({address, bytes}); }) !=
+         nullptr;
+}
+
+int moorage_sim_fail_nth(const char* function, uint64_t nth, int result) {
+  return control([&](Driver& state) {
+    require(function != nullptr && nth > 0);
+    state.faults.fail_nth(known_function(function), nth, static_cast<CUresult>(result));
+  });
+}
+
+int moorage_sim_fail_randomly(const char* functions, double rate, int result, uint64_t seed) {
+  return control([&](Driver& state) {
+    require(functions != nullptr && rate >= 0 && rate <= 1);
+    for (const std::string_view function : known_functions(functions)) {
+      state.faults.fail_randomly(function, rate, static_cast<CUresult>(result));
+    }
+    state.faults.seed(seed);
+  });
+}
+
+void moorage_sim_clear_faults() {
+  control([](Driver& state) { state.faults.clear(); });
+}
+
+uint64_t moorage_sim_calls(const char* function) {
+  return observe([&](Driver& state) {
+    return function != nullptr ? state.faults.calls(manual_name(function)) : state.faults.calls();
+  });
+}
+
+uint64_t moorage_sim_violations() {
+  return observe([](Driver& state) { return state.violations; });
+}
+
+const char* moorage_sim_last_violation() {
+  thread_local std::string text;
+  text = observe([](Driver& state) { return state.last_violation; });
+  return text.c_str();
+}
+
+uint64_t moorage_sim_device_bytes(int device) {
+  return observe([&](Driver& state) { return state.device(device).allocated_bytes; });
+}
+
+uint64_t moorage_sim_host_bytes() {
+  return observe([](Driver& state) { return state.host_bytes; });
+}
+
+size_t moorage_sim_hints(moorage_sim_hint* hints, size_t capacity) {
+  return observe([&](Driver& state) {
+    std::copy_n(state.hints.begin(), std::min(capacity, state.hints.size()), hints);
+    return state.hints.size();
+  });
+}
+
+void moorage_sim_set_virtual_memory(int supported) {
+  control([&](Driver& state) { state.virtual_memory = supported != 0; });
+}
+
+int moorage_sim_set_capacity(int device, uint64_t bytes) {
+  return control([&](Driver& state) {
+    require(state.init_result == CUDA_SUCCESS, CUDA_ERROR_NOT_INITIALIZED);
+    state.device(device).model.memory_bytes = bytes;
+    state.device(device).context_cost = 0;
+  });
+}

@@ -1,0 +1,203 @@
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+#include <type_traits>
+
+#include "moorage/simulator.h"
+#include "simulator/cuda/faults.hpp"
+#include "simulator/cuda/hardware.hpp"
+#include "simulator/cuda/storage.hpp"
+#include "simulator/cuda/timeline.hpp"
+
+namespace moorage::simulated {
+
+struct Device {
+  DeviceModel model;
+  std::uint64_t context_cost = 0;
+  std::uint64_t contexts = 0;
+  std::uint64_t allocated_bytes = 0;
+  Context* primary = nullptr;
+  std::uint64_t primary_references = 0;
+
+  [[nodiscard]] std::uint64_t free_bytes() const;
+};
+
+struct Context {
+  CUdevice device = 0;
+  bool alive = false;
+  std::shared_ptr<Stream> legacy_stream;
+  std::map<std::uint64_t, std::shared_ptr<Stream>> thread_streams;  ///< By `ThreadState::id`.
+  std::set<CUdevice> peers;
+};
+
+struct Event {
+  Context* context = nullptr;
+  Point point;
+  std::shared_ptr<Capture> capture;  ///< Set if it was last recorded in a capture.
+  CaptureClock clock;
+};
+
+struct Capture {
+  std::uint64_t id = 0;
+  CUstreamCaptureMode mode{};
+  std::uint64_t thread = 0;
+  std::vector<std::shared_ptr<Stream>> streams;  ///< The origin first; empty once it has ended.
+  CUgraph graph = nullptr;
+  bool invalidated = false;
+};
+
+struct UserObject {
+  void* pointer = nullptr;
+  CUhostFn destroy = nullptr;
+  std::uint64_t references = 0;
+};
+
+/// Physical memory. It is charged to its device or the host until the last owner lets go.
+struct Pages {
+  /// Takes `bytes` from `counter`'s device or host; a null counter charges nobody.
+  Pages(const Label& label, std::uint64_t* counter, std::uint64_t bytes);
+  explicit Pages(int exported_fd) : storage{exported_fd} {}
+  ~Pages();
+
+  Storage storage;
+  CUdevice device = -1;  ///< -1 for the host, or a device that this process cannot see.
+  bool exportable = false;
+  std::uint64_t* charged_to = nullptr;
+  std::uint64_t charge = 0;
+};
+
+struct Mapping {
+  enum class Kind { plain, managed, imported, reserved };
+  Kind kind{};
+  std::uint64_t bytes = 0;
+  std::shared_ptr<Pages> pages;
+  Context* context = nullptr;  ///< The owner, unless `reserved`.
+  std::set<CUdevice> readers;  ///< If `reserved`: from cuMemSetAccess.
+  std::set<CUdevice> writers;
+  bool host_access = false;
+  std::uint64_t opens = 1;  ///< If `imported`.
+
+  [[nodiscard]] bool accessible() const {
+    return kind != Kind::reserved || host_access || !readers.empty();
+  }
+};
+
+struct ThreadState {
+  std::uint64_t id = 0;
+  std::vector<Context*> contexts;
+  CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  std::string_view function;  ///< The entry point that is running.
+};
+[[nodiscard]] ThreadState& this_thread();
+
+/// All that the simulated driver knows, under one mutex. Members that look something up throw the
+/// `Refusal` that the real driver gives for a bad argument.
+struct Driver {
+  std::mutex mutex;
+  Timeline timeline{mutex};
+  Faults faults;
+  std::optional<CUresult> init_result;
+  bool virtual_memory = true;
+  std::uint64_t violations = 0;
+  std::string last_violation;
+  std::uint64_t last_id = 0;
+
+  std::vector<Device> devices;
+  std::vector<int> numa_nodes;
+  std::deque<Context> contexts;  ///< Never shrinks, so that a stale handle can be recognised.
+
+  std::map<CUstream, std::shared_ptr<Stream>> streams;
+  std::vector<CUstream> free_stream_handles;
+  std::map<CUevent, Event> events;
+  std::vector<std::shared_ptr<Capture>> captures;
+  std::map<CUgraph, std::map<CUuserObject, std::uint64_t>> graphs;  ///< With their references.
+  std::map<CUuserObject, UserObject> user_objects;
+
+  std::map<std::uint64_t, std::uint64_t> reservations;  ///< Bytes by address.
+  std::map<std::uint64_t, Mapping> mappings;            ///< By address.
+  std::map<CUmemGenericAllocationHandle, std::shared_ptr<Pages>> handles;
+  std::uint64_t host_bytes = 0;
+  std::vector<moorage_sim_hint> hints;
+
+  /// Records a misuse, and refuses the call.
+  [[noreturn]] void violate(CUresult result, std::string_view what);
+  /// A value that no other handle has had, spaced like a pointer.
+  template <typename Handle>
+  [[nodiscard]] Handle new_handle() {
+    return reinterpret_cast<Handle>(0x10000 + ++last_id * 0x100);
+  }
+
+  // contexts.cpp
+  [[nodiscard]] Device& device(CUdevice ordinal);
+  [[nodiscard]] bool are_peers(CUdevice first, CUdevice second);
+  [[nodiscard]] Context& context(CUcontext handle);
+  [[nodiscard]] Context& current_context();
+  /// Waits for all the work of a context.
+  void drain(const Context& context);
+
+  // streams.cpp
+  [[nodiscard]] std::shared_ptr<Stream> new_stream(Context& context, bool blocking);
+  [[nodiscard]] std::shared_ptr<Stream> find_stream(CUstream handle, bool even_destroyed = false);
+  /// Queues a step behind its implicit dependencies, or adds it to the stream's capture.
+  void enqueue(Stream& stream, Step step);
+
+  // capture.cpp
+  [[noreturn]] void invalidate(Capture& capture, CUresult result, std::string_view what);
+  /// Refuses a call that the capture modes forbid to this thread now.
+  void check_capture_modes();
+  /// The capture of a blocking stream, which makes the context's legacy stream unusable; or null.
+  [[nodiscard]] Capture* blocking_capture(const Context& context);
+
+  // memory.cpp
+  [[nodiscard]] std::shared_ptr<Pages> device_pages(CUdevice ordinal, std::uint64_t bytes);
+  /// Gives the pages a file of their own, and returns its descriptor, which they keep.
+  [[nodiscard]] int share(Pages& pages);
+  /// The mapping that holds the address, or `mappings.end()`.
+  [[nodiscard]] std::map<std::uint64_t, Mapping>::iterator mapping_at(std::uint64_t address);
+  /// Maps the pages at addresses of their own.
+  [[nodiscard]] std::uint64_t place(std::shared_ptr<Pages> pages, Mapping::Kind kind);
+  /// Undoes `place`. Queued work must not use the memory.
+  void remove(std::uint64_t address);
+  void require_idle(Range range);
+};
+
+[[nodiscard]] Driver& driver();
+/// Whether this process was forked from one that had called cuInit.
+[[nodiscard]] bool forked_after_init();
+void watch_for_fork();
+
+/// Counts the call and throws if it must fail before it starts.
+void admit(Driver& state, std::string_view symbol, bool needs_init);
+
+/// The frame of every entry point: runs `body(Driver&)` under the lock and gives its result.
+template <typename Body>
+CUresult entry(std::string_view symbol, Body body, bool needs_init = true) noexcept {
+  // The lock may have been taken at the fork.
+  if (forked_after_init()) return CUDA_ERROR_NOT_INITIALIZED;
+  try {
+    Driver& state = driver();
+    const std::lock_guard lock{state.mutex};
+    admit(state, symbol, needs_init);
+    if constexpr (std::is_void_v<decltype(body(state))>) {
+      body(state);
+      return CUDA_SUCCESS;
+    } else {
+      return body(state);
+    }
+  } catch (const Refusal& refusal) {
+    return refusal.result;
+  } catch (...) {
+    return CUDA_ERROR_UNKNOWN;
+  }
+}
+
+/// An output argument, which must not be null.
+template <typename Value>
+[[nodiscard]] Value& out(Value* pointer) {
+  require(pointer != nullptr);
+  return *pointer;
+}
+
+}  // namespace moorage::simulated

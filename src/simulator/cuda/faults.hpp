@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <random>
+#include <string>
+
+#include "simulator/cuda/api.hpp"
+
+namespace moorage::simulated {
+
+/// Counts calls and decides which of them fail. Functions go by their names in the manual.
+class Faults {
+ public:
+  /// Counts one call, and returns the failure to inject or success.
+  [[nodiscard]] CUresult on_call(std::string_view function) {
+    ++total_;
+    Record& record = record_of(function);
+    if (auto planned = record.planned.extract(++record.calls)) return planned.mapped();
+    const bool unlucky = record.rate > 0 && std::bernoulli_distribution{record.rate}(random_);
+    return unlucky ? record.random_result : CUDA_SUCCESS;
+  }
+
+  void fail_nth(std::string_view function, std::uint64_t nth, CUresult result) {
+    Record& record = record_of(function);
+    record.planned[record.calls + nth] = result;
+  }
+
+  void fail_randomly(std::string_view function, double rate, CUresult result) {
+    Record& record = record_of(function);
+    record.rate = rate;
+    record.random_result = result;
+  }
+
+  void seed(std::uint64_t value) { random_.seed(value); }
+
+  void clear() {
+    for (auto& [name, record] : records_) record = {.calls = record.calls};
+  }
+
+  [[nodiscard]] std::uint64_t calls(std::string_view function) { return record_of(function).calls; }
+  [[nodiscard]] std::uint64_t calls() const { return total_; }
+
+ private:
+  struct Record {
+    std::uint64_t calls = 0;
+    std::map<std::uint64_t, CUresult> planned;  ///< By the number of the call.
+    double rate = 0;
+    CUresult random_result = CUDA_SUCCESS;
+  };
+
+  Record& record_of(std::string_view function) {
+    const auto found = records_.find(function);
+    return found != records_.end() ? found->second : records_[std::string{function}];
+  }
+
+  std::map<std::string, Record, std::less<>> records_;
+  std::uint64_t total_ = 0;
+  std::mt19937_64 random_;  // NOLINT(bugprone-random-generator-seed): runs must repeat.
+};
+
+}  // namespace moorage::simulated

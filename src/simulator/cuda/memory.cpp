@@ -1,0 +1,228 @@
+// Plain and managed allocations, and their sharing between processes.
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/stat.h>
+
+#include <cstring>
+
+#include "base/bytes.hpp"
+#include "simulator/cuda/driver.hpp"
+
+namespace moorage::simulated {
+
+Pages::Pages(const Label& label, std::uint64_t* counter, std::uint64_t bytes)
+    : storage{label}, charged_to{counter}, charge{bytes} {
+  if (charged_to != nullptr) *charged_to += charge;
+}
+
+Pages::~Pages() {
+  if (charged_to != nullptr) *charged_to -= charge;
+}
+
+std::shared_ptr<Pages> Driver::device_pages(CUdevice ordinal, std::uint64_t bytes) {
+  Device& owner = device(ordinal);
+  // The real driver packs small allocations together, and gives the others whole pages.
+  const std::uint64_t charge = round_up(bytes, bytes > 1_MiB ? granularity : 512);
+  require(charge >= bytes && charge <= owner.free_bytes(), CUDA_ERROR_OUT_OF_MEMORY);
+  auto pages = std::make_shared<Pages>(Label{.bytes = bytes, .device = owner.model.uuid},
+                                       &owner.allocated_bytes, charge);
+  pages->device = ordinal;
+  return pages;
+}
+
+int Driver::share(Pages& pages) {
+  if (pages.storage.file() < 0) {
+    pages.storage.separate();
+    for (const auto& [address, mapping] : mappings) {
+      if (mapping.pages.get() == &pages) pages.storage.map(address, mapping.accessible());
+    }
+  }
+  return pages.storage.file();
+}
+
+std::map<std::uint64_t, Mapping>::iterator Driver::mapping_at(std::uint64_t address) {
+  auto found = mappings.upper_bound(address);
+  if (found == mappings.begin()) return mappings.end();
+  --found;
+  return address - found->first < found->second.bytes ? found : mappings.end();
+}
+
+std::uint64_t Driver::place(std::shared_ptr<Pages> pages, Mapping::Kind kind) {
+  Context& owner = current_context();
+  const std::uint64_t bytes = pages->storage.label().bytes;
+  const std::uint64_t address =
+      reserve_addresses(bytes, bytes > 1_MiB ? granularity : host_page_bytes());
+  try {
+    pages->storage.map(address, true);
+  } catch (const Refusal&) {
+    free_addresses(address, bytes);
+    throw;
+  }
+  mappings[address] = {.kind = kind, .bytes = bytes, .pages = std::move(pages), .context = &owner};
+  return address;
+}
+
+void Driver::remove(std::uint64_t address) {
+  if (const auto removed = mappings.extract(address)) {
+    free_addresses(address, removed.mapped().bytes);
+  }
+}
+
+void Driver::require_idle(Range range) {
+  if (const Stream* user = timeline.user_of(range)) {
+    violate(CUDA_ERROR_ILLEGAL_ADDRESS,
+            fmt::format("work queued on stream {} still uses the {} at {:#x}", user->id,
+                        format_bytes(range.bytes), range.address));
+  }
+}
+
+namespace {
+
+/// The contents of a CUipcMemHandle.
+struct IpcTicket {
+  pid_t process;
+  int fd;
+  ino_t file;
+};
+
+std::uint64_t allocate_plain(Driver& state, std::uint64_t bytes) {
+  const CUdevice device = state.current_context().device;
+  require(bytes > 0);
+  return state.place(state.device_pages(device, bytes), Mapping::Kind::plain);
+}
+
+/// The allocation that starts at `address`.
+const Mapping& find_allocation(Driver& state, std::uint64_t address) {
+  const auto found = state.mappings.find(address);
+  require(found != state.mappings.end() && (found->second.kind == Mapping::Kind::plain ||
+                                            found->second.kind == Mapping::Kind::managed));
+  return found->second;
+}
+
+ino_t inode_of(int fd) {
+  struct stat file{};
+  return fstat(fd, &file) == 0 ? file.st_ino : 0;
+}
+
+}  // namespace
+}  // namespace moorage::simulated
+
+using namespace moorage::simulated;
+
+CUresult cuMemGetInfo(size_t* free_bytes, size_t* total_bytes) {
+  return entry(__func__, [&](Driver& state) {
+    const Device& device = state.device(state.current_context().device);
+    if (free_bytes != nullptr) *free_bytes = device.free_bytes();
+    if (total_bytes != nullptr) *total_bytes = device.model.memory_bytes;
+  });
+}
+
+CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+  return entry(__func__, [&](Driver& state) {
+    require(address != nullptr);
+    state.check_capture_modes();
+    *address = allocate_plain(state, bytes);
+  });
+}
+
+CUresult cuMemAllocPitch(CUdeviceptr* address, size_t* pitch, size_t width, size_t height,
+                         unsigned element_bytes) {
+  return entry(__func__, [&](Driver& state) {
+    require(address != nullptr &&
+            (element_bytes == 4 || element_bytes == 8 || element_bytes == 16));
+    state.check_capture_modes();
+    out(pitch) = moorage::round_up(width, 512);
+    std::uint64_t bytes = 0;
+    require(!__builtin_mul_overflow(*pitch, height, &bytes), CUDA_ERROR_OUT_OF_MEMORY);
+    *address = allocate_plain(state, bytes);
+  });
+}
+
+CUresult cuMemAllocManaged(CUdeviceptr* address, size_t bytes, unsigned flags) {
+  return entry(__func__, [&](Driver& state) {
+    (void)state.current_context();
+    require(address != nullptr && bytes > 0 &&
+            (flags == CU_MEM_ATTACH_GLOBAL || flags == CU_MEM_ATTACH_HOST));
+    state.check_capture_modes();
+    // Managed memory can be oversubscribed, so it counts against no device.
+    *address = state.place(std::make_shared<Pages>(Label{.bytes = bytes}, nullptr, 0),
+                           Mapping::Kind::managed);
+  });
+}
+
+CUresult cuMemFree(CUdeviceptr address) {
+  return entry(__func__, [&](Driver& state) {
+    if (address == 0) return;
+    state.check_capture_modes();
+    state.drain(*find_allocation(state, address).context);
+    // Looked up again: the lock was let go while the context drained.
+    state.require_idle({address, find_allocation(state, address).bytes});
+    state.remove(address);
+  });
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream handle) {
+  return entry(__func__, [&](Driver& state) {
+    require(address != nullptr);
+    require(!state.find_stream(handle)->capture, CUDA_ERROR_NOT_SUPPORTED);
+    *address = bytes == 0 ? 0 : allocate_plain(state, bytes);
+  });
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream handle) {
+  return entry(__func__, [&](Driver& state) {
+    const auto stream = state.find_stream(handle);
+    if (address == 0) return;
+    const Range range{address, find_allocation(state, address).bytes};
+    state.enqueue(*stream,
+                  {.touches = {range}, .action = [&state, address] { state.remove(address); }});
+  });
+}
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr address) {
+  return entry(__func__, [&](Driver& state) {
+    (void)state.current_context();
+    const auto found = state.mapping_at(address);
+    require(found != state.mappings.end() && found->second.kind == Mapping::Kind::plain);
+    out(handle) = {};
+    const int fd = state.share(*found->second.pages);
+    const IpcTicket ticket{getpid(), fd, inode_of(fd)};
+    std::memcpy(handle->reserved, &ticket, sizeof ticket);
+  });
+}
+
+CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigned flags) {
+  return entry(__func__, [&](Driver& state) {
+    const Context& context = state.current_context();
+    IpcTicket ticket{};
+    std::memcpy(&ticket, handle.reserved, sizeof ticket);
+    require(address != nullptr && (flags & ~unsigned{CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS}) == 0);
+    require(ticket.process != getpid(), CUDA_ERROR_INVALID_CONTEXT);
+    for (auto& [start, mapping] : state.mappings) {
+      if (mapping.kind != Mapping::Kind::imported || mapping.context != &context) continue;
+      if (inode_of(mapping.pages->storage.file()) != ticket.file) continue;
+      ++mapping.opens;
+      *address = start;
+      return;
+    }
+    const std::string path = fmt::format("/proc/{}/fd/{}", ticket.process, ticket.fd);
+    const moorage::Descriptor file{open(path.c_str(), O_RDWR | O_CLOEXEC)};
+    require(file && inode_of(file.get()) == ticket.file);
+    *address = state.place(std::make_shared<Pages>(file.get()), Mapping::Kind::imported);
+  });
+}
+
+CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
+  return entry(__func__, [&](Driver& state) {
+    (void)state.current_context();
+    const auto found = state.mappings.find(address);
+    require(found != state.mappings.end() && found->second.kind == Mapping::Kind::imported);
+    if (found->second.opens > 1) {
+      --found->second.opens;
+      return;
+    }
+    state.require_idle({address, found->second.bytes});
+    state.remove(address);
+  });
+}

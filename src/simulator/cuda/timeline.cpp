@@ -1,0 +1,111 @@
+#include "simulator/cuda/timeline.hpp"
+
+#include <algorithm>
+#include <thread>
+
+namespace moorage::simulated {
+namespace {
+
+thread_local bool running_host_code = false;
+
+bool all_reached(const std::vector<Point>& points) {
+  return std::ranges::all_of(points, &Point::reached);
+}
+
+/// Lets the steps before the points run, and those that they wait for.
+void allow(std::vector<Point> points) {
+  std::map<const Stream*, std::uint64_t> visited;
+  while (!points.empty()) {
+    const Point point = std::move(points.back());
+    points.pop_back();
+    if (point.reached()) continue;
+    Stream& stream = *point.stream;
+    stream.allowed = std::max(stream.allowed, point.steps);
+    std::uint64_t& next = visited.try_emplace(&stream, stream.done).first->second;
+    for (; next < point.steps; ++next) {
+      const std::vector<Point>& after = stream.queue[next - stream.done].after;
+      points.insert(points.end(), after.begin(), after.end());
+    }
+  }
+}
+
+void finish_step(Stream& stream) {
+  stream.queue.pop_front();
+  ++stream.done;
+}
+
+}  // namespace
+
+bool Point::reached() const { return !stream || stream->done >= steps; }
+
+void Timeline::submit(Stream& stream, Step step) {
+  if (stream.queue.empty()) busy_.push_back(stream.shared_from_this());
+  stream.queue.push_back(std::move(step));
+  run();
+}
+
+bool Timeline::run_one(const std::shared_ptr<Stream>& stream) {
+  if (stream->queue.empty() || stream->in_host_step) return false;
+  if (stream->held && stream->done >= stream->allowed) return false;
+  Step& step = stream->queue.front();
+  if (!all_reached(step.after)) return false;
+  if (step.on_host) {
+    stream->in_host_step = true;
+    call_on_host(std::move(step.action), [this, stream] {
+      stream->in_host_step = false;
+      finish_step(*stream);
+      run();
+    });
+    return false;
+  }
+  if (step.action) step.action();
+  finish_step(*stream);
+  return true;
+}
+
+void Timeline::run() {
+  for (bool moved = true; moved;) {
+    moved = false;
+    for (const auto& stream : busy_) {
+      while (run_one(stream)) moved = true;
+    }
+  }
+  std::erase_if(busy_, [](const auto& stream) { return stream->queue.empty(); });
+  progress_.notify_all();
+}
+
+void Timeline::reach(const std::vector<Point>& points) {
+  allow(points);
+  run();
+  progress_.wait(mutex_, [&] { return all_reached(points); });
+}
+
+void Timeline::call_on_host(std::function<void()> code, std::function<void()> finish) {
+  std::thread{[this, code = std::move(code), finish = std::move(finish)] {
+    running_host_code = true;
+    code();
+    const std::lock_guard lock{mutex_};
+    if (finish) finish();
+    --host_calls_;
+    progress_.notify_all();
+  }}.detach();
+  ++host_calls_;
+}
+
+void Timeline::settle() {
+  progress_.wait(mutex_, [this] { return host_calls_ == 0; });
+}
+
+const Stream* Timeline::user_of(Range range) const {
+  const auto overlaps = [&](const Range& touched) { return touched.overlaps(range); };
+  for (const auto& stream : busy_) {
+    for (const Step& step : stream->queue) {
+      if (std::ranges::any_of(step.touches, overlaps)) return stream.get();
+    }
+  }
+  return nullptr;
+}
+
+bool Timeline::in_host_code() { return running_host_code; }
+
+}  // namespace moorage::simulated

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "simulator/cuda/api.hpp"
+
+namespace moorage::simulated {
+
+struct Capture;
+struct Context;
+struct Stream;
+
+struct Range {
+  std::uint64_t address = 0;
+  std::uint64_t bytes = 0;
+
+  [[nodiscard]] std::uint64_t end() const { return address + bytes; }
+  [[nodiscard]] bool overlaps(const Range& other) const {
+    return address < other.end() && other.address < end();
+  }
+};
+
+/// The moment at which a stream has done its first `steps` steps.
+struct Point {
+  std::shared_ptr<Stream> stream;
+  std::uint64_t steps = 0;
+
+  [[nodiscard]] bool reached() const;
+};
+
+struct Step {
+  std::vector<Point> after;
+  std::vector<Range> touches;
+  std::function<void()> action;
+  bool on_host = false;  ///< The action is the user's: it runs on another thread, unlocked.
+};
+
+/// For each stream id, how many of its captured steps come before this point of a capture.
+using CaptureClock = std::map<std::uint64_t, std::uint64_t>;
+
+struct Stream : std::enable_shared_from_this<Stream> {
+  std::uint64_t id = 0;
+  Context* context = nullptr;
+  bool blocking = true;  ///< Ordered with the legacy stream.
+  bool destroyed = false;
+
+  std::deque<Step> queue;
+  std::uint64_t done = 0;
+  bool in_host_step = false;
+  bool held = false;
+  std::uint64_t allowed = 0;  ///< While held, it runs until `done` is this.
+
+  std::shared_ptr<Capture> capture;
+  CaptureClock clock;
+
+  [[nodiscard]] Point tail() { return {shared_from_this(), done + queue.size()}; }
+};
+
+/// Runs queued steps in an order that their dependencies and the holds allow.
+/// Every member needs the mutex given to the constructor; those that wait let go of it meanwhile.
+class Timeline {
+ public:
+  explicit Timeline(std::mutex& mutex) : mutex_{mutex} {}
+
+  void submit(Stream& stream, Step step);
+  /// Runs every step that can run now.
+  void run();
+  /// Runs whatever the points need, held or not, and waits for them.
+  void reach(const std::vector<Point>& points);
+  /// Calls the user's code on another thread, then `finish` under the mutex.
+  void call_on_host(std::function<void()> code, std::function<void()> finish = {});
+  /// Waits until none of the user's code is running.
+  void settle();
+
+  /// The streams with steps queued, destroyed ones included.
+  [[nodiscard]] const std::vector<std::shared_ptr<Stream>>& busy() const { return busy_; }
+  /// A stream with a queued step that touches the range, or null.
+  [[nodiscard]] const Stream* user_of(Range range) const;
+  /// Whether this thread was started by `call_on_host`.
+  [[nodiscard]] static bool in_host_code();
+
+ private:
+  bool run_one(const std::shared_ptr<Stream>& stream);
+
+  std::mutex& mutex_;
+  std::condition_variable_any progress_;
+  std::vector<std::shared_ptr<Stream>> busy_;
+  int host_calls_ = 0;
+};
+
+}  // namespace moorage::simulated

@@ -1,0 +1,215 @@
+// Address reservations, and the physical pages that are mapped into them.
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <ranges>
+#include <span>
+
+#include "simulator/cuda/driver.hpp"
+
+using namespace moorage::simulated;
+
+namespace {
+
+template <typename Body>
+CUresult virtual_memory_entry(std::string_view symbol, Body body) {
+  return entry(symbol, [&](Driver& state) {
+    require(state.virtual_memory, CUDA_ERROR_NOT_SUPPORTED);
+    body(state);
+  });
+}
+
+void check_page_location(Driver& state, CUmemLocation location) {
+  if (location.type == CU_MEM_LOCATION_TYPE_DEVICE) {
+    (void)state.device(location.id);
+  } else {
+    require(location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA &&
+            std::ranges::count(state.numa_nodes, location.id) == 1);
+  }
+}
+
+void check_properties(Driver& state, const CUmemAllocationProp* properties) {
+  require(properties != nullptr && properties->type == CU_MEM_ALLOCATION_TYPE_PINNED);
+  check_page_location(state, properties->location);
+}
+
+const std::shared_ptr<Pages>& find_pages(Driver& state, CUmemGenericAllocationHandle handle) {
+  const auto found = state.handles.find(handle);
+  require(found != state.handles.end());
+  return found->second;
+}
+
+CUmemGenericAllocationHandle add_handle(Driver& state, std::shared_ptr<Pages> pages) {
+  state.handles[++state.last_id] = std::move(pages);
+  return state.last_id;
+}
+
+bool any_mapping_in(Driver& state, Range range) {
+  const auto next = state.mappings.lower_bound(range.address);
+  return state.mapping_at(range.address) != state.mappings.end() ||
+         (next != state.mappings.end() && next->first < range.end());
+}
+
+/// The whole mappings that make up the range, with no gap.
+auto mappings_of(Driver& state, Range range) {
+  const auto first = state.mappings.find(range.address);
+  auto last = first;
+  std::uint64_t address = range.address;
+  for (; address < range.end(); ++last) {
+    require(last != state.mappings.end() && last->first == address &&
+            last->second.kind == Mapping::Kind::reserved);
+    address += last->second.bytes;
+  }
+  require(range.bytes > 0 && address == range.end());
+  return std::ranges::subrange{first, last};
+}
+
+void check_access_request(Driver& state, const Pages& pages, const CUmemAccessDesc& access) {
+  check_page_location(state, access.location);
+  require(access.flags == CU_MEM_ACCESS_FLAGS_PROT_NONE ||
+          access.flags == CU_MEM_ACCESS_FLAGS_PROT_READ ||
+          access.flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+  if (pages.storage.label().on_host) return;
+  require(access.location.type == CU_MEM_LOCATION_TYPE_DEVICE, CUDA_ERROR_NOT_SUPPORTED);
+  require(pages.device == access.location.id || state.are_peers(pages.device, access.location.id),
+          CUDA_ERROR_INVALID_DEVICE);
+}
+
+void grant(Mapping& mapping, const CUmemAccessDesc& access) {
+  const bool reads = access.flags != CU_MEM_ACCESS_FLAGS_PROT_NONE;
+  if (access.location.type != CU_MEM_LOCATION_TYPE_DEVICE) {
+    mapping.host_access = reads;
+    return;
+  }
+  const CUdevice device = access.location.id;
+  mapping.readers.erase(device);
+  mapping.writers.erase(device);
+  if (reads) mapping.readers.insert(device);
+  if (access.flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE) mapping.writers.insert(device);
+}
+
+}  // namespace
+
+CUresult cuMemGetAllocationGranularity(size_t* bytes, const CUmemAllocationProp* properties,
+                                       CUmemAllocationGranularity_flags) {
+  return virtual_memory_entry(__func__, [&](Driver& state) {
+    check_properties(state, properties);
+    out(bytes) = granularity;
+  });
+}
+
+CUresult cuMemAddressReserve(CUdeviceptr* address, size_t bytes, size_t alignment, CUdeviceptr hint,
+                             unsigned long long flags) {
+  return virtual_memory_entry(__func__, [&](Driver& state) {
+    require(address != nullptr && flags == 0 && bytes > 0 && bytes % granularity == 0 &&
+            hint % host_page_bytes() == 0 && (alignment == 0 || std::has_single_bit(alignment)));
+    *address = reserve_addresses(bytes, std::max(alignment, granularity), hint);
+    state.reservations[*address] = bytes;
+  });
+}
+
+CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes) {
+  return virtual_memory_entry(__func__, [&](Driver& state) {
+    const auto found = state.reservations.find(address);
+    require(found != state.reservations.end() && found->second == bytes &&
+            !any_mapping_in(state, {address, bytes}));
+    free_addresses(address, bytes);
+    state.reservations.erase(found);
+  });
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
+                     const CUmemAllocationProp* properties, unsigned long long flags) {
+  return virtual_memory_entry(__func__, [&](Driver& state) {
+    require(handle != nullptr && flags == 0 && bytes > 0 && bytes % granularity == 0);
+    check_properties(state, properties);
+    const bool exportable =
+        properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    require(exportable || properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_NONE,
+            CUDA_ERROR_NOT_SUPPORTED);
+    auto pages = properties->location.type == CU_MEM_LOCATION_TYPE_DEVICE
+                     ? state.device_pages(properties->location.id, bytes)
+                     : std::make_shared<Pages>(Label{.bytes = bytes, .on_host = true},
+                                               &state.host_bytes, bytes);
+    pages->exportable = exportable;
+    *handle = add_handle(state, std::move(pages));
+  });
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+  return virtual_memory_entry(__func__,
+                              [&](Driver& state) { require(state.handles.erase(handle) == 1); });
+}
+
+CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset,
+                  CUmemGenericAllocationHandle handle, unsigned long long flags) {
+  return virtual_memory_entry(__func__, [&](Driver& state) {
+    const auto& pages = find_pages(state, handle);
+    require(flags == 0 && bytes > 0 && bytes % granularity == 0 && address % granularity == 0);
+    require(offset == 0 && bytes == pages->storage.label().bytes, CUDA_ERROR_NOT_SUPPORTED);
+    const auto after = state.reservations.upper_bound(address);
+    require(after != state.reservations.begin());
+    const auto& [start, reserved] = *std::prev(after);
+    require(address - start + bytes <= reserved && !any_mapping_in(state, {address, bytes}));
+    pages->storage.map(address, false);
+    state.mappings[address] = {.kind = Mapping::Kind::reserved, .bytes = bytes, .pages = pages};
+  });
+}
+
+CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
+  return virtual_memory_entry(__func__, [&](Driver& state) {
+    const auto mappings = mappings_of(state, {address, bytes});
+    // A GPU does not wait here: it lets the work fault later.
+    state.require_idle({address, bytes});
+    clear_addresses(address, bytes);
+    state.mappings.erase(mappings.begin(), mappings.end());
+  });
+}
+
+CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc* requests,
+                        size_t count) {
+  return virtual_memory_entry(__func__, [&](Driver& state) {
+    require(requests != nullptr && count > 0);
+    const auto mappings = mappings_of(state, {address, bytes});
+    for (const CUmemAccessDesc& access : std::span{requests, count}) {
+      for (auto& [start, mapping] : mappings) check_access_request(state, *mapping.pages, access);
+      if (access.flags == CU_MEM_ACCESS_FLAGS_PROT_NONE) state.require_idle({address, bytes});
+    }
+    for (auto& [start, mapping] : mappings) {
+      for (const CUmemAccessDesc& access : std::span{requests, count}) grant(mapping, access);
+      protect_addresses(start, mapping.bytes, mapping.accessible());
+    }
+  });
+}
+
+CUresult cuMemExportToShareableHandle(void* shareable, CUmemGenericAllocationHandle handle,
+                                      CUmemAllocationHandleType type, unsigned long long flags) {
+  return virtual_memory_entry(__func__, [&](Driver& state) {
+    Pages& pages = *find_pages(state, handle);
+    require(shareable != nullptr && flags == 0 && pages.exportable &&
+            type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    const int fd = fcntl(state.share(pages), F_DUPFD_CLOEXEC, 0);
+    require(fd >= 0, CUDA_ERROR_OPERATING_SYSTEM);
+    *static_cast<int*>(shareable) = fd;
+  });
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* shareable,
+                                        CUmemAllocationHandleType type) {
+  return virtual_memory_entry(__func__, [&](Driver& state) {
+    require(handle != nullptr && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+    auto pages = std::make_shared<Pages>(static_cast<int>(reinterpret_cast<intptr_t>(shareable)));
+    const Label& label = pages->storage.label();
+    if (!label.on_host) {
+      const auto owner = std::ranges::find_if(state.devices, [&](const Device& device) {
+        return std::memcmp(&device.model.uuid, &label.device, sizeof label.device) == 0;
+      });
+      require(owner != state.devices.end(), CUDA_ERROR_INVALID_DEVICE);
+      pages->device = static_cast<CUdevice>(owner - state.devices.begin());
+    }
+    *handle = add_handle(state, std::move(pages));
+  });
+}
