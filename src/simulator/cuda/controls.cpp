@@ -129,7 +129,7 @@ uint64_t moorage_sim_violations() {
 }
 
 const char* moorage_sim_last_violation() {
-  thread_local std::string text;
+  std::string& text = this_thread().returned_text;
   text = observe([](Driver& state) { return state.last_violation; });
   return text.c_str();
 }

@@ -57,7 +57,7 @@ void admit(Driver& state, std::string_view symbol, bool needs_init) {
   const CUresult injected = state.faults.on_call(manual_name(symbol));
   require(injected == CUDA_SUCCESS, injected);
   require(!needs_init || state.init_result == CUDA_SUCCESS, CUDA_ERROR_NOT_INITIALIZED);
-  if (Timeline::in_host_code()) {
+  if (state.timeline.in_host_code()) {
     state.violate(CUDA_ERROR_NOT_PERMITTED, "called from a host function or a user object");
   }
 }

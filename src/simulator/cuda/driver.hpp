@@ -89,6 +89,7 @@ struct ThreadState {
   std::vector<Context*> contexts;
   CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
   std::string_view function;  ///< The entry point that is running.
+  std::string returned_text;
 };
 [[nodiscard]] ThreadState& this_thread();
 

@@ -1,12 +1,9 @@
 #include "simulator/cuda/timeline.hpp"
 
 #include <algorithm>
-#include <thread>
 
 namespace moorage::simulated {
 namespace {
-
-thread_local bool running_host_code = false;
 
 bool all_reached(const std::vector<Point>& points) {
   return std::ranges::all_of(points, &Point::reached);
@@ -81,19 +78,19 @@ void Timeline::reach(const std::vector<Point>& points) {
 }
 
 void Timeline::call_on_host(std::function<void()> code, std::function<void()> finish) {
-  std::thread{[this, code = std::move(code), finish = std::move(finish)] {
-    running_host_code = true;
+  std::thread thread{[this, code = std::move(code), finish = std::move(finish)] {
     code();
     const std::lock_guard lock{mutex_};
     if (finish) finish();
-    --host_calls_;
+    host_threads_.erase(std::this_thread::get_id());
     progress_.notify_all();
-  }}.detach();
-  ++host_calls_;
+  }};
+  host_threads_.insert(thread.get_id());
+  thread.detach();
 }
 
 void Timeline::settle() {
-  progress_.wait(mutex_, [this] { return host_calls_ == 0; });
+  progress_.wait(mutex_, [this] { return host_threads_.empty(); });
 }
 
 const Stream* Timeline::user_of(Range range) const {
@@ -106,6 +103,6 @@ const Stream* Timeline::user_of(Range range) const {
   return nullptr;
 }
 
-bool Timeline::in_host_code() { return running_host_code; }
+bool Timeline::in_host_code() const { return host_threads_.contains(std::this_thread::get_id()); }
 
 }  // namespace moorage::simulated

@@ -7,6 +7,8 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
+#include <thread>
 #include <vector>
 
 #include "simulator/cuda/api.hpp"
@@ -84,7 +86,7 @@ class Timeline {
   /// A stream with a queued step that touches the range, or null.
   [[nodiscard]] const Stream* user_of(Range range) const;
   /// Whether this thread was started by `call_on_host`.
-  [[nodiscard]] static bool in_host_code();
+  [[nodiscard]] bool in_host_code() const;
 
  private:
   bool run_one(const std::shared_ptr<Stream>& stream);
@@ -92,7 +94,7 @@ class Timeline {
   std::mutex& mutex_;
   std::condition_variable_any progress_;
   std::vector<std::shared_ptr<Stream>> busy_;
-  int host_calls_ = 0;
+  std::set<std::thread::id> host_threads_;
 };
 
 }  // namespace moorage::simulated
