@@ -1,0 +1,59 @@
+#include "discover/cgroup.hpp"
+
+#include <algorithm>
+
+#include "base/text.hpp"
+
+namespace moorage {
+namespace {
+
+/// Version 1 writes "no limit" as a number near 2^63.
+constexpr std::uint64_t unlimited = std::uint64_t{1} << 62;
+
+template <typename Number>
+void tighten(std::optional<Number>& limit, Number value) {
+  limit = std::min(limit.value_or(value), value);
+}
+
+void read_folder(const SystemFiles& files, const std::string& folder, Constraints& constraints) {
+  const auto text = [&](const char* name) { return files.read(folder + "/" + name).value_or(""); };
+  for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
+    const auto bytes = parse_unsigned(text(name));
+    if (bytes && *bytes < unlimited) tighten(constraints.memory_limit_bytes, *bytes);
+  }
+  for (const std::string& pair :
+       {text("cpu.max"), text("cpu.cfs_quota_us") + " " + text("cpu.cfs_period_us")}) {
+    const std::vector<std::string_view> words = split(pair, ' ');
+    const auto quota = parse_unsigned(words.front());
+    const auto period = parse_unsigned(words.back());
+    if (quota && period > 0U) {
+      tighten(constraints.cpu_quota, static_cast<double>(*quota) / static_cast<double>(*period));
+    }
+  }
+}
+
+}  // namespace
+
+void read_cgroup_limits(const SystemFiles& files, Constraints& constraints) {
+  const std::string memberships = files.read("/proc/self/cgroup").value_or("");
+  for (const std::string_view line : split(memberships, '\n')) {
+    // "4:memory:/job" in version 1, "0::/job" in version 2. The path may hold colons.
+    const std::vector<std::string_view> fields = split(line, ':');
+    if (fields.size() < 3) continue;
+    const std::string controllers{fields[1]};
+    const std::vector<std::string> names = split_list(controllers);
+    if (!names.empty() && std::ranges::count(names, "memory") + std::ranges::count(names, "cpu") == 0) {
+      continue;
+    }
+    // A container may mount its own cgroup as the root, so the walk starts there.
+    std::string folder = names.empty() ? "/sys/fs/cgroup" : "/sys/fs/cgroup/" + controllers;
+    read_folder(files, folder, constraints);
+    for (const std::string_view step : split(line.substr(fields[0].size() + fields[1].size() + 2), '/')) {
+      if (step.empty()) continue;
+      folder.append("/").append(step);
+      read_folder(files, folder, constraints);
+    }
+  }
+}
+
+}  // namespace moorage

@@ -1,0 +1,110 @@
+#include "discover/cuda_order.hpp"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <poll.h>
+#include <spawn.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <csignal>
+
+#include "base/argument_vector.hpp"
+#include "base/descriptor.hpp"
+#include "base/home.hpp"
+#include "base/text.hpp"
+#include "driver/cuda.hpp"
+
+namespace moorage {
+namespace {
+
+constexpr int patience_ms = 30'000;  // Starting CUDA on idle GPUs can take many seconds.
+
+std::string format_uuid(const CUuuid& uuid) {
+  std::string text;
+  for (std::size_t at = 0; at < sizeof uuid.bytes; ++at) {
+    if (at == 4 || at == 6 || at == 8 || at == 10) text += '-';
+    text += fmt::format("{:02x}", static_cast<unsigned char>(uuid.bytes[at]));
+  }
+  return text;
+}
+
+/// What the program prints, or nothing if it cannot start or falls silent.
+std::string output_of(const std::string& program, const Environment& environment) {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) return "";
+  const Descriptor reader{ends[0]};
+  Descriptor writer{ends[1]};
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, writer.get(), STDOUT_FILENO);
+  pid_t pid = 0;
+  const int failure = posix_spawn(&pid, program.c_str(), &actions, nullptr,
+                                  ArgumentVector{std::vector{program}}.get(),
+                                  ArgumentVector{environment}.get());
+  posix_spawn_file_actions_destroy(&actions);
+  if (failure != 0) return "";
+  writer.reset();
+
+  std::string text;
+  for (pollfd watch{reader.get(), POLLIN, 0};;) {
+    const int ready = poll(&watch, 1, patience_ms);
+    if (ready < 0 && errno == EINTR) continue;
+    if (ready <= 0) {
+      kill(pid, SIGKILL);
+      text.clear();
+      break;
+    }
+    std::array<char, 4096> buffer{};
+    const ssize_t count = read(reader.get(), buffer.data(), buffer.size());
+    if (count <= 0) break;
+    text.append(buffer.data(), static_cast<std::size_t>(count));
+  }
+  while (waitpid(pid, nullptr, 0) < 0 && errno == EINTR) {
+  }
+  return text;
+}
+
+}  // namespace
+
+std::optional<std::vector<StartedDevice>> started_cuda_devices() {
+  if (dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD) == nullptr) return std::nullopt;
+  const Cuda& driver = cuda();
+  int count = 0;
+  if (driver.cuDeviceGetCount(&count) != CUDA_SUCCESS) return std::nullopt;
+  std::vector<StartedDevice> devices;
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    CUdevice device{};
+    CUuuid uuid{};
+    unsigned flags = 0;
+    int active = 0;
+    if (driver.cuDeviceGet(&device, ordinal) == CUDA_SUCCESS) {
+      driver.cuDeviceGetUuid(&uuid, device);
+      driver.cuDevicePrimaryCtxGetState(device, &flags, &active);
+    }
+    devices.push_back({format_uuid(uuid), active != 0});
+  }
+  return devices;
+}
+
+bool learn_cuda_order(Inventory& inventory, Environment environment) {
+  environment.erase("CUDA_VISIBLE_DEVICES");
+  environment["CUDA_DEVICE_ORDER"] = "FASTEST_FIRST";
+  environment["MOORAGE_GUARD"] = "off";
+  const std::string listing = output_of(home() / "libexec/cuda-order", environment);
+
+  unsigned place = 0;
+  for (const std::string_view uuid : split(listing, '\n')) {
+    for (const Device& device : devices_of(inventory)) {
+      if (device.uuid().substr(4) != uuid) continue;
+      Gpu& gpu = *std::ranges::find(inventory.gpus, device.gpu.index, &Gpu::index);
+      if (!gpu.cuda_index) gpu.cuda_index = CudaOrdinal{place++};
+    }
+  }
+  return place > 0;
+}
+
+}  // namespace moorage

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "discover/system_files.hpp"
+#include "machine/inventory.hpp"
+
+namespace moorage {
+
+/// The kfd tree and the PCI locality files that the kernel of `machine` would show.
+[[nodiscard]] SystemFiles simulated_files(const Inventory& machine);
+
+}  // namespace moorage

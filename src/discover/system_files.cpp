@@ -1,0 +1,52 @@
+#include "discover/system_files.hpp"
+
+#include <fcntl.h>
+
+#include <fstream>
+#include <set>
+#include <sstream>
+
+#include "base/descriptor.hpp"
+#include "base/text.hpp"
+
+namespace moorage {
+
+std::optional<std::string> SystemFiles::read(const std::string& path) const {
+  if (contents_) {
+    const auto found = contents_->find(path);
+    if (found == contents_->end()) return std::nullopt;
+    return std::string{trim(found->second)};
+  }
+  const std::ifstream file{root_ / path.substr(1)};
+  std::ostringstream text;
+  if (!file || !(text << file.rdbuf())) return std::nullopt;
+  return std::string{trim(text.str())};
+}
+
+std::vector<unsigned> SystemFiles::numbered(const std::string& folder) const {
+  std::set<unsigned> numbers;
+  const auto add = [&](std::string_view name) {
+    if (const auto number = parse_unsigned(name)) numbers.insert(static_cast<unsigned>(*number));
+  };
+  if (contents_) {
+    const std::string prefix = folder + "/";
+    for (auto file = contents_->lower_bound(prefix);
+         file != contents_->end() && file->first.starts_with(prefix); ++file) {
+      add(split(std::string_view{file->first}.substr(prefix.size()), '/').front());
+    }
+  } else {
+    std::error_code absent;
+    for (const auto& entry : std::filesystem::directory_iterator{root_ / folder.substr(1), absent}) {
+      add(entry.path().filename().string());
+    }
+  }
+  return {numbers.begin(), numbers.end()};
+}
+
+bool SystemFiles::can_open_device(const std::string& path) const {
+  if (contents_) return contents_->contains(path);
+  // A device cgroup refuses the open, whatever the file's mode says.
+  return static_cast<bool>(Descriptor{open((root_ / path.substr(1)).c_str(), O_RDWR | O_CLOEXEC)});
+}
+
+}  // namespace moorage

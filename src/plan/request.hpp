@@ -1,0 +1,86 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/id_set.hpp"
+#include "base/size.hpp"
+
+namespace moorage {
+
+enum class Visible { own, all, rotated };
+enum class Bind { node, cores, none };
+enum class Memory { device, plain, overflow, managed, system, automatic };
+enum class Guard { warn, strict, off };
+
+[[nodiscard]] std::string_view name_of(Memory memory);
+[[nodiscard]] std::string_view name_of(Guard guard);
+
+inline constexpr unsigned most_workers_per_node = 1024;
+
+struct Supervision {
+  unsigned max_restarts = 0;
+  std::chrono::milliseconds grace{10'000};
+  std::string log_dir;  ///< Empty for none.
+};
+
+/// What the user asks for. docs/commands.md describes each field as an option.
+struct Request {
+  std::vector<std::string> devices;  ///< Empty for all that are visible.
+  std::optional<unsigned> workers;
+  unsigned workers_per_gpu = 1;
+
+  std::optional<unsigned> tp;
+  std::optional<unsigned> pp;
+  std::optional<unsigned> dp;
+  unsigned base_gpu_id = 0;
+  unsigned gpu_id_step = 1;
+  unsigned nnodes = 1;
+  unsigned node_rank = 0;
+  std::optional<std::string> master_addr;
+  std::optional<unsigned> master_port;
+
+  std::optional<Visible> visible;
+  Bind bind = Bind::node;
+  std::optional<IdSet> cpus;
+
+  std::vector<std::string> share{"torch", "cupy", "numba", "rmm", "jax"};
+  std::optional<Size> pool_size;
+  std::optional<Size> pool_limit;
+  std::optional<Size> headroom;
+  std::optional<Size> host_limit;
+  Memory memory = Memory::device;
+  Guard guard = Guard::warn;
+
+  Supervision supervision;
+};
+
+/// Where an option applies: a command takes its own scope and all before it.
+enum class Scope {
+  worker,  ///< Describes one worker, so even a process that places itself takes it.
+  ranks,   ///< Says which rank goes where; a worker under another launcher takes it.
+  job,     ///< Only for a job that moorage starts.
+};
+
+/// One table serves the command line and Python, so that the two cannot drift apart.
+struct Option {
+  std::string_view name;   ///< Without the leading dashes.
+  std::string_view value;  ///< The value's name in the help.
+  std::string_view help;
+  Scope scope;
+  void (*read)(Request& request, std::string_view text);
+};
+
+using OptionValues = std::map<std::string, std::string, std::less<>>;
+
+[[nodiscard]] std::span<const Option> request_options();
+/// Throws `RequestError` for a bad value, or a name that is unknown in `scope`.
+[[nodiscard]] Request parse_request(const OptionValues& values, Scope scope = Scope::job);
+
+}  // namespace moorage
