@@ -20,7 +20,8 @@ constexpr int preferred_many = 5;  // MPOL_PREFERRED_MANY, which headers before 
 
 IdSet thread_cpus() {
   std::vector<unsigned long> mask((IdSet::max_id + 1) / word_bits);
-  if (sched_getaffinity(0, mask.size() * sizeof mask[0], reinterpret_cast<cpu_set_t*>(mask.data())) != 0) {
+  if (sched_getaffinity(0, mask.size() * sizeof mask[0],
+                        reinterpret_cast<cpu_set_t*>(mask.data())) != 0) {
     throw_errno("cannot read this process's CPUs");
   }
   return IdSet::from_mask(mask);
@@ -44,7 +45,8 @@ MemoryPolicy thread_memory_policy() {
 void set_thread_memory_policy(const MemoryPolicy& policy) {
   const std::vector<unsigned long> mask = policy.nodes.mask();
   // The kernel reads one bit fewer than it is told.
-  syscall(SYS_set_mempolicy, policy.mode, mask.data(), mask.empty() ? 0 : mask.size() * word_bits + 1);
+  syscall(SYS_set_mempolicy, policy.mode, mask.data(),
+          mask.empty() ? 0 : mask.size() * word_bits + 1);
 }
 
 void prefer_memory_nodes(const IdSet& nodes) {

@@ -25,9 +25,7 @@ std::optional<long double> unit_bytes(std::string_view unit) {
 }
 
 /// Rounds down, but not where only binary fractions made 0.7 of 10 fall short of 7.
-std::uint64_t whole_bytes(long double amount) {
-  return static_cast<std::uint64_t>(amount + 1e-3L);
-}
+std::uint64_t whole_bytes(long double amount) { return static_cast<std::uint64_t>(amount + 1e-3L); }
 
 }  // namespace
 

@@ -5,6 +5,9 @@ set_target_properties(moorage_cli PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 target_link_libraries(moorage_cli PRIVATE
   moorage_base
+  moorage_discover
+  moorage_launch
   CLI11::CLI11
   moorage_warnings)
+add_dependencies(moorage_cli moorage_keeper moorage_cuda_order moorage_simulated_nvml)
 install(TARGETS moorage_cli RUNTIME DESTINATION ${MOORAGE_INSTALL_BIN})

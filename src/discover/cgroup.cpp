@@ -42,13 +42,15 @@ void read_cgroup_limits(const SystemFiles& files, Constraints& constraints) {
     if (fields.size() < 3) continue;
     const std::string controllers{fields[1]};
     const std::vector<std::string> names = split_list(controllers);
-    if (!names.empty() && std::ranges::count(names, "memory") + std::ranges::count(names, "cpu") == 0) {
+    if (!names.empty() &&
+        std::ranges::count(names, "memory") + std::ranges::count(names, "cpu") == 0) {
       continue;
     }
     // A container may mount its own cgroup as the root, so the walk starts there.
     std::string folder = names.empty() ? "/sys/fs/cgroup" : "/sys/fs/cgroup/" + controllers;
     read_folder(files, folder, constraints);
-    for (const std::string_view step : split(line.substr(fields[0].size() + fields[1].size() + 2), '/')) {
+    for (const std::string_view step :
+         split(line.substr(fields[0].size() + fields[1].size() + 2), '/')) {
       if (step.empty()) continue;
       folder.append("/").append(step);
       read_folder(files, folder, constraints);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "discover/system_files.hpp"
-#include "machine/constraints.hpp"
+#include "machine/survey.hpp"
 
 namespace moorage {
 

@@ -42,9 +42,9 @@ std::string output_of(const std::string& program, const Environment& environment
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, writer.get(), STDOUT_FILENO);
   pid_t pid = 0;
-  const int failure = posix_spawn(&pid, program.c_str(), &actions, nullptr,
-                                  ArgumentVector{std::vector{program}}.get(),
-                                  ArgumentVector{environment}.get());
+  const int failure =
+      posix_spawn(&pid, program.c_str(), &actions, nullptr,
+                  ArgumentVector{std::vector{program}}.get(), ArgumentVector{environment}.get());
   posix_spawn_file_actions_destroy(&actions);
   if (failure != 0) return "";
   writer.reset();

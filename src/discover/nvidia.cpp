@@ -74,7 +74,8 @@ std::vector<MigSlice> slices_of(nvmlDevice_t parent) {
   if (nvml().nvmlDeviceGetMaxMigDeviceCount(parent, &most) != NVML_SUCCESS) return slices;
   for (unsigned index = 0; index < most; ++index) {  // The indices in use have gaps.
     nvmlDevice_t device{};
-    if (nvml().nvmlDeviceGetMigDeviceHandleByIndex(parent, index, &device) != NVML_SUCCESS) continue;
+    if (nvml().nvmlDeviceGetMigDeviceHandleByIndex(parent, index, &device) != NVML_SUCCESS)
+      continue;
     const auto uuid = text_of(nvml().nvmlDeviceGetUUID, device);
     if (!uuid) continue;
     MigSlice slice{.uuid = *uuid, .memory_bytes = total_memory(device)};
@@ -121,7 +122,8 @@ void find_nvidia_gpus(Inventory& inventory) {
 std::optional<std::uint64_t> free_device_memory(const std::string& uuid) {
   try {
     nvmlDevice_t device{};
-    if (nvml().nvmlDeviceGetHandleByUUID(uuid.c_str(), &device) != NVML_SUCCESS) return std::nullopt;
+    if (nvml().nvmlDeviceGetHandleByUUID(uuid.c_str(), &device) != NVML_SUCCESS)
+      return std::nullopt;
     const auto memory = memory_of(device);
     return memory ? std::optional<std::uint64_t>{memory->free} : std::nullopt;
   } catch (const Error&) {

@@ -63,7 +63,8 @@ void find_gpus(Survey& found, const SystemFiles& files) {
     inventory.gpus.push_back(std::move(gpu));
   }
   for (Gpu& gpu : inventory.gpus) locate(gpu, inventory, files);
-  if (inventory.gpus.empty()) found.why_no_gpu = nvidia + ", and kfd shows no AMD GPU that may be opened";
+  if (inventory.gpus.empty())
+    found.why_no_gpu = nvidia + ", and kfd shows no AMD GPU that may be opened";
 }
 
 void settle_cuda_order(Survey& found, Detail detail) {
@@ -110,8 +111,9 @@ Survey survey_simulated(const Inventory& machine) {
   found.inventory.gpus.clear();
   found.inventory.inaccessible_gpus.clear();
   // A file with exactly this host's CPUs stands for this host, whose limits then apply.
-  const bool is_host = !is_built_in_machine(std::getenv(simulate_variable)) &&
-                       parse_ids(SystemFiles{}.read("/sys/devices/system/cpu/online")) == machine.cpus;
+  const bool is_host =
+      !is_built_in_machine(std::getenv(simulate_variable)) &&
+      parse_ids(SystemFiles{}.read("/sys/devices/system/cpu/online")) == machine.cpus;
   found.constraints =
       is_host ? host_constraints(machine) : whole_machine(machine, current_environment());
   find_gpus(found, simulated_files(machine));
@@ -119,13 +121,6 @@ Survey survey_simulated(const Inventory& machine) {
 }
 
 }  // namespace
-
-void Survey::require_gpu() const {
-  if (!inventory.gpus.empty()) return;
-  throw RequestError{fmt::format(
-      "no GPU found: {}. To try a simulated machine: moorage simulate dgx-1 -- moorage run -- CMD",
-      why_no_gpu)};
-}
 
 void locate(Gpu& gpu, const Inventory& inventory, const SystemFiles& files) {
   const auto node_with = [&](auto&& test) {
@@ -165,6 +160,20 @@ Survey survey(Detail detail, const std::optional<std::string>& machine) {
   Survey found = simulated ? survey_simulated(*simulated) : survey_host(detail);
   settle_cuda_order(found, detail);
   return found;
+}
+
+Survey survey_gpus(Detail detail, const std::optional<std::string>& machine) {
+  Survey found = survey(detail, machine);
+  if (found.inventory.gpus.empty()) throw RequestError{no_gpu_message(found)};
+  return found;
+}
+
+std::string no_gpu_message(const Survey& found) {
+  return fmt::format(
+      "no GPU found{}: {}. To try a simulated machine: moorage simulate dgx-1 -- moorage run -- "
+      "CMD",
+      found.inventory.simulated ? " on the simulated " + found.inventory.name : "",
+      found.why_no_gpu);
 }
 
 }  // namespace moorage

@@ -2,23 +2,11 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "discover/system_files.hpp"
-#include "machine/constraints.hpp"
+#include "machine/survey.hpp"
 
 namespace moorage {
-
-/// Everything that the planner needs to know of a machine.
-struct Survey {
-  Inventory inventory;
-  Constraints constraints;
-  std::vector<std::string> warnings;
-  std::string why_no_gpu;  ///< Set if there is none.
-
-  /// Throws `RequestError`, with the reason and a pointer to `simulate`, if there is no GPU.
-  void require_gpu() const;
-};
 
 enum class Detail {
   launch,  ///< Skips what is slow and cannot change where workers go.
@@ -28,6 +16,11 @@ enum class Detail {
 /// This host, or the simulated machine that this process runs on; never starts CUDA here.
 /// With `machine`, a built-in name or a file, describes that instead and asks no driver.
 [[nodiscard]] Survey survey(Detail detail, const std::optional<std::string>& machine = {});
+
+/// As `survey`, but throws `RequestError` with `no_gpu_message` if there is no GPU.
+[[nodiscard]] Survey survey_gpus(Detail detail, const std::optional<std::string>& machine = {});
+/// Says why, and points to `simulate`.
+[[nodiscard]] std::string no_gpu_message(const Survey& found);
 
 /// Fills in a GPU's NUMA node and CPUs where its driver gave none.
 void locate(Gpu& gpu, const Inventory& inventory, const SystemFiles& files);

@@ -36,7 +36,8 @@ std::vector<unsigned> SystemFiles::numbered(const std::string& folder) const {
     }
   } else {
     std::error_code absent;
-    for (const auto& entry : std::filesystem::directory_iterator{root_ / folder.substr(1), absent}) {
+    for (const auto& entry :
+         std::filesystem::directory_iterator{root_ / folder.substr(1), absent}) {
       add(entry.path().filename().string());
     }
   }

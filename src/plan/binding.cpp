@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "base/error.hpp"
 #include "base/text.hpp"
@@ -70,9 +71,9 @@ void bind_to_nodes(Plan& plan, const Inventory& inventory, const Constraints& co
         allowed.str(), without_cpus.str()));
   }
   if (!without_memory.empty()) {
-    plan.warnings.push_back(
-        fmt::format("none of this job's memory nodes ({}) is near GPU {}, so its memory is not bound",
-                    constraints.memory_nodes.str(), without_memory.str()));
+    plan.warnings.push_back(fmt::format(
+        "none of this job's memory nodes ({}) is near GPU {}, so its memory is not bound",
+        constraints.memory_nodes.str(), without_memory.str()));
   }
 }
 

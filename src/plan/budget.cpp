@@ -16,7 +16,8 @@ using Bytes = std::optional<std::uint64_t>;
 
 Bytes usable_host_memory(const Inventory& inventory, const Constraints& constraints) {
   if (!inventory.host_memory_bytes) return constraints.memory_limit_bytes;
-  return std::min(*inventory.host_memory_bytes, constraints.memory_limit_bytes.value_or(UINT64_MAX));
+  return std::min(*inventory.host_memory_bytes,
+                  constraints.memory_limit_bytes.value_or(UINT64_MAX));
 }
 
 /// For all the node's pools together.
@@ -71,9 +72,9 @@ PoolPlan size_pool(const Request& request, const Device& device, Bytes part, boo
   const auto in_bytes = [&](std::string_view option, const std::optional<Size>& size) -> Bytes {
     if (!size) return std::nullopt;
     if (const Bytes bytes = size->of(part)) return bytes;
-    throw RequestError{
-        fmt::format("--{}: {} is a share, but GPU {} reports no memory size; give bytes such as 8GiB",
-                    option, quote(size->text()), device.label())};
+    throw RequestError{fmt::format(
+        "--{}: {} is a share, but GPU {} reports no memory size; give bytes such as 8GiB", option,
+        quote(size->text()), device.label())};
   };
   PoolPlan pool{.memory = resolve_memory(request.memory, device),
                 .size_bytes = in_bytes("pool-size", request.pool_size),
@@ -103,8 +104,9 @@ PoolPlan size_pool(const Request& request, const Device& device, Bytes part, boo
                  (pool.headroom_bytes ? "and the headroom are more than " : "is more than ") + has);
   }
   if (shared) {
-    if (pool.limit_bytes > part) throw refuse("pool-limit", *request.pool_limit, "is more than " + has);
-    if (!pool.limit_bytes) pool.limit_bytes = part;
+    if (pool.limit_bytes > part)
+      throw refuse("pool-limit", *request.pool_limit, "is more than " + has);
+    if (!pool.limit_bytes) pool.limit_bytes = *part - pool.headroom_bytes.value_or(0);
   }
   return pool;
 }

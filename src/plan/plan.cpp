@@ -76,10 +76,11 @@ std::vector<Worker> seat_workers(const std::vector<Device>& devices, const Reque
     const std::size_t place = request.base_gpu_id + seat * request.gpu_id_step;
     // Plainly too many workers read best as the overlap that they would cause.
     if (place >= devices.size() && (request.base_gpu_id != 0 || request.gpu_id_step != 1)) {
-      throw RequestError{fmt::format(
-          "--base-gpu-id {} with --gpu-id-step {} puts rank {} at place {} in a list of {} devices, "
-          "which count from 0; lower them or use fewer workers",
-          request.base_gpu_id, request.gpu_id_step, rank, place, devices.size())};
+      throw RequestError{
+          fmt::format("--base-gpu-id {} with --gpu-id-step {} puts rank {} at place {} in a list "
+                      "of {} devices, "
+                      "which count from 0; lower them or use fewer workers",
+                      request.base_gpu_id, request.gpu_id_step, rank, place, devices.size())};
     }
     const Device& device = devices[place % devices.size()];
     const auto holder = std::ranges::find(workers, device, &Worker::device);
@@ -88,8 +89,8 @@ std::vector<Worker> seat_workers(const std::vector<Device>& devices, const Reque
           "rank {} and rank {} would both get GPU {}; {}, or share on purpose with "
           "--workers-per-gpu",
           holder->rank, rank, device.label(),
-          place >= devices.size() ? fmt::format("use at most {} workers on this node, not {}", local,
-                                                shape.local_size)
+          place >= devices.size()
+              ? fmt::format("use at most {} workers on this node, not {}", local, shape.local_size)
           : request.gpu_id_step == 0 ? "raise --gpu-id-step from 0"
                                      : "name it once in --devices")};
     }
@@ -107,7 +108,8 @@ void show_devices(Plan& plan, const Inventory& inventory, const Environment& env
   for (const Worker& worker : plan.workers) {
     if (in_use.empty() || in_use.back() != worker.device) in_use.push_back(worker.device);
   }
-  const bool sliced = std::ranges::any_of(in_use, [](const Device& one) { return one.slice.has_value(); });
+  const bool sliced =
+      std::ranges::any_of(in_use, [](const Device& one) { return one.slice.has_value(); });
   if (visible != Visible::own && sliced && in_use.size() > 1) {
     plan.warnings.emplace_back(
         "MIG slices cannot reach other devices, so each worker sees only its own");
@@ -159,9 +161,11 @@ void set_rank_variables(Plan& plan, const Environment& inherited, const Request&
   if (request.master_addr) master = request.master_addr;
   if (!master) {
     plan.warnings.emplace_back(
-        "the job spans nodes but MASTER_ADDR is not set; give --master-addr if its ranks must meet");
+        "the job spans nodes but MASTER_ADDR is not set; give --master-addr if its ranks must "
+        "meet");
   }
-  const auto port = request.master_port ? as_text(*request.master_port) : lookup(inherited, "MASTER_PORT");
+  const auto port =
+      request.master_port ? as_text(*request.master_port) : lookup(inherited, "MASTER_PORT");
   plan.any_port = one_node && !port;
 
   for (Worker& worker : plan.workers) {
@@ -172,6 +176,14 @@ void set_rank_variables(Plan& plan, const Environment& inherited, const Request&
     worker.env["MASTER_ADDR"] = master;
     worker.env["MASTER_PORT"] = port.value_or(std::to_string(default_port));
   }
+}
+
+Plan empty_plan(const Survey& survey, const Visibility& selected) {
+  Plan plan{.machine = survey.inventory.name,
+            .simulated = survey.inventory.simulated,
+            .warnings = survey.warnings};
+  plan.warnings.insert(plan.warnings.end(), selected.warnings.begin(), selected.warnings.end());
+  return plan;
 }
 
 /// Fills in all that follows from each worker's device, but for its CPUs.
@@ -214,15 +226,14 @@ bool has_own_gpu(const Task& task, const Environment& inherited, const Request& 
 
 }  // namespace
 
-Plan plan_workers(const Inventory& inventory, const Constraints& constraints,
-                  const Request& request) {
+Plan plan_workers(const Survey& survey, const Request& request) {
+  const Inventory& inventory = survey.inventory;
+  const Constraints& constraints = survey.constraints;
   const Environment& inherited = constraints.environment;
   const Visibility selected = select_devices(inventory, inherited, request.devices);
   const Shape shape = shape_job(request, selected.devices.size());
-  Plan plan{.machine = inventory.name,
-            .simulated = inventory.simulated,
-            .workers = seat_workers(selected.devices, request, shape),
-            .warnings = selected.warnings};
+  Plan plan = empty_plan(survey, selected);
+  plan.workers = seat_workers(selected.devices, request, shape);
   bind_workers(plan, inventory, constraints, request);
   equip_workers(plan, inventory, constraints, request, shape);
   set_rank_variables(plan, inherited, request, shape, std::nullopt);
@@ -235,8 +246,9 @@ Plan plan_workers(const Inventory& inventory, const Constraints& constraints,
   return plan;
 }
 
-Plan plan_task(const Inventory& inventory, const Constraints& constraints, const Request& request,
-               const Task& task) {
+Plan plan_task(const Survey& survey, const Request& request, const Task& task) {
+  const Inventory& inventory = survey.inventory;
+  const Constraints& constraints = survey.constraints;
   const Environment& inherited = constraints.environment;
   const Visibility selected = select_devices(inventory, inherited, request.devices);
   const std::size_t devices = selected.devices.size();
@@ -251,13 +263,14 @@ Plan plan_task(const Inventory& inventory, const Constraints& constraints, const
   shape.world_size = task.world_size.value_or(std::max(shape.local_size, task.rank + 1));
   shape.first_rank = task.rank - std::min(task.rank, task.local_rank);
 
-  Plan plan{.machine = inventory.name, .simulated = inventory.simulated, .warnings = selected.warnings};
+  Plan plan = empty_plan(survey, selected);
   const bool own_gpu = has_own_gpu(task, inherited, request, devices);
   if (own_gpu) {
     plan.workers = {{.local_rank = task.local_rank, .device = selected.devices.front()}};
     if (task.under_slurm) {
       plan.warnings.emplace_back(
-          "Slurm has hidden the other tasks' GPUs from this one, so NCCL cannot use NVLink; ask for "
+          "Slurm has hidden the other tasks' GPUs from this one, so NCCL cannot use NVLink; ask "
+          "for "
           "--gpus-per-node instead of --gpus-per-task, and moorage will give each task its GPU");
     }
   } else {
@@ -266,7 +279,8 @@ Plan plan_task(const Inventory& inventory, const Constraints& constraints, const
   equip_workers(plan, inventory, constraints, request, shape);
 
   const auto drop_others = [&] {
-    std::erase_if(plan.workers, [&](const Worker& one) { return one.local_rank != task.local_rank; });
+    std::erase_if(plan.workers,
+                  [&](const Worker& one) { return one.local_rank != task.local_rank; });
   };
   if (task.own_cpus) drop_others();
   bind_workers(plan, inventory, constraints, request);

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "machine/constraints.hpp"
 #include "machine/inventory.hpp"
+#include "machine/survey.hpp"
 #include "plan/request.hpp"
 #include "plan/task.hpp"
 
@@ -51,11 +51,9 @@ struct Plan {
 };
 
 /// Pure: reads nothing but its arguments. Throws `RequestError`.
-[[nodiscard]] Plan plan_workers(const Inventory& inventory, const Constraints& constraints,
-                                const Request& request);
+[[nodiscard]] Plan plan_workers(const Survey& survey, const Request& request);
 /// As `plan_workers`, for the one worker that another launcher has started as `task`.
-[[nodiscard]] Plan plan_task(const Inventory& inventory, const Constraints& constraints,
-                             const Request& request, const Task& task);
+[[nodiscard]] Plan plan_task(const Survey& survey, const Request& request, const Task& task);
 
 [[nodiscard]] std::string to_json(const Plan& plan);
 /// A JSON list, each device as in a plan.

@@ -34,8 +34,8 @@ Enum choice(std::string_view text, std::span<const char* const> names) {
 unsigned count(std::string_view text, unsigned least, unsigned most) {
   const auto value = parse_unsigned(trim(text));
   if (!value || *value < least || *value > most) {
-    throw RequestError{fmt::format("{} will not do; give a whole number from {} to {}", quote(text),
-                                   least, most)};
+    throw RequestError{
+        fmt::format("{} will not do; give a whole number from {} to {}", quote(text), least, most)};
   }
   return static_cast<unsigned>(*value);
 }
@@ -103,7 +103,8 @@ constexpr Option options[] = {
     {"master-port", "PORT", "Rank 0's port [$MASTER_PORT, or 29500]", Scope::ranks,
      [](Request& to, Text text) { to.master_port = count(text, 1, 65535); }},
     {"visible", "own|all|rotated", "The GPUs that a worker sees [own; all with --tp or --pp]",
-     Scope::ranks, [](Request& to, Text text) { to.visible = choice<Visible>(text, visible_names); }},
+     Scope::ranks,
+     [](Request& to, Text text) { to.visible = choice<Visible>(text, visible_names); }},
     {"bind", "node|cores|none", "The CPUs near the GPU, or disjoint whole cores of them [node]",
      Scope::worker, [](Request& to, Text text) { to.bind = choice<Bind>(text, bind_names); }},
     {"cpus", "LIST", "The CPUs that may be used, such as 0-19,40-59 [all allowed]", Scope::worker,

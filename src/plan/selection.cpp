@@ -46,9 +46,9 @@ std::vector<Device> named_by(const std::string& entry, const std::vector<Device>
   std::vector<std::string> uuids;
   for (const Device& device : devices) {
     const Gpu& gpu = device.gpu;
-    const std::string old_name =
-        device.slice ? fmt::format("mig-{}/{}/{}", lower(gpu.uuid), device.slice->gi, device.slice->ci)
-                     : "";
+    const std::string old_name = device.slice ? fmt::format("mig-{}/{}/{}", lower(gpu.uuid),
+                                                            device.slice->gi, device.slice->ci)
+                                              : "";
     if (parse_unsigned(text) == static_cast<unsigned>(gpu.index) || text == device.label() ||
         text == old_name) {
       named.push_back(device);
@@ -136,11 +136,11 @@ Visibility select_devices(const Inventory& inventory, const Environment& environ
       return std::ranges::count(usable.devices, device) == 0;
     });
     if (named.empty()) {
-      throw RequestError{fmt::format(
-          "--devices: {} is {}; choose from {}", quote(entry),
-          foreign ? "an AMD GPU on a machine with NVIDIA ones"
-                  : "hidden by " + describe_filters(inventory, environment),
-          labels(usable.devices))};
+      throw RequestError{fmt::format("--devices: {} is {}; choose from {}", quote(entry),
+                                     foreign
+                                         ? "an AMD GPU on a machine with NVIDIA ones"
+                                         : "hidden by " + describe_filters(inventory, environment),
+                                     labels(usable.devices))};
     }
     selected.devices.insert(selected.devices.end(), named.begin(), named.end());
   }

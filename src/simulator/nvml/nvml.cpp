@@ -13,6 +13,7 @@
 #include <cstdio>
 #include <cstring>
 #include <fstream>
+#include <utility>
 
 #include "base/environment.hpp"
 #include "base/text.hpp"
@@ -170,7 +171,8 @@ nvmlReturn_t nvmlDeviceGetHandleByUUID(const char* uuid, nvmlDevice_t* device) {
 
 nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, unsigned* index) {
   return answer(
-      __func__, [&] { return give(index, static_cast<unsigned>(device->gpu.index)); }, device, index);
+      __func__, [&] { return give(index, static_cast<unsigned>(device->gpu.index)); }, device,
+      index);
 }
 
 nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char* uuid, unsigned length) {
@@ -190,8 +192,9 @@ nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t* pci) {
     if (!device->gpu.pci) return NVML_ERROR_NOT_SUPPORTED;
     const PciAddress& at = *device->gpu.pci;
     *pci = {.domain = at.domain, .bus = at.bus, .device = at.device};
-    return give_text(pci->busId, sizeof pci->busId,
-                     fmt::format("{:08X}:{:02X}:{:02X}.{:X}", at.domain, at.bus, at.device, at.function));
+    return give_text(
+        pci->busId, sizeof pci->busId,
+        fmt::format("{:08X}:{:02X}:{:02X}.{:X}", at.domain, at.bus, at.device, at.function));
   };
   return answer(__func__, body, device, pci);
 }

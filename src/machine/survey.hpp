@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "base/environment.hpp"
 #include "machine/inventory.hpp"
@@ -15,6 +17,14 @@ struct Constraints {
   std::optional<std::uint64_t> memory_limit_bytes;  ///< The cgroup's limit on host memory.
   std::optional<double> cpu_quota;                  ///< The cgroup's CPU time, in CPUs.
   Environment environment;
+};
+
+/// Everything that the planner needs to know of a machine.
+struct Survey {
+  Inventory inventory;
+  Constraints constraints;
+  std::vector<std::string> warnings;  ///< What could not be found out, where it matters.
+  std::string why_no_gpu;             ///< Set if there is none.
 };
 
 /// The whole machine, less whatever `environment` hides.

@@ -1,0 +1,32 @@
+#include "cli/command.hpp"
+#include "cli/printing.hpp"
+#include "discover/survey.hpp"
+#include "launch/job.hpp"
+
+namespace moorage::cli {
+namespace {
+
+int become_worker(const Arguments& arguments) {
+  const Request request = parse_request(arguments.options, Scope::ranks);
+  const Survey found = survey_gpus(Detail::launch);
+  const Environment& inherited = found.constraints.environment;
+  const Task alone{.world_size = 1, .local_size = 1};
+  const Plan plan = plan_task(found, request, find_task(inherited).value_or(alone));
+  const Placement placement = place_worker(plan.workers.front(), plan.simulated, inherited);
+  check_command(arguments.command, placement.environment);
+  for (const std::string& notice : notices_for(plan)) say(notice);
+  become(arguments.command, placement);
+}
+
+}  // namespace
+
+Subcommand exec_command() {
+  return {.name = "exec",
+          .summary = "Become one placed worker, under srun, mpirun or torchrun",
+          .example = "srun --gpus-per-node 4 --ntasks-per-node 4 moorage exec -- python train.py",
+          .options = Scope::ranks,
+          .command = TakesCommand::required,
+          .run = become_worker};
+}
+
+}  // namespace moorage::cli

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+#include "base/environment.hpp"
+#include "base/home.hpp"
+
+namespace moorage {
+
+/// `environment` with the parts of the installation that its MOORAGE_SHARE and MOORAGE_GUARD call
+/// for: the import hook first on PYTHONPATH and the guard first on LD_PRELOAD. Parts that an outer
+/// job added are not repeated, and are taken out if they are not called for.
+/// Throws `Error` if `folder` cannot be written in a search path.
+[[nodiscard]] Environment with_installation(Environment environment,
+                                            const std::filesystem::path& folder = home());
+
+/// `environment` for a process on the simulated `machine`, a built-in name or a file.
+/// Throws `RequestError` if the machine cannot be read.
+[[nodiscard]] Environment on_simulated_machine(Environment environment, std::string_view machine);
+
+}  // namespace moorage

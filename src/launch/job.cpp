@@ -1,0 +1,89 @@
+#include "launch/job.hpp"
+
+#include <fmt/core.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+
+#include "base/affinity.hpp"
+#include "base/descriptor.hpp"
+#include "launch/installation.hpp"
+
+namespace moorage {
+namespace {
+
+/// `wanted` if rank 0 could listen there, else a port that is free now. Nothing listens here.
+std::string free_port(const std::string& wanted) {
+  for (const int port : {std::stoi(wanted), 0}) {
+    const Descriptor probe{socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)};
+    const int yes = 1;
+    setsockopt(probe.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
+    sockaddr_in address{.sin_family = AF_INET,
+                        .sin_port = htons(static_cast<std::uint16_t>(port)),
+                        .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    auto* const generic = reinterpret_cast<sockaddr*>(&address);
+    socklen_t size = sizeof address;
+    if (bind(probe.get(), generic, size) == 0 && getsockname(probe.get(), generic, &size) == 0) {
+      return std::to_string(ntohs(address.sin_port));
+    }
+  }
+  return wanted;
+}
+
+void add_device(Job& job, const Worker& worker) {
+  const std::string& uuid = worker.device.uuid();
+  if (worker.device.gpu.vendor != Vendor::nvidia) return;
+  auto device = std::ranges::find(job.devices, uuid, &JobDevice::uuid);
+  if (device == job.devices.end()) {
+    device = job.devices.insert(device, {uuid, worker.device.label()});
+  }
+  device->needed_bytes += worker.pool.size_bytes.value_or(0);
+}
+
+}  // namespace
+
+Placement place_worker(const Worker& worker, bool simulated, const Environment& inherited) {
+  Placement placement{with_installation(changed(inherited, worker.env))};
+  if (!simulated || (worker.cpus - thread_cpus()).empty()) {
+    placement.cpus = worker.cpus;
+    placement.memory_nodes = worker.memory_nodes;
+  }
+  return placement;
+}
+
+std::vector<std::string> notices_for(const Plan& plan) {
+  std::vector<std::string> notices;
+  if (plan.simulated) {
+    const IdSet real = thread_cpus();
+    const bool bound = std::ranges::all_of(
+        plan.workers, [&](const Worker& worker) { return (worker.cpus - real).empty(); });
+    notices.push_back(fmt::format("running on a simulated {}{}", plan.machine,
+                                  bound ? "" : "; CPUs that this host lacks are not bound"));
+  }
+  for (const std::string& warning : plan.warnings) notices.push_back("warning: " + warning);
+  return notices;
+}
+
+Job make_job(const Plan& plan, Command command, const Supervision& supervision,
+             FreeMemory free_memory) {
+  Job job{.command = std::move(command),
+          .supervision = supervision,
+          .notices = notices_for(plan),
+          .free_memory = std::move(free_memory)};
+  const Environment inherited = current_environment();
+  for (const Worker& worker : plan.workers) {
+    job.workers.push_back({worker.rank,
+                           fmt::format("rank {} ({}GPU {})", worker.rank,
+                                       plan.simulated ? "simulated " : "", worker.device.label()),
+                           place_worker(worker, plan.simulated, inherited)});
+    add_device(job, worker);
+  }
+  if (plan.any_port) {
+    const std::string port = free_port(job.workers.front().placement.environment.at("MASTER_PORT"));
+    for (JobWorker& worker : job.workers) worker.placement.environment["MASTER_PORT"] = port;
+  }
+  return job;
+}
+
+}  // namespace moorage

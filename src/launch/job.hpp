@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launch/observer.hpp"
+#include "launch/process.hpp"
+#include "plan/plan.hpp"
+
+namespace moorage {
+
+struct JobWorker {
+  unsigned rank = 0;
+  std::string name;  ///< For messages: "rank 3 (GPU 7:1)".
+  Placement placement;
+};
+
+/// A device whose memory must be free again before a restart.
+struct JobDevice {
+  std::string uuid;
+  std::string label;
+  std::uint64_t needed_bytes = 0;  ///< What its workers' pools take at first use.
+};
+
+/// The free bytes of the device with a UUID, if the driver says.
+using FreeMemory = std::function<std::optional<std::uint64_t>(const std::string& uuid)>;
+
+struct Job {
+  Command command;
+  std::vector<JobWorker> workers;
+  Supervision supervision;
+  std::vector<std::string> notices;  ///< Printed before the workers start.
+  std::vector<JobDevice> devices;
+  FreeMemory free_memory;  ///< Needed if there are devices.
+  std::vector<std::unique_ptr<Observer>> observers;
+  /// Whether to catch this process's signals, for the workers, while the job runs.
+  bool takes_signals = true;
+};
+
+/// The whole environment, CPUs and memory nodes for a worker that this process starts or becomes.
+/// A simulated machine's CPUs are bound only if this process may really use them all.
+[[nodiscard]] Placement place_worker(const Worker& worker, bool simulated,
+                                     const Environment& inherited);
+
+/// What to tell the user on acting on `plan`: its warnings, and that it is simulated if it is.
+[[nodiscard]] std::vector<std::string> notices_for(const Plan& plan);
+
+/// The job that runs `command` as each worker of `plan`.
+[[nodiscard]] Job make_job(const Plan& plan, Command command, const Supervision& supervision,
+                           FreeMemory free_memory);
+
+}  // namespace moorage

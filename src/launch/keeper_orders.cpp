@@ -1,0 +1,56 @@
+#include "launch/keeper_orders.hpp"
+
+#include "base/text.hpp"
+
+// The encoding is a run of fields, each ended by a NUL, which no argument or variable can hold.
+
+namespace moorage {
+
+std::string KeeperOrders::encode() const {
+  std::string bytes;
+  const auto text = [&](std::string_view field) { bytes.append(field).push_back('\0'); };
+  const auto number = [&](auto value) { text(std::to_string(value)); };
+
+  for (const int value : {int{share_terminal}, launcher, requests, exits}) number(value);
+  number(command.size());
+  for (const std::string& word : command) text(word);
+  number(workers.size());
+  for (const KeptWorker& worker : workers) {
+    number(worker.out);
+    number(worker.err);
+    text(worker.placement.cpus.str());
+    text(worker.placement.memory_nodes.str());
+    number(worker.placement.environment.size());
+    for (const auto& [name, value] : worker.placement.environment) {
+      text(name);
+      text(value);
+    }
+  }
+  return bytes;
+}
+
+KeeperOrders KeeperOrders::decode(std::string_view bytes) {
+  const std::vector<std::string_view> fields = split(bytes, '\0');
+  std::size_t next = 0;
+  const auto text = [&] { return std::string{fields.at(next++)}; };
+  const auto number = [&] { return std::stoi(text()); };
+
+  KeeperOrders orders{.share_terminal = number() != 0,
+                      .launcher = number(),
+                      .requests = number(),
+                      .exits = number()};
+  for (int words = number(); words > 0; --words) orders.command.push_back(text());
+  for (int workers = number(); workers > 0; --workers) {
+    KeptWorker worker{.out = number(), .err = number()};
+    worker.placement.cpus = IdSet::parse(text());
+    worker.placement.memory_nodes = IdSet::parse(text());
+    for (int variables = number(); variables > 0; --variables) {
+      std::string name = text();
+      worker.placement.environment.emplace(std::move(name), text());
+    }
+    orders.workers.push_back(std::move(worker));
+  }
+  return orders;
+}
+
+}  // namespace moorage

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "base/environment.hpp"
+#include "launch/event_loop.hpp"
+
+namespace moorage {
+
+/// What an observer may do to a running job. Text must be safe for a terminal: see `printable`.
+class JobControl {
+ public:
+  /// For the observer's own descriptors and timers.
+  [[nodiscard]] virtual EventLoop& loop() = 0;
+  /// Prints "moorage: " and `message` on standard error, between the workers' lines.
+  virtual void say(std::string_view message) = 0;
+  /// Stops the workers and rules out a restart. Unless a worker failed first, `reason` is given as
+  /// the cause and the job's status is 1. It may be called from `Observer::finish`.
+  virtual void fail(std::string reason) = 0;
+
+ protected:
+  ~JobControl() = default;
+};
+
+/// Watches a job from inside the supervisor's event loop.
+class Observer {
+ public:
+  virtual ~Observer() = default;
+
+  /// Called once, before any worker starts. Returns variables for every worker.
+  [[nodiscard]] virtual EnvironmentChanges start(JobControl& job) = 0;
+  /// Called once, when the last attempt's processes have all gone and before the summary.
+  virtual void finish(JobControl& job) = 0;
+};
+
+}  // namespace moorage
