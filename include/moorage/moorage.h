@@ -1,0 +1,241 @@
+/* moorage's memory pool: one pool per GPU and process, shared by every library that joins it.
+ *
+ * Every function is thread-safe. None starts CUDA before the first allocation. The pool works in
+ * the device's primary context, which is the one that the CUDA runtime uses.
+ *
+ * Stream order: a block may be used at once on the stream it was allocated for, and may be freed
+ * while that stream's work on it is still queued. For use on any other stream, order that stream
+ * after the first yourself, and call moorage_record_stream. */
+#ifndef MOORAGE_MOORAGE_H
+#define MOORAGE_MOORAGE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+#define MOORAGE_NOEXCEPT noexcept
+extern "C" {
+#else
+#define MOORAGE_NOEXCEPT
+#endif
+#define MOORAGE_API __attribute__((visibility("default")))
+
+typedef enum moorage_status {
+  MOORAGE_OK = 0,
+  MOORAGE_OUT_OF_MEMORY = 1, /* The pool stays usable. */
+  MOORAGE_INVALID_ARGUMENT = 2,
+  MOORAGE_FAILED = 3 /* The driver or the system refused. */
+} moorage_status;
+
+/* Why this thread's last failing call failed. Valid until its next failing call. */
+MOORAGE_API const char* moorage_last_error(void) MOORAGE_NOEXCEPT;
+
+/* ---- Pools and their clients ---- */
+
+typedef struct moorage_pool moorage_pool;
+typedef struct moorage_client moorage_client;
+
+typedef enum moorage_memory {
+  MOORAGE_MEMORY_DEVICE = 0,   /* Device pages; plain if the driver has no virtual memory. */
+  MOORAGE_MEMORY_PLAIN = 1,    /* cuMemAlloc, for programs that need legacy CUDA IPC. */
+  MOORAGE_MEMORY_OVERFLOW = 2, /* Device pages, then pinned host pages. */
+  MOORAGE_MEMORY_MANAGED = 3,  /* Unified memory. */
+  MOORAGE_MEMORY_SYSTEM = 4    /* System-allocated memory; needs HMM or ATS. */
+} moorage_memory;
+
+#define MOORAGE_DEFAULT UINT64_MAX
+
+typedef struct moorage_pool_options {
+  size_t struct_size;
+  int device; /* CUDA ordinal. */
+  moorage_memory memory;
+  uint64_t size_bytes;       /* Taken at first use, and kept by moorage_pool_trim. */
+  uint64_t limit_bytes;      /* Cap on device memory. Default: none. */
+  uint64_t headroom_bytes;   /* Device memory left to others. */
+  uint64_t host_limit_bytes; /* Cap on host memory. Default: half of what the process may use. */
+} moorage_pool_options;
+
+#define MOORAGE_POOL_OPTIONS_INIT \
+  {sizeof(moorage_pool_options),  \
+   0,                             \
+   MOORAGE_MEMORY_DEVICE,         \
+   0,                             \
+   MOORAGE_DEFAULT,               \
+   MOORAGE_DEFAULT,               \
+   MOORAGE_DEFAULT}
+
+/* The process's shared pool for a CUDA ordinal, set up as `moorage run` asked. It lives for ever.
+ */
+MOORAGE_API moorage_status moorage_pool_get(int device, moorage_pool** pool) MOORAGE_NOEXCEPT;
+
+/* A separate pool. Destroying it waits for the device, and ends its blocks and clients. */
+MOORAGE_API moorage_status moorage_pool_create(const moorage_pool_options* options,
+                                               moorage_pool** pool) MOORAGE_NOEXCEPT;
+MOORAGE_API moorage_status moorage_pool_destroy(moorage_pool* pool) MOORAGE_NOEXCEPT;
+
+/* The client that statistics count under `name` (1 to 31 bytes; 31 names per pool at most). */
+MOORAGE_API moorage_status moorage_client_get(moorage_pool* pool, const char* name,
+                                              moorage_client** client) MOORAGE_NOEXCEPT;
+
+/* Waits for freed blocks, then returns idle pages to the driver until the pool holds at most
+ * `keep_bytes` or its configured size, whichever is larger. */
+MOORAGE_API moorage_status moorage_pool_trim(moorage_pool* pool,
+                                             uint64_t keep_bytes) MOORAGE_NOEXCEPT;
+
+/* Lets kernels on the device `peer` use the pool's memory, present and future. */
+MOORAGE_API moorage_status moorage_pool_allow_peer(moorage_pool* pool, int peer) MOORAGE_NOEXCEPT;
+
+/* ---- Blocks ---- */
+
+/* The same type as CUstream and cudaStream_t. Null is the legacy default stream. */
+typedef struct CUstream_st* moorage_stream;
+/* For moorage_allocate: the block may be used on every stream. Its memory is reused only after
+ * the whole device has been synchronised. */
+#define MOORAGE_STREAM_ANY ((moorage_stream)0x100)
+/* For moorage_free: the stream that the block was allocated for, which need not exist any more. */
+#define MOORAGE_STREAM_ORIGIN ((moorage_stream)0x101)
+
+#define MOORAGE_ALIGNMENT 512
+
+/* Zero bytes give null. If the stream is being captured and the client does not hold it, the
+ * block's addresses stay reserved for the graph until the graph is destroyed. */
+MOORAGE_API moorage_status moorage_allocate(moorage_client* client, size_t bytes,
+                                            moorage_stream stream, void** pointer) MOORAGE_NOEXCEPT;
+
+/* As moorage_allocate, but gives null instead of mapping memory or waiting. For a caller that must
+ * release a lock, such as Python's, before anything slow. */
+MOORAGE_API void* moorage_try_allocate(moorage_client* client, size_t bytes,
+                                       moorage_stream stream) MOORAGE_NOEXCEPT;
+
+/* Before an allocation fails for lack of memory, `relieve` is called once, with no lock held, and
+ * the allocation is tried again. There is one such function per process; null removes it. */
+MOORAGE_API void moorage_on_shortage(void (*relieve)(void)) MOORAGE_NOEXCEPT;
+
+/* Frees in the order of `stream`. Null is ignored. So is any call in a child forked after the
+ * first allocation, or once the process is exiting. */
+MOORAGE_API moorage_status moorage_free(void* pointer, moorage_stream stream) MOORAGE_NOEXCEPT;
+
+/* The block is also used on `stream`, which must exist until the block is freed. Its memory is not
+ * reused before the work queued there by then has finished. */
+MOORAGE_API moorage_status moorage_record_stream(void* pointer,
+                                                 moorage_stream stream) MOORAGE_NOEXCEPT;
+
+/* The same, for a stream of the CUDA ordinal `device`, which need not be the block's. */
+MOORAGE_API moorage_status moorage_record_peer_stream(void* pointer, moorage_stream stream,
+                                                      int device) MOORAGE_NOEXCEPT;
+
+/* Promises that `stream` exists until the matching release, and that the client allocates from an
+ * arena while capturing on it. Allocating and freeing then make no driver call, as on the default
+ * stream; otherwise each makes a few quick ones. Call it outside any capture. Holding twice is
+ * holding once. */
+MOORAGE_API moorage_status moorage_stream_hold(moorage_client* client,
+                                               moorage_stream stream) MOORAGE_NOEXCEPT;
+MOORAGE_API moorage_status moorage_stream_release(moorage_client* client,
+                                                  moorage_stream stream) MOORAGE_NOEXCEPT;
+
+/* ---- Arenas: memory that CUDA graphs can rely on ---- */
+
+/* While an arena is open, its pages stay mapped and serve only that arena. Zero is no arena. */
+typedef uint64_t moorage_arena;
+
+MOORAGE_API moorage_status moorage_arena_open(moorage_pool* pool,
+                                              moorage_arena* arena) MOORAGE_NOEXCEPT;
+/* Live blocks stay valid; the rest of the memory returns to the pool. */
+MOORAGE_API moorage_status moorage_arena_close(moorage_pool* pool,
+                                               moorage_arena arena) MOORAGE_NOEXCEPT;
+MOORAGE_API moorage_status moorage_arena_allocate(moorage_client* client, moorage_arena arena,
+                                                  size_t bytes, moorage_stream stream,
+                                                  void** pointer) MOORAGE_NOEXCEPT;
+/* Allocates exactly these free addresses of the arena, to restore an earlier layout. */
+MOORAGE_API moorage_status moorage_arena_claim(moorage_client* client, moorage_arena arena,
+                                               void* pointer, size_t bytes) MOORAGE_NOEXCEPT;
+
+/* ---- Other processes ---- */
+
+/* Plain bytes, good for a process of the same user on this machine while the block lives. */
+typedef struct moorage_ticket {
+  unsigned char bytes[128];
+} moorage_ticket;
+
+/* The other process also gets access to whatever shares the block's pages. */
+MOORAGE_API moorage_status moorage_export(void* pointer, moorage_ticket* ticket) MOORAGE_NOEXCEPT;
+/* Maps the block for the CUDA ordinal `device`. */
+MOORAGE_API moorage_status moorage_import(const moorage_ticket* ticket, int device,
+                                          void** pointer) MOORAGE_NOEXCEPT;
+/* Waits for the device, then unmaps an imported block. */
+MOORAGE_API moorage_status moorage_import_close(void* pointer) MOORAGE_NOEXCEPT;
+
+/* ---- Statistics ----
+ * Later releases may add members at the end of these structures, so each function is told the size
+ * that its caller knows. Sizes of blocks are rounded up to MOORAGE_ALIGNMENT. */
+
+typedef struct moorage_stats {
+  uint64_t live_bytes;
+  uint64_t peak_bytes;      /* Of live_bytes. */
+  uint64_t held_bytes;      /* Device memory taken from the driver, live or not. */
+  uint64_t peak_held_bytes; /* Of held_bytes. */
+  uint64_t host_bytes;      /* Host memory held, past the device's. */
+  uint64_t waiting_bytes;   /* Freed, but another stream may still use them. */
+  uint64_t limit_bytes;     /* MOORAGE_DEFAULT if there is none. */
+  uint64_t page_bytes;      /* Zero before the first allocation. */
+  uint64_t driver_takes;    /* Times that memory was mapped or taken from the driver. */
+  uint64_t driver_returns;  /* Times that memory was unmapped or returned. */
+  uint64_t remapped_bytes;  /* Moved to another address under pressure. */
+  uint64_t waits;           /* Times that the pool waited for a stream or the device. */
+  uint64_t failures;        /* Allocations refused for lack of memory. */
+} moorage_stats;
+
+typedef struct moorage_client_stats {
+  const char* name;
+  uint64_t live_bytes;
+  uint64_t peak_bytes;
+  uint64_t allocations;
+} moorage_client_stats;
+
+typedef enum moorage_block_state {
+  MOORAGE_BLOCK_FREE = 0,
+  MOORAGE_BLOCK_LIVE = 1,
+  MOORAGE_BLOCK_WAITING = 2
+} moorage_block_state;
+
+typedef struct moorage_block {
+  void* pointer;
+  uint64_t bytes;
+  uint64_t requested_bytes; /* Zero if free. */
+  moorage_block_state state;
+  int device;
+  moorage_client* client; /* Null if free. */
+  moorage_stream stream;
+  moorage_arena arena;
+} moorage_block;
+
+MOORAGE_API moorage_status moorage_pool_stats(moorage_pool* pool, moorage_stats* stats,
+                                              size_t struct_size) MOORAGE_NOEXCEPT;
+/* Makes every peak equal to the present value. */
+MOORAGE_API moorage_status moorage_pool_reset_peaks(moorage_pool* pool) MOORAGE_NOEXCEPT;
+/* The size of a block that device memory has room for now. This starts CUDA. */
+MOORAGE_API moorage_status moorage_pool_available(moorage_pool* pool,
+                                                  uint64_t* bytes) MOORAGE_NOEXCEPT;
+/* Describes the live block that starts at `pointer`. */
+MOORAGE_API moorage_status moorage_block_get(const void* pointer, moorage_block* block,
+                                             size_t struct_size) MOORAGE_NOEXCEPT;
+
+/* Each calls `visit` for every entry of a snapshot, with no lock held. Blocks come by address. */
+MOORAGE_API moorage_status moorage_visit_pools(void (*visit)(int device, moorage_pool*, void*),
+                                               void* context) MOORAGE_NOEXCEPT;
+MOORAGE_API moorage_status moorage_visit_clients(moorage_pool* pool,
+                                                 void (*visit)(const moorage_client_stats*, void*),
+                                                 void* context) MOORAGE_NOEXCEPT;
+MOORAGE_API moorage_status moorage_visit_blocks(moorage_pool* pool,
+                                                void (*visit)(const moorage_block*, void*),
+                                                void* context) MOORAGE_NOEXCEPT;
+/* Device memory that native libraries hold outside the pool. It is known only under the guard. */
+MOORAGE_API moorage_status moorage_visit_outside(moorage_pool* pool,
+                                                 void (*visit)(const char* library, uint64_t bytes,
+                                                               void*),
+                                                 void* context) MOORAGE_NOEXCEPT;
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,12 @@
+moorage_layer(pool DEPENDS moorage_driver)
+
+# One copy in each process, whoever loads it: the bindings, the torch bridge or a C program.
+add_library(moorage SHARED $<TARGET_OBJECTS:moorage_pool>)
+target_link_libraries(moorage PRIVATE moorage_pool)
+target_include_directories(moorage INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_options(moorage PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exported.map LINKER:-z,nodelete)
+moorage_ship(moorage lib)
+
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/include ${MOORAGE_BUILD_HOME}/include SYMBOLIC)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION ${MOORAGE_INSTALL_HOME})

@@ -1,0 +1,98 @@
+#include "pool/settings.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstdlib>
+#include <string_view>
+
+#include "base/bytes.hpp"
+#include "base/error.hpp"
+#include "base/host_memory.hpp"
+
+namespace moorage::pool {
+namespace {
+
+/// In the order of `moorage_memory`.
+constexpr std::array<std::string_view, 5> kModes{"device", "plain", "overflow", "managed",
+                                                 "system"};
+
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+std::optional<std::uint64_t> bytes_variable(const char* name) {
+  const std::string_view text = variable(name);
+  if (text.empty()) return std::nullopt;
+  std::uint64_t bytes = 0;
+  const char* last = text.data() + text.size();
+  const auto [end, error] = std::from_chars(text.data(), last, bytes);
+  if (error != std::errc{} || end != last) {
+    throw RequestError{fmt::format(
+        "{} is '{}', not a whole number of bytes; give sizes with units to `moorage run` instead",
+        name, text)};
+  }
+  return bytes;
+}
+
+std::optional<std::uint64_t> unless_default(std::uint64_t bytes) {
+  return bytes == MOORAGE_DEFAULT ? std::nullopt : std::optional{bytes};
+}
+
+PoolSettings checked(PoolSettings settings) {
+  if (settings.device < 0) {
+    throw RequestError{fmt::format("device {} is not a CUDA ordinal", settings.device)};
+  }
+  if (settings.size > settings.limit) {
+    throw RequestError{fmt::format("the pool's size, {}, is above its limit, {}; lower the size",
+                                   format_bytes(settings.size), format_bytes(settings.limit))};
+  }
+  return settings;
+}
+
+}  // namespace
+
+PoolSettings PoolSettings::from_environment(int device) {
+  const std::string_view mode = variable("MOORAGE_MEMORY");
+  const auto* known = mode.empty() ? kModes.begin() : std::ranges::find(kModes, mode);
+  if (known == kModes.end()) {
+    throw RequestError{fmt::format(
+        "MOORAGE_MEMORY is '{}'; use device, plain, overflow, managed or system", mode)};
+  }
+  return checked({.device = device,
+                  .memory = static_cast<moorage_memory>(known - kModes.begin()),
+                  .size = bytes_variable("MOORAGE_POOL_SIZE").value_or(0),
+                  .limit = bytes_variable("MOORAGE_POOL_LIMIT").value_or(UINT64_MAX),
+                  .headroom = bytes_variable("MOORAGE_HEADROOM"),
+                  .host_limit = bytes_variable("MOORAGE_HOST_LIMIT"),
+                  .own_uuid = std::string{variable("MOORAGE_DEVICE_UUID")},
+                  .log_path = std::string{variable("MOORAGE_ALLOCATION_LOG")}});
+}
+
+PoolSettings PoolSettings::from_options(const moorage_pool_options& options) {
+  if (options.struct_size < sizeof options ||
+      static_cast<std::size_t>(options.memory) >= kModes.size()) {
+    throw RequestError{"the pool's options are malformed; start from MOORAGE_POOL_OPTIONS_INIT"};
+  }
+  return checked({.device = options.device,
+                  .memory = options.memory,
+                  .size = options.size_bytes,
+                  .limit = options.limit_bytes,
+                  .headroom = unless_default(options.headroom_bytes),
+                  .host_limit = unless_default(options.host_limit_bytes)});
+}
+
+std::uint64_t PoolSettings::headroom_on(std::uint64_t device_bytes) const {
+  const bool stays_on_device = memory == MOORAGE_MEMORY_DEVICE || memory == MOORAGE_MEMORY_PLAIN;
+  return headroom.value_or(stays_on_device ? 0 : std::min(1_GiB, device_bytes / 16));
+}
+
+std::uint64_t PoolSettings::host_limit_here() const {
+  const std::uint64_t usable = usable_host_bytes();
+  return std::min(host_limit.value_or(usable / 2), usable);
+}
+
+}  // namespace moorage::pool

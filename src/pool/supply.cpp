@@ -1,0 +1,207 @@
+#include "pool/supply.hpp"
+
+#include <algorithm>
+#include <mutex>
+#include <utility>
+
+#include "pool/fence.hpp"
+#include "pool/page_directory.hpp"
+
+namespace moorage::pool {
+namespace {
+
+/// While memory is free, a lane in use keeps up to this much from small requests of others. Threads
+/// would otherwise keep taking each other's last page.
+constexpr std::uint64_t kLaneReserve = 64_MiB;
+constexpr std::uint64_t kSmallRequest = 16_MiB;
+/// Blocks of no stream pile up to this much before the device is synchronised to reuse them.
+constexpr std::uint64_t kStreamlessBatch = 256_MiB;
+/// Ranges of nearly the right size to look at before taking more pages.
+constexpr std::size_t kNearFits = 16;
+
+}  // namespace
+
+Supply::Supply(const Device& device, const PoolSettings& settings, LaneTable& lanes, Ledger& ledger,
+               Counters& counters)
+    : lanes_{lanes},
+      ledger_{ledger},
+      counters_{counters},
+      store_{PageStore::open(device, settings, counters)} {}
+
+Supply::~Supply() {
+  cuda().cuCtxSynchronize();
+  for (Lane& lane : lanes_.all()) {
+    if (lane.fence != nullptr) cuda().cuEventDestroy(std::exchange(lane.fence, nullptr));
+    for (const Extent& span : lane.heap.spans()) page_directory.clear(span);
+  }
+}
+
+Supply::Found Supply::find(Lane& lane, std::uint64_t size, CUstream stream) {
+  if (Range* range = find_on_device(lane, {&lane, stream, size})) return {&lane, range};
+  if (store_->spills()) {
+    LaneKey key = lane.key;
+    key.spill = true;
+    Lane& spill = lanes_.get(key, lane.stream, lane.arena_is_open);
+    if (Range* range = place(spill, size, Reach::host)) return {&spill, range};
+    for (const Patience patience : {Patience::any_stream, Patience::device}) {
+      if (!reclaim(patience, {&spill, stream, size})) continue;
+      if (Range* range = place(spill, size, Reach::host)) return {&spill, range};
+    }
+  }
+  const std::lock_guard lock{lane.lock};
+  return {&lane, lane.heap.take_searching(size, SIZE_MAX)};
+}
+
+Range* Supply::find_on_device(Lane& lane, const Asker& asker) {
+  const std::uint64_t size = asker.size;
+  waiting_room_.collect(nullptr);
+  if (lane.key.stream_id == kAnyStreamId &&
+      waiting_room_.bytes_waiting_for_device() >= std::max(size, kStreamlessBatch)) {
+    synchronize_device(asker);
+  }
+  if (Range* range = place(lane, size, Reach::idle)) return range;
+  reclaim(Patience::spare, asker);
+  if (Range* range = place(lane, size, Reach::device)) return range;
+
+  const std::uint64_t unused =
+      excess(counters_.held + counters_.host, ledger_.figures(kAllClients).live);
+  if (size > unused + store_->room()) return nullptr;  // Waiting cannot help.
+  for (const Patience patience :
+       {Patience::finished, Patience::own_stream, Patience::any_stream, Patience::device}) {
+    if (!reclaim(patience, asker)) continue;
+    if (Range* range = place(lane, size, Reach::device)) return range;
+  }
+  return nullptr;
+}
+
+Range* Supply::place(Lane& lane, std::uint64_t size, Reach reach) {
+  // The lane is unlocked while pages are mapped. If another thread on its stream takes the free
+  // edge that they were to lengthen, we go round again.
+  std::unique_lock lock{lane.lock};
+  for (;;) {
+    if (Range* range = lane.heap.take_searching(size, kNearFits)) return range;
+    const std::vector<Extent> edges = lane.heap.free_edges();
+    lock.unlock();
+    const auto pages = store_->take(edges, size, reach);
+    if (!pages) return nullptr;
+    for (const Extent& extent : *pages) page_directory.assign(extent, &lane);
+    lock.lock();
+    for (const Extent& extent : *pages) {
+      lane.heap.add(extent, !store_->is_seam(extent.start), !store_->is_seam(extent.end));
+    }
+    if (pages->empty()) {
+      // An edge fits by itself, behind more near fits than we looked at.
+      if (Range* range = lane.heap.take_searching(size, SIZE_MAX)) return range;
+    }
+  }
+}
+
+Range* Supply::claim(Lane& lane, Extent extent) {
+  const auto take = [&] {
+    const std::lock_guard lock{lane.lock};
+    return lane.heap.take_exactly(extent);
+  };
+  if (Range* range = take()) return range;
+  return waiting_room_.bytes() > 0 && synchronize_device({}) ? take() : nullptr;
+}
+
+bool Supply::reclaim(Patience patience, const Asker& asker) {
+  bool gained = false;
+  if (patience == Patience::any_stream) gained = waiting_room_.collect(&counters_.waits);
+  if (patience == Patience::device) {
+    const bool had_waiting = waiting_room_.bytes() > 0;
+    const bool worthwhile = had_waiting || std::ranges::any_of(lanes_.all(), [&](Lane& lane) {
+                              return free_pages(lane).bytes > 0;
+                            });
+    gained = worthwhile && synchronize_device(asker);
+    // Blocks that have just left the waiting room took on their lanes' present epochs.
+    if (gained && had_waiting) synchronize_device(asker);
+  }
+  for (Lane& lane : lanes_.all()) gained = reclaim_from(lane, patience, asker) || gained;
+  return gained;
+}
+
+bool Supply::reclaim_from(Lane& lane, Patience patience, const Asker& asker) {
+  if (patience == Patience::spare && &lane == asker.lane) return false;
+  const RangeHeap::FreePages pages = free_pages(lane);
+  if (pages.bytes == 0) return false;
+  if (patience == Patience::spare && asker.size <= kSmallRequest && pages.bytes <= kLaneReserve) {
+    const std::lock_guard lock{lane.lock};
+    if (!lane.index.empty()) return false;
+  }
+
+  // A graph may be launched on any stream, so an arena's own stream proves nothing.
+  if (lane.key.arena == 0 && lane.key.stream_id != kAnyStreamId) {
+    const bool own = asker.lane != nullptr && asker.lane->key.stream_id == lane.key.stream_id;
+    std::optional<CUstream> stream;
+    if (own || lane.holders != 0) stream = own ? asker.stream : lane.stream;
+    const bool may_wait = patience >= (own ? Patience::own_stream : Patience::any_stream);
+    catch_up(lane, pages.newest_epoch, stream, may_wait ? &counters_.waits : nullptr);
+  }
+
+  std::unique_lock lock{lane.lock};
+  // Blocks of no stream become free only once the device has finished with them.
+  const bool all_idle = lane.key.stream_id == kAnyStreamId && lane.key.arena == 0;
+  const std::vector<Extent> idle =
+      lane.heap.remove_pages(counters_.page_bytes, all_idle ? UINT64_MAX : lane.idle_epoch);
+  lock.unlock();
+  for (const Extent& extent : idle) {
+    page_directory.clear(extent);
+    store_->give_back(extent);
+  }
+  return !idle.empty();
+}
+
+bool Supply::synchronize_device(const Asker& asker) {
+  // Synchronising would ruin a capture. Those on streams that we cannot name go unseen.
+  const bool has_stream = asker.lane != nullptr && asker.lane->key.stream_id != kAnyStreamId;
+  if (has_stream && may_be_capturing(asker.stream)) return false;
+  for (const Lane& lane : lanes_.all()) {
+    if (lane.holders != 0 && may_be_capturing(lane.stream)) return false;
+  }
+
+  std::vector<std::pair<Lane*, std::uint64_t>> closed;
+  for (Lane& lane : lanes_.all()) {
+    const std::lock_guard lock{lane.lock};
+    if (!lane.in_open_arena()) closed.emplace_back(&lane, lane.epoch++);
+  }
+  ++counters_.waits;
+  waiting_room_.synchronize();
+  for (const auto& [lane, epoch] : closed) {
+    const std::lock_guard lock{lane->lock};
+    lane->idle_epoch = std::max(lane->idle_epoch, epoch);
+  }
+  return true;
+}
+
+RangeHeap::FreePages Supply::free_pages(Lane& lane) const {
+  if (lane.in_open_arena()) return {};
+  const std::lock_guard lock{lane.lock};
+  return lane.heap.free_pages(counters_.page_bytes);
+}
+
+bool Supply::stock(std::uint64_t bytes) {
+  bytes = round_down(bytes, counters_.page_bytes);
+  if (bytes == 0) return true;
+  const auto pages = store_->take({}, bytes, Reach::device);
+  if (!pages) return false;
+  for (const Extent& extent : *pages) store_->give_back(extent);
+  return true;
+}
+
+void Supply::shrink(std::uint64_t keep_bytes) {
+  waiting_room_.collect(nullptr);
+  for (const Patience patience : {Patience::finished, Patience::any_stream, Patience::device}) {
+    reclaim(patience, {});
+    store_->release(keep_bytes);
+    if (counters_.held <= keep_bytes && counters_.host == 0) return;
+  }
+}
+
+std::uint64_t Supply::available() {
+  std::uint64_t freed = 0;
+  for (Lane& lane : lanes_.all()) freed += lane.key.spill ? 0 : free_pages(lane).bytes;
+  return store_->available(freed);
+}
+
+}  // namespace moorage::pool

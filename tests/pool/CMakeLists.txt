@@ -1,0 +1,3 @@
+moorage_test(pool DEPENDS moorage_pool moorage_simulated_cuda
+  ENVIRONMENT LD_LIBRARY_PATH=${MOORAGE_BUILD_HOME}/lib/simulator MOORAGE_SIMULATE=dgx-1
+              CUDA_VISIBLE_DEVICES=0,1)
