@@ -7,6 +7,7 @@ target_link_libraries(moorage_cli PRIVATE
   moorage_base
   moorage_discover
   moorage_launch
+  moorage_replay
   CLI11::CLI11
   moorage_warnings)
 add_dependencies(moorage_cli moorage_keeper moorage_cuda_order moorage_simulated_nvml)

@@ -53,5 +53,6 @@ Subcommand plan_command();
 Subcommand run_command();
 Subcommand exec_command();
 Subcommand simulate_command();
+Subcommand replay_command();
 
 }  // namespace moorage::cli

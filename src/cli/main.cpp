@@ -19,6 +19,7 @@ std::vector<Subcommand> subcommands() {
       run_command(),       //
       exec_command(),      //
       simulate_command(),  //
+      replay_command(),    //
   };
 }
 

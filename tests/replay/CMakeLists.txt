@@ -1,0 +1,1 @@
+moorage_test(replay DEPENDS moorage_replay)
