@@ -1,6 +1,7 @@
 #include <nanobind/nanobind.h>
 
 #include "base/error.hpp"
+#include "bindings/pool.hpp"
 
 namespace nb = nanobind;
 
@@ -10,4 +11,6 @@ NB_MODULE(_core, module) {
   const nb::exception<moorage::Error> error{module, "Error", PyExc_RuntimeError};
   const nb::exception<moorage::RequestError> request_error{
       module, "RequestError", nb::make_tuple(error, nb::handle{PyExc_ValueError})};
+  moorage::bind_pool(module);
+  moorage::bind_numpy_memory(module);
 }

@@ -1,0 +1,114 @@
+"""Attaches a library to the pool just after the program has imported it.
+
+It stands alone, so that a process that imports none of the libraries never loads moorage.
+"""
+
+from __future__ import annotations
+
+import _thread
+import importlib
+import importlib.util
+import os
+import sys
+
+TYPE_CHECKING = False  # Importing `typing` would double the cost of this module.
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+#: The module whose import is the moment to attach, by library.
+MODULES = {"torch": "torch", "cupy": "cupy", "numba": "numba.cuda", "rmm": "rmm", "jax": "jax"}
+
+
+class _Loader:
+    """Stands in for a module's loader until the module runs."""
+
+    def __init__(self, loader: Any, then: Callable[[], None]) -> None:
+        self._loader = loader
+        self._then = then
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("_loader"), name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._loader
+        if module.__spec__ is not None:
+            module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._then()
+
+
+class _Finder:
+    def __init__(self, libraries: Iterable[str], attach: Callable[[str], None]) -> None:
+        self._libraries = {MODULES[library]: library for library in libraries}
+        self._attach = attach
+        # Some finders, such as numba-cuda's, ask all the others in turn, and so would ask us again.
+        self._searching: set[tuple[int, str]] = set()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        search = (_thread.get_ident(), name)
+        if name not in self._libraries or search in self._searching:
+            return None
+        self._searching.add(search)
+        try:
+            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        finally:
+            self._searching.discard(search)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            loader: Any = _Loader(spec.loader, lambda: self._attach(self._libraries[name]))
+            spec.loader = loader
+        return spec
+
+
+def watch(libraries: Iterable[str], attach: Callable[[str], None]) -> None:
+    """Call `attach(library)` for each library: now if it is imported, else when it is."""
+    libraries = list(libraries)
+    if "cupy" in libraries and os.environ.get("MOORAGE_MEMORY") == "system":
+        # Lets CuPy and NumPy share buffers. CuPy reads it only while it is being imported.
+        os.environ.setdefault("CUPY_ENABLE_UMP", "1")
+    sys.meta_path.insert(0, _Finder(libraries, attach))
+    for library in libraries:
+        if MODULES[library] in sys.modules:
+            attach(library)
+
+
+def watch_from_environment() -> None:
+    names = os.environ.get("MOORAGE_SHARE", "").split(",")
+    if libraries := [name for name in names if name in MODULES]:
+        watch(libraries, _load_and_attach)
+
+
+def _load_and_attach(library: str) -> None:
+    try:
+        _import_moorage()
+        sharing = importlib.import_module("moorage._sharing")
+    except ImportError as error:
+        version = ".".join(map(str, sys.version_info[:2]))
+        print(
+            f"moorage: {library} keeps its own memory, because Python {version} at "
+            f"{sys.executable} cannot load moorage ({error}). Install moorage for that Python.",
+            file=sys.stderr,
+        )
+    else:
+        sharing.attach_library(library)
+
+
+def _import_moorage() -> None:
+    """Prefer the launcher's own copy, which need not be installed for this interpreter."""
+    if "moorage" in sys.modules:
+        return
+    home = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    spec = importlib.util.spec_from_file_location("moorage", os.path.join(home, "__init__.py"))
+    if spec is not None and spec.loader is not None:
+        module = sys.modules["moorage"] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except (ImportError, OSError):
+            # It was built for another version of Python, which may have a copy of its own.
+            for name in [name for name in sys.modules if name.partition(".")[0] == "moorage"]:
+                del sys.modules[name]

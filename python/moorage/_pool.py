@@ -1,0 +1,101 @@
+"""The pool, for programs that use it directly."""
+
+import os
+import sys
+from typing import Any, TypedDict
+
+from moorage import _core
+
+
+class LibraryStats(TypedDict):
+    live_bytes: int
+    peak_bytes: int
+    allocations: int
+
+
+class Stats(TypedDict):
+    device: int
+    live_bytes: int
+    peak_bytes: int
+    held_bytes: int
+    peak_held_bytes: int
+    host_bytes: int
+    waiting_bytes: int
+    limit_bytes: int | None
+    driver_takes: int
+    driver_returns: int
+    remapped_bytes: int
+    waits: int
+    failures: int
+    libraries: dict[str, LibraryStats]
+    outside: dict[str, int]
+
+
+def _ordinal(device: int | None) -> int:
+    if device is not None:
+        return device
+    # Only in a worker is cuda:$LOCAL_RANK sure to be the process's own GPU.
+    return int(os.environ.get("LOCAL_RANK", "0")) if "MOORAGE_DEVICE_UUID" in os.environ else 0
+
+
+def _handle(stream: Any) -> int:
+    """The CUstream of an integer, or of any library's stream object."""
+    if isinstance(stream, int):
+        return stream
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    for name in ("ptr", "cuda_stream"):
+        if hasattr(stream, name):
+            return int(getattr(stream, name))
+    raise _core.RequestError(f"{stream!r} is not a CUDA stream; pass a stream or its handle")
+
+
+def stats(device: int | None = None) -> Stats:
+    """The pool's figures for a CUDA ordinal, by default the worker's own. CUDA is not started."""
+    return _core.pool_stats(_ordinal(device))
+
+
+def trim(keep_bytes: int = 0, device: int | None = None) -> None:
+    """Return idle memory to the driver, down to `keep_bytes` or the pool's configured size."""
+    _core.pool_trim(_ordinal(device), keep_bytes)
+
+
+class Buffer(_core.Buffer):
+    """Uninitialised bytes from the pool, counted under `library`, freed with the object.
+
+    They may be used on `stream`, by default the legacy default stream.
+    """
+
+    def __init__(
+        self, nbytes: int, *, library: str = "python", device: int | None = None, stream: Any = 0
+    ) -> None:
+        if not 0 <= nbytes < 1 << 64:
+            raise _core.RequestError(f"cannot allocate {nbytes} bytes; give 0 to 2**64 - 1")
+        owner = None if isinstance(stream, int) else stream
+        super().__init__(nbytes, library, _ordinal(device), _handle(stream), owner)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {
+            "version": 3,
+            "shape": (self.nbytes if self.ptr else 0,),
+            "typestr": "|u1",
+            "data": (self.ptr, False),
+            "stream": self.stream or 1,  # The interface calls the legacy stream 1.
+        }
+
+
+def record_stream(array: Any, stream: Any) -> None:
+    """Keep the memory of a CuPy array or a Buffer from reuse until `stream` has finished with it.
+
+    The work that counts is what is queued on `stream` by the time the memory is freed.
+    """
+    cupy = sys.modules.get("cupy")
+    is_cupy = cupy is not None and isinstance(array, cupy.ndarray)
+    buffer = getattr(array.data.mem, "_owner", None) if is_cupy else array
+    if not isinstance(buffer, _core.Buffer):
+        raise _core.RequestError(
+            f"this {type(array).__name__} does not own memory of the pool; pass the array that "
+            "allocated it, or for a tensor call its own record_stream"
+        )
+    buffer.record_stream(_handle(stream), stream)

@@ -1,0 +1,76 @@
+"""CuPy: a native allocator function, and a stand-in for its default memory pool."""
+
+import gc
+import os
+import sys
+from typing import Any
+
+from moorage import _core
+
+cupy: Any = sys.modules["cupy"]
+
+
+def _used_bytes() -> int:
+    entry = _core.pool_stats(cupy.cuda.runtime.getDevice())["libraries"].get("cupy")
+    return entry["live_bytes"] if entry else 0
+
+
+def _out_of_memory(size: int, limit: int, reason: str) -> Exception:
+    error: Exception = cupy.cuda.memory.OutOfMemoryError(size, _used_bytes(), limit)
+    error.args = (f"{error} {reason}".rstrip(),)
+    return error
+
+
+def _on_shortage(size: int, reason: str | None) -> None:
+    if reason is not None:
+        raise _out_of_memory(size, 0, reason) from None
+    gc.collect()  # Arrays in reference cycles, as CuPy's own pool does.
+
+
+_allocate = _core.CupyAllocator(cupy.cuda, _on_shortage).allocate
+
+
+class SharedMemoryPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
+    """What `cupy.get_default_memory_pool()` returns: CuPy's view of the shared pool.
+
+    The base class is never allocated from; it keeps the limits.
+    """
+
+    def malloc(self, size: int) -> Any:
+        limit = self.get_limit()
+        if limit and _used_bytes() + size > limit:
+            gc.collect()
+            if _used_bytes() + size > limit:
+                raise _out_of_memory(size, limit, "")
+        return _allocate(size)
+
+    def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
+        super().set_limit(size=size, fraction=fraction)
+        if cupy.cuda.get_allocator() == _allocate:
+            cupy.cuda.set_allocator(self.malloc)
+
+    def used_bytes(self) -> int:
+        return _used_bytes()
+
+    def free_bytes(self) -> int:
+        stats = _core.pool_stats(cupy.cuda.runtime.getDevice())
+        return max(0, stats["held_bytes"] + stats["host_bytes"] - stats["live_bytes"])
+
+    def total_bytes(self) -> int:
+        return self.used_bytes() + self.free_bytes()
+
+    def free_all_blocks(self, stream: Any = None) -> None:
+        _core.pool_trim(cupy.cuda.runtime.getDevice(), 0)
+
+
+def attach() -> None:
+    cupy._default_memory_pool = pool = SharedMemoryPool()
+    # Without a limit to check, no Python code runs for an allocation.
+    cupy.cuda.set_allocator(pool.malloc if "CUPY_GPU_MEMORY_LIMIT" in os.environ else _allocate)
+    if os.environ.get("MOORAGE_MEMORY") == "system":
+        _align_numpy()
+
+
+def _align_numpy() -> None:
+    """Kernels can use a NumPy array in place only if it is aligned as device memory is."""
+    _core.align_numpy(sys.modules["numpy"]._core._multiarray_umath._ARRAY_API)

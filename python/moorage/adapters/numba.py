@@ -1,0 +1,68 @@
+"""Numba: an external memory manager."""
+
+import ctypes
+import gc
+import os
+import sys
+import weakref
+from typing import Any
+
+from moorage import _core
+
+cuda: Any = sys.modules["numba.cuda"]
+_CUDA_ERROR_OUT_OF_MEMORY = 2
+
+
+def _out_of_memory(reason: str) -> Exception:
+    driver = cuda.cudadrv.driver
+    code = getattr(getattr(driver, "binding", None), "CUresult", int)(_CUDA_ERROR_OUT_OF_MEMORY)
+    message = f"Call to cuMemAlloc results in CUDA_ERROR_OUT_OF_MEMORY. {reason}"
+    error: Exception = driver.CudaAPIError(code, message)
+    return error
+
+
+class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
+    interface_version = 1
+
+    def initialize(self) -> None:
+        """The pool starts at the first allocation."""
+
+    def memalloc(self, size: int) -> Any:
+        try:
+            buffer = self._take(size)
+        except MemoryError:
+            gc.collect()
+            try:
+                buffer = self._take(size)
+            except MemoryError as error:
+                raise _out_of_memory(str(error)) from None
+        pointer = ctypes.c_void_p(buffer.ptr)
+        return cuda.MemoryPointer(weakref.proxy(self.context), pointer, size, finalizer=buffer.free)
+
+    def get_memory_info(self) -> Any:
+        total = cuda.cudadrv.driver.driver.cuMemGetInfo()[1]
+        return cuda.MemoryInfo(free=_core.pool_available(self._device), total=total)
+
+    def get_ipc_handle(self, memory: Any) -> Any:
+        if os.environ.get("MOORAGE_MEMORY") != "plain":
+            raise _core.Error("Numba's IPC needs plain allocations; run with --memory plain")
+        return super().get_ipc_handle(memory)
+
+    def reset(self) -> None:
+        super().reset()
+        if self.context is not None:
+            _core.pool_trim(self._device, 0)
+
+    @property
+    def _device(self) -> int:
+        return int(self.context.device.id)
+
+    def _take(self, size: int) -> _core.Buffer:
+        # Numba does not say which stream will use the memory.
+        return _core.Buffer(size, "numba", self._device, _core.ANY_STREAM)
+
+
+def attach() -> None:
+    if (chosen := os.environ.get("NUMBA_CUDA_MEMORY_MANAGER", "default")) != "default":
+        raise _core.Error(f"NUMBA_CUDA_MEMORY_MANAGER is {chosen!r}")
+    cuda.set_memory_manager(MemoryManager)

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <moorage/moorage.h>
+
+#include <vector>
+
+namespace moorage::torch_bridge {
+
+namespace caching = c10::cuda::CUDACachingAllocator;
+
+inline void check(moorage_status status) {
+  TORCH_CHECK(status == MOORAGE_OK, moorage_last_error());
+}
+
+inline moorage_stats stats_of(moorage_pool* pool) {
+  moorage_stats stats;
+  check(moorage_pool_stats(pool, &stats, sizeof stats));
+  return stats;
+}
+
+/// In order of address.
+inline std::vector<moorage_block> blocks_of(moorage_pool* pool) {
+  std::vector<moorage_block> blocks;
+  const auto keep = [](const moorage_block* block, void* all) {
+    static_cast<std::vector<moorage_block>*>(all)->push_back(*block);
+  };
+  check(moorage_visit_blocks(pool, keep, &blocks));
+  return blocks;
+}
+
+}  // namespace moorage::torch_bridge

@@ -1,0 +1,129 @@
+#pragma once
+
+#include <algorithm>
+#include <mutex>
+
+#include "pool_access.hpp"
+
+namespace moorage::torch_bridge {
+
+/// PyTorch's statistics for one device. "Allocated" counts PyTorch's own blocks. "Reserved" adds
+/// what the pool holds for nobody, since PyTorch can have that without asking the driver.
+class Statistics {
+ public:
+  /// PyTorch's line between its small and large pools.
+  static constexpr std::size_t kLargestSmall = 1 << 20;
+
+  struct Totals {
+    std::size_t allocated;
+    std::size_t reserved;
+  };
+
+  Totals allocated(std::size_t bytes, std::size_t requested) {
+    const std::lock_guard lock{mutex_};
+    for (const std::size_t kind : {kAll, bytes <= kLargestSmall ? kSmall : kLarge}) {
+      stats_.allocation[kind].increase(1);
+      stats_.allocated_bytes[kind].increase(bytes);
+      stats_.requested_bytes[kind].increase(requested);
+    }
+    return totals();
+  }
+
+  Totals freed(std::size_t bytes, std::size_t requested) {
+    const std::lock_guard lock{mutex_};
+    for (const std::size_t kind : {kAll, bytes <= kLargestSmall ? kSmall : kLarge}) {
+      stats_.allocation[kind].decrease(1);
+      stats_.allocated_bytes[kind].decrease(bytes);
+      stats_.requested_bytes[kind].decrease(requested);
+    }
+    return totals();
+  }
+
+  void failed() {
+    const std::lock_guard lock{mutex_};
+    ++stats_.num_alloc_retries;
+    ++stats_.num_ooms;
+  }
+
+  /// Brings the reserved figures up to date. Call it wherever the pool may have grown or shrunk.
+  caching::DeviceStats sample(moorage_pool* pool) {
+    const moorage_stats now = stats_of(pool);
+    const std::lock_guard lock{mutex_};
+    const auto held = static_cast<std::int64_t>(now.held_bytes + now.host_bytes);
+    const std::int64_t own = stats_.allocated_bytes[kAll].current;
+    const std::int64_t reserved =
+        own + std::max<std::int64_t>(0, held - static_cast<std::int64_t>(now.live_bytes));
+    const std::int64_t small = stats_.allocated_bytes[kSmall].current;
+    const auto page = std::max<std::int64_t>(1, static_cast<std::int64_t>(now.page_bytes));
+    for (const auto& [kind, bytes] : {std::pair{kAll, reserved}, std::pair{kSmall, small},
+                                      std::pair{kLarge, reserved - small}}) {
+      move_to(stats_.reserved_bytes[kind], bytes);
+      move_to(stats_.segment[kind], (bytes + page - 1) / page);
+      std::int64_t& peak = stats_.reserved_bytes[kind].peak;
+      peak = std::max(peak, stats_.allocated_bytes[kind].peak);
+    }
+
+    caching::DeviceStats result = stats_;
+    result.active = stats_.allocation;
+    result.active_bytes = stats_.allocated_bytes;
+    result.num_device_alloc = static_cast<std::int64_t>(now.driver_takes - at_reset_.driver_takes);
+    result.num_device_free =
+        static_cast<std::int64_t>(now.driver_returns - at_reset_.driver_returns);
+    result.num_sync_all_streams = static_cast<std::int64_t>(now.waits - at_reset_.waits);
+    result.max_split_size = -1;
+    return result;
+  }
+
+  void reset_peaks(moorage_pool* pool) {
+    sample(pool);
+    const std::lock_guard lock{mutex_};
+    for_each_stat([](Stat& stat) { stat.reset_peak(); });
+  }
+
+  void reset_accumulated(moorage_pool* pool) {
+    sample(pool);
+    const std::lock_guard lock{mutex_};
+    for_each_stat([](Stat& stat) { stat.reset_accumulated(); });
+    stats_.num_alloc_retries = stats_.num_ooms = 0;
+    at_reset_ = stats_of(pool);
+  }
+
+  std::size_t allocated_bytes() {
+    const std::lock_guard lock{mutex_};
+    return totals().allocated;
+  }
+
+ private:
+  using Stat = c10::CachingAllocator::Stat;
+  using Kind = c10::CachingAllocator::StatType;
+  static constexpr auto kAll = static_cast<std::size_t>(Kind::AGGREGATE);
+  static constexpr auto kSmall = static_cast<std::size_t>(Kind::SMALL_POOL);
+  static constexpr auto kLarge = static_cast<std::size_t>(Kind::LARGE_POOL);
+
+  static void move_to(Stat& stat, std::int64_t value) {
+    if (value >= stat.current) {
+      stat.increase(static_cast<std::size_t>(value - stat.current));
+    } else {
+      stat.decrease(static_cast<std::size_t>(stat.current - value));
+    }
+  }
+
+  [[nodiscard]] Totals totals() const {
+    return {static_cast<std::size_t>(stats_.allocated_bytes[kAll].current),
+            static_cast<std::size_t>(stats_.reserved_bytes[kAll].current)};
+  }
+
+  template <typename Change>
+  void for_each_stat(Change change) {
+    for (auto* family : {&stats_.allocation, &stats_.allocated_bytes, &stats_.requested_bytes,
+                         &stats_.reserved_bytes, &stats_.segment}) {
+      for (Stat& stat : *family) change(stat);
+    }
+  }
+
+  std::mutex mutex_;
+  caching::DeviceStats stats_;
+  moorage_stats at_reset_{};
+};
+
+}  // namespace moorage::torch_bridge

@@ -1,0 +1,168 @@
+#include <nanobind/nanobind.h>
+
+#include <utility>
+#include <vector>
+
+#include "bindings/buffer.hpp"
+#include "bindings/pool.hpp"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace moorage {
+namespace {
+
+moorage_pool* pool_of(int device) {
+  moorage_pool* pool = nullptr;
+  check_status(moorage_pool_get(device, &pool));
+  return pool;
+}
+
+nb::dict stats(int device) {
+  moorage_pool* pool = pool_of(device);
+  moorage_stats now;
+  check_status(moorage_pool_stats(pool, &now, sizeof now));
+  nb::dict libraries;
+  const auto add_library = [](const moorage_client_stats* client, void* all) {
+    nb::dict entry;
+    entry["live_bytes"] = client->live_bytes;
+    entry["peak_bytes"] = client->peak_bytes;
+    entry["allocations"] = client->allocations;
+    (*static_cast<nb::dict*>(all))[client->name] = entry;
+  };
+  check_status(moorage_visit_clients(pool, add_library, &libraries));
+  nb::dict outside;
+  const auto add_outside = [](const char* library, std::uint64_t bytes, void* all) {
+    (*static_cast<nb::dict*>(all))[nb::steal(PyUnicode_DecodeFSDefault(library))] = bytes;
+  };
+  check_status(moorage_visit_outside(pool, add_outside, &outside));
+
+  nb::dict result;
+  result["device"] = device;
+  result["live_bytes"] = now.live_bytes;
+  result["peak_bytes"] = now.peak_bytes;
+  result["held_bytes"] = now.held_bytes;
+  result["peak_held_bytes"] = now.peak_held_bytes;
+  result["host_bytes"] = now.host_bytes;
+  result["waiting_bytes"] = now.waiting_bytes;
+  result["limit_bytes"] = nb::none();
+  if (now.limit_bytes != MOORAGE_DEFAULT) result["limit_bytes"] = now.limit_bytes;
+  result["driver_takes"] = now.driver_takes;
+  result["driver_returns"] = now.driver_returns;
+  result["remapped_bytes"] = now.remapped_bytes;
+  result["waits"] = now.waits;
+  result["failures"] = now.failures;
+  result["libraries"] = libraries;
+  result["outside"] = outside;
+  return result;
+}
+
+void trim(int device, std::uint64_t keep_bytes) {
+  moorage_pool* pool = pool_of(device);
+  const nb::gil_scoped_release unlocked;
+  check_status(moorage_pool_trim(pool, keep_bytes));
+}
+
+std::uint64_t available(int device) {
+  moorage_pool* pool = pool_of(device);
+  const nb::gil_scoped_release unlocked;
+  std::uint64_t bytes = 0;
+  check_status(moorage_pool_available(pool, &bytes));
+  return bytes;
+}
+
+void on_shortage(nb::callable relieve) {
+  static nb::handle handler;  // Never released: allocations may come at any time during exit.
+  handler = relieve.release();
+  moorage_on_shortage([] {
+    if (Py_IsInitialized() == 0) return;
+    const nb::gil_scoped_acquire locked;
+    if (!nb::steal(PyObject_CallNoArgs(handler.ptr()))) PyErr_WriteUnraisable(handler.ptr());
+  });
+}
+
+/// The function given to `cupy.cuda.set_allocator`. In Python it would be slower than CuPy's pool.
+class CupyAllocator {
+ public:
+  /// `on_shortage(size, message)` frees what it can, or raises when it is given a message.
+  CupyAllocator(const nb::module_& cuda, nb::callable on_shortage)
+      : current_device_{cuda.attr("runtime").attr("getDevice")},
+        current_stream_{cuda.attr("get_current_stream")},
+        stream_type_{cuda.attr("Stream")},
+        memory_type_{cuda.attr("UnownedMemory")},
+        pointer_type_{cuda.attr("MemoryPointer")},
+        on_shortage_{std::move(on_shortage)} {}
+
+  nb::object allocate(nb::handle size) {
+    const nb::object device = current_device_();
+    const nb::object stream = current_stream_(device);
+    for (bool is_retry = false;; is_retry = true) {
+      try {
+        Buffer buffer = take(nb::cast<std::size_t>(size), nb::cast<std::size_t>(device), stream);
+        const std::uintptr_t address = buffer.address();
+        return pointer_type_(memory_type_(address, size, std::move(buffer), device), 0);
+      } catch (nb::python_error& error) {
+        if (!error.matches(PyExc_MemoryError)) throw;
+        on_shortage_(size, is_retry ? nb::object{nb::str(error.value())} : nb::none());
+      }
+    }
+  }
+
+ private:
+  Buffer take(std::size_t bytes, std::size_t device, const nb::object& stream) {
+    if (device >= clients_.size()) clients_.resize(device + 1);
+    if (clients_[device] == nullptr) clients_[device] = client_of("cupy", static_cast<int>(device));
+    const auto handle = nb::cast<std::uintptr_t>(stream.attr(ptr_name_));
+    // Handles up to 2 are the default streams. An ExternalStream does not keep its stream alive.
+    const bool is_owner = handle > 2 && stream.type().is(stream_type_);
+    return {clients_[device], bytes, reinterpret_cast<moorage_stream>(handle),
+            is_owner ? stream : nb::object{}};
+  }
+
+  nb::object current_device_;
+  nb::object current_stream_;
+  nb::object stream_type_;
+  nb::object memory_type_;
+  nb::object pointer_type_;
+  nb::callable on_shortage_;
+  nb::object ptr_name_ = nb::steal(PyUnicode_InternFromString("ptr"));
+  std::vector<moorage_client*> clients_;  ///< By CUDA ordinal.
+};
+
+}  // namespace
+
+void bind_pool(nb::module_& module) {
+  // Buffers are meant to outlive the interpreter's last collection, as the pool does.
+  nb::set_leak_warnings(false);
+  module.attr("ANY_STREAM") = reinterpret_cast<std::uintptr_t>(MOORAGE_STREAM_ANY);
+
+  nb::class_<Buffer>(module, "Buffer", nb::is_weak_referenceable())
+      .def(
+          "__init__",
+          [](Buffer* self, std::size_t bytes, const char* library, int device,
+             std::uintptr_t stream, nb::object owner) {
+            new (self)
+                Buffer{client_of(library, device), bytes, reinterpret_cast<moorage_stream>(stream),
+                       owner.is_none() ? nb::object{} : std::move(owner)};
+          },
+          "nbytes"_a, "library"_a, "device"_a, "stream"_a, "stream_owner"_a.none() = nb::none())
+      .def_prop_ro("ptr", &Buffer::address)
+      .def_prop_ro("nbytes", &Buffer::bytes)
+      .def_prop_ro(
+          "stream",
+          [](const Buffer& self) { return reinterpret_cast<std::uintptr_t>(self.stream()); })
+      .def("record_stream", &Buffer::record_stream, "stream"_a,
+           "stream_owner"_a.none() = nb::none())
+      .def("free", &Buffer::free);
+
+  nb::class_<CupyAllocator>(module, "CupyAllocator")
+      .def(nb::init<const nb::module_&, nb::callable>())
+      .def("allocate", &CupyAllocator::allocate);
+
+  module.def("pool_stats", stats);
+  module.def("pool_trim", trim);
+  module.def("pool_available", available);
+  module.def("on_shortage", on_shortage);
+}
+
+}  // namespace moorage
