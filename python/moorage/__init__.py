@@ -1,6 +1,21 @@
 """A GPU worker runtime: right placement and one memory pool for every library."""
 
 from moorage._core import Error, RequestError, __version__
+from moorage._placement import attach, devices, plan, run
 from moorage._pool import Buffer, record_stream, stats, trim
+from moorage._spawn import spawn
 
-__all__ = ["Buffer", "Error", "RequestError", "__version__", "record_stream", "stats", "trim"]
+__all__ = [
+    "Buffer",
+    "Error",
+    "RequestError",
+    "__version__",
+    "attach",
+    "devices",
+    "plan",
+    "record_stream",
+    "run",
+    "spawn",
+    "stats",
+    "trim",
+]

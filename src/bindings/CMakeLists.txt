@@ -11,7 +11,10 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_core PRIVATE
   moorage
   moorage_base
+  moorage_discover
+  moorage_launch
 )
+add_dependencies(_core moorage_keeper moorage_cuda_order)
 moorage_ship(_core .)
 set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN/lib)
 

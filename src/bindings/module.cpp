@@ -1,6 +1,7 @@
 #include <nanobind/nanobind.h>
 
 #include "base/error.hpp"
+#include "bindings/placement.hpp"
 #include "bindings/pool.hpp"
 
 namespace nb = nanobind;
@@ -13,4 +14,5 @@ NB_MODULE(_core, module) {
       module, "RequestError", nb::make_tuple(error, nb::handle{PyExc_ValueError})};
   moorage::bind_pool(module);
   moorage::bind_numpy_memory(module);
+  moorage::bind_placement(module);
 }

@@ -47,22 +47,23 @@ IdSet nodes_of(const IdSet& cpus, const Inventory& inventory) {
 }
 
 void bind_to_nodes(Plan& plan, const Inventory& inventory, const Constraints& constraints,
-                   const IdSet& allowed) {
+                   const IdSet& allowed, std::optional<unsigned> only) {
   IdSet without_cpus;
   IdSet without_memory;
   for (Worker& worker : plan.workers) {
     const std::optional<IdSet> near = cpus_near(worker.device.gpu, inventory);
     if (!near) continue;
     const auto index = static_cast<unsigned>(worker.device.gpu.index);
+    const bool warns = !only || only == worker.local_rank;
     const IdSet usable = *near & allowed;
     if (usable.empty()) {
-      without_cpus.insert(index);
+      if (warns) without_cpus.insert(index);
       continue;
     }
     worker.cpus = usable;
     const IdSet nodes = nodes_of(usable, inventory);
     worker.memory_nodes = nodes & constraints.memory_nodes;
-    if (worker.memory_nodes.empty() && !nodes.empty()) without_memory.insert(index);
+    if (warns && worker.memory_nodes.empty() && !nodes.empty()) without_memory.insert(index);
   }
   if (!without_cpus.empty()) {
     plan.warnings.push_back(fmt::format(
@@ -143,10 +144,10 @@ void count_threads(Plan& plan, const std::vector<Cores>& hands, std::size_t core
 }  // namespace
 
 void bind_workers(Plan& plan, const Inventory& inventory, const Constraints& constraints,
-                  const Request& request) {
+                  const Request& request, std::optional<unsigned> only) {
   const IdSet allowed = allowed_cpus(plan, constraints, request);
   for (Worker& worker : plan.workers) worker.cpus = allowed;
-  if (request.bind != Bind::none) bind_to_nodes(plan, inventory, constraints, allowed);
+  if (request.bind != Bind::none) bind_to_nodes(plan, inventory, constraints, allowed, only);
 
   std::vector<IdSet> cores;
   for (const IdSet& core : inventory.cores) {

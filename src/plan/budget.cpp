@@ -113,35 +113,27 @@ PoolPlan size_pool(const Request& request, const Device& device, Bytes part, boo
 
 }  // namespace
 
-void budget_pools(Plan& plan, const Inventory& inventory, const Constraints& constraints,
-                  const Request& request, unsigned node_workers) {
-  const Bytes host = host_budget(inventory, constraints, request);
-  const bool uses_host = request.memory != Memory::device && request.memory != Memory::plain;
-  if (request.host_limit && !uses_host) {
-    plan.warnings.push_back(
-        fmt::format("--host-limit has no effect with --memory {}", name_of(request.memory)));
-  }
+PoolPlan budget_pool(const Device& device, const Plan& plan, const Survey& survey,
+                     const Request& request, unsigned node_workers) {
+  const bool integrated = device.gpu.shares_host_memory();
+  const unsigned sharers = request.workers_per_gpu * memory_sharers(device, plan);
+  Bytes part =
+      integrated ? usable_host_memory(survey.inventory, survey.constraints) : device.memory_bytes();
+  if (part) *part /= sharers;
+  PoolPlan pool = size_pool(request, device, part, sharers > 1);
 
-  for (Worker& worker : plan.workers) {
-    const Device& device = worker.device;
-    const bool integrated = device.gpu.shares_host_memory();
-    const unsigned sharers = request.workers_per_gpu * memory_sharers(device, plan);
-    Bytes part = integrated ? usable_host_memory(inventory, constraints) : device.memory_bytes();
-    if (part) *part /= sharers;
-    worker.pool = size_pool(request, device, part, sharers > 1);
-    if (!uses_host) continue;
-
-    PoolPlan& pool = worker.pool;
-    if (host) pool.host_limit_bytes = *host / node_workers;
-    if (integrated) {
-      // Device and host memory are the same pages: there is one cap, and nothing beyond it.
-      if (pool.host_limit_bytes && (request.host_limit || !request.pool_limit)) {
-        const std::uint64_t cap = std::max(*pool.host_limit_bytes, pool.size_bytes.value_or(0));
-        pool.limit_bytes = std::min(cap, pool.limit_bytes.value_or(UINT64_MAX));
-      }
-      pool.host_limit_bytes = 0;
+  const Bytes host = host_budget(survey.inventory, survey.constraints, request);
+  if (!uses_host_memory(pool.memory)) return pool;
+  if (host) pool.host_limit_bytes = *host / node_workers;
+  if (integrated) {
+    // Device and host memory are the same pages: there is one cap, and nothing beyond it.
+    if (pool.host_limit_bytes && (request.host_limit || !request.pool_limit)) {
+      const std::uint64_t cap = std::max(*pool.host_limit_bytes, pool.size_bytes.value_or(0));
+      pool.limit_bytes = std::min(cap, pool.limit_bytes.value_or(UINT64_MAX));
     }
+    pool.host_limit_bytes = 0;
   }
+  return pool;
 }
 
 }  // namespace moorage

@@ -4,9 +4,9 @@
 
 namespace moorage {
 
-/// Gives each worker of `plan`, whose devices are chosen, its pool. `node_workers` counts all that
-/// share this node's host memory, whether or not they are in `plan`.
-void budget_pools(Plan& plan, const Inventory& inventory, const Constraints& constraints,
-                  const Request& request, unsigned node_workers);
+/// The pool for a worker on `device`. `plan` has the devices of the job's other workers, and
+/// `node_workers` counts all that share this node's host memory.
+[[nodiscard]] PoolPlan budget_pool(const Device& device, const Plan& plan, const Survey& survey,
+                                   const Request& request, unsigned node_workers);
 
 }  // namespace moorage

@@ -186,18 +186,24 @@ Plan empty_plan(const Survey& survey, const Visibility& selected) {
   return plan;
 }
 
-/// Fills in all that follows from each worker's device, but for its CPUs.
-void equip_workers(Plan& plan, const Inventory& inventory, const Constraints& constraints,
-                   const Request& request, const Shape& shape) {
-  show_devices(plan, inventory, constraints.environment, request);
-  if (plan.workers.front().device.gpu.vendor == Vendor::nvidia) {
-    budget_pools(plan, inventory, constraints, request, shape.local_size);
-  } else if (!request.share.empty() || request.guard != Guard::off) {
+/// Fills in all that follows from a worker's device, but for its CPUs. With `only`, a local rank,
+/// the other workers are there just to take up their share.
+void equip_workers(Plan& plan, const Survey& survey, const Request& request, const Shape& shape,
+                   std::optional<unsigned> only = {}) {
+  show_devices(plan, survey.inventory, survey.constraints.environment, request);
+  const bool cuda = plan.workers.front().device.gpu.vendor == Vendor::nvidia;
+  if (!cuda && (!request.share.empty() || request.guard != Guard::off)) {
     plan.warnings.emplace_back(
         "the pool and the guard need CUDA, so on AMD GPUs workers are only placed and supervised");
   }
+  if (cuda && request.host_limit && !uses_host_memory(request.memory)) {
+    plan.warnings.push_back(
+        fmt::format("--host-limit has no effect with --memory {}", name_of(request.memory)));
+  }
   for (Worker& worker : plan.workers) {
-    worker.nics = nearest_nics(inventory, worker.device.gpu);
+    if (only && only != worker.local_rank) continue;
+    if (cuda) worker.pool = budget_pool(worker.device, plan, survey, request, shape.local_size);
+    worker.nics = nearest_nics(survey.inventory, worker.device.gpu);
     set_runtime_variables(worker, request);
   }
 }
@@ -235,7 +241,7 @@ Plan plan_workers(const Survey& survey, const Request& request) {
   Plan plan = empty_plan(survey, selected);
   plan.workers = seat_workers(selected.devices, request, shape);
   bind_workers(plan, inventory, constraints, request);
-  equip_workers(plan, inventory, constraints, request, shape);
+  equip_workers(plan, survey, request, shape);
   set_rank_variables(plan, inherited, request, shape, std::nullopt);
   for (Worker& worker : plan.workers) {
     worker.env["GROUP_RANK"] = as_text(request.node_rank);
@@ -276,14 +282,14 @@ Plan plan_task(const Survey& survey, const Request& request, const Task& task) {
   } else {
     plan.workers = seat_workers(selected.devices, request, shape);
   }
-  equip_workers(plan, inventory, constraints, request, shape);
+  equip_workers(plan, survey, request, shape, task.local_rank);
 
   const auto drop_others = [&] {
     std::erase_if(plan.workers,
                   [&](const Worker& one) { return one.local_rank != task.local_rank; });
   };
   if (task.own_cpus) drop_others();
-  bind_workers(plan, inventory, constraints, request);
+  bind_workers(plan, inventory, constraints, request, task.local_rank);
   drop_others();
   Worker& worker = plan.workers.front();
   worker.rank = task.rank;

@@ -22,6 +22,10 @@ enum class Guard { warn, strict, off };
 [[nodiscard]] std::string_view name_of(Memory memory);
 [[nodiscard]] std::string_view name_of(Guard guard);
 
+[[nodiscard]] constexpr bool uses_host_memory(Memory memory) {
+  return memory != Memory::device && memory != Memory::plain;
+}
+
 inline constexpr unsigned most_workers_per_node = 1024;
 
 struct Supervision {

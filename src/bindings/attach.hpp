@@ -1,0 +1,25 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/environment.hpp"
+#include "plan/request.hpp"
+
+namespace moorage {
+
+struct Attachment {
+  std::string device_json;  ///< A list of one.
+  /// Left to the caller to make, because Python keeps a copy of the environment.
+  EnvironmentChanges changes;
+  std::vector<std::string> notices;
+};
+
+/// Binds this process as `run` would have bound the worker for `device`. A process that is already
+/// that worker keeps all that `options` does not name. One thread at a time.
+/// Throws `Error` if CUDA has started with another device.
+[[nodiscard]] Attachment attach(const std::optional<std::string>& device,
+                                const OptionValues& options);
+
+}  // namespace moorage

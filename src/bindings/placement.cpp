@@ -1,0 +1,139 @@
+#include "bindings/placement.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "base/affinity.hpp"
+#include "bindings/attach.hpp"
+#include "discover/nvidia.hpp"
+#include "discover/survey.hpp"
+#include "launch/supervisor.hpp"
+#include "plan/selection.hpp"
+
+// Arguments, paths and variables cross as bytes, because they need not be UTF-8.
+
+namespace nb = nanobind;
+
+namespace moorage {
+namespace {
+
+std::string from_bytes(nb::handle object) {
+  const auto bytes = nb::cast<nb::bytes>(object);
+  return {bytes.c_str(), bytes.size()};
+}
+
+nb::bytes to_bytes(const std::string& text) { return nb::bytes{text.data(), text.size()}; }
+
+std::optional<std::string> from_optional_bytes(const std::optional<nb::bytes>& bytes) {
+  return bytes ? std::optional{from_bytes(*bytes)} : std::nullopt;
+}
+
+OptionValues from_dict(const nb::dict& options) {
+  OptionValues values;
+  for (const auto& [name, value] : options) values[from_bytes(name)] = from_bytes(value);
+  return values;
+}
+
+std::string devices(const std::optional<nb::bytes>& machine) {
+  const std::optional<std::string> name = from_optional_bytes(machine);
+  const nb::gil_scoped_release released;
+  const Survey found = survey(Detail::full, name);
+  return to_json(found.inventory,
+                 usable_devices(found.inventory, found.constraints.environment).devices);
+}
+
+Plan plan(const nb::dict& options, const std::optional<nb::bytes>& machine) {
+  const Request request = parse_request(from_dict(options));
+  const std::optional<std::string> name = from_optional_bytes(machine);
+  const nb::gil_scoped_release released;
+  return plan_workers(survey_gpus(Detail::full, name), request);
+}
+
+std::vector<Placement> placements(const Plan& plan) {
+  const Environment inherited = current_environment();
+  std::vector<Placement> list;
+  list.reserve(plan.workers.size());
+  for (const Worker& worker : plan.workers)
+    list.push_back(place_worker(worker, plan.simulated, inherited));
+  return list;
+}
+
+Outcome run(const nb::list& words, const nb::dict& options, bool takes_signals) {
+  Command command;
+  for (const nb::handle word : words) command.push_back(from_bytes(word));
+  const Request request = parse_request(from_dict(options));
+  Job job = make_job(plan_workers(survey_gpus(Detail::launch), request), std::move(command),
+                     request.supervision, free_device_memory);
+  job.takes_signals = takes_signals;
+  // Not sooner: until here the environment is read, which other Python threads may change.
+  const nb::gil_scoped_release released;
+  try {
+    return supervise(std::move(job));
+  } catch (const CommandError& error) {
+    throw RequestError{error.what()};
+  }
+}
+
+/// What a thread had before it was bound for a worker.
+struct ThreadBinding {
+  IdSet cpus = thread_cpus();
+  MemoryPolicy memory = thread_memory_policy();
+
+  void restore() const {
+    if (!set_thread_cpus(cpus)) throw_errno("cannot return to CPUs " + cpus.str());
+    set_thread_memory_policy(memory);
+  }
+};
+
+void bind_worker_placement(nb::module_& module) {
+  const auto listed = [](const IdSet& ids) { return std::vector(ids.begin(), ids.end()); };
+  nb::class_<ThreadBinding>(module, "ThreadBinding").def("restore", &ThreadBinding::restore);
+  nb::class_<Placement>(module, "Placement")
+      .def_prop_ro("cpus", [=](const Placement& self) { return listed(self.cpus); })
+      .def_prop_ro("memory_nodes", [=](const Placement& self) { return listed(self.memory_nodes); })
+      .def_prop_ro("environment",
+                   [](const Placement& self) {
+                     nb::dict variables;
+                     for (const auto& [name, value] : self.environment)
+                       variables[to_bytes(name)] = to_bytes(value);
+                     return variables;
+                   })
+      .def("bind_thread", [](const Placement& self) {
+        ThreadBinding before;
+        bind_this_thread(self);
+        return before;
+      });
+}
+
+}  // namespace
+
+void bind_placement(nb::module_& module) {
+  bind_worker_placement(module);
+  nb::class_<Plan>(module, "Plan")
+      .def("json", [](const Plan& self) { return to_json(self); })
+      .def("notices", &notices_for)
+      .def("placements", &placements);
+  nb::class_<Outcome>(module, "Outcome")
+      .def_ro("status", &Outcome::status)
+      .def_ro("failed_rank", &Outcome::failed_rank)
+      .def_ro("cause", &Outcome::cause)
+      .def_ro("stop_signal", &Outcome::stop_signal);
+
+  module.def("devices", &devices, nb::arg("machine").none());
+  module.def("plan", &plan, nb::arg("options"), nb::arg("machine").none());
+  module.def("run", &run, nb::arg("command"), nb::arg("options"), nb::arg("takes_signals"));
+  module.def(
+      "attach",
+      [](const std::optional<nb::bytes>& device, const nb::dict& options) {
+        const Attachment attachment = attach(from_optional_bytes(device), from_dict(options));
+        nb::dict changes;
+        for (const auto& [name, value] : attachment.changes) {
+          changes[to_bytes(name)] = value ? nb::object{to_bytes(*value)} : nb::none();
+        }
+        return nb::make_tuple(attachment.device_json, changes, attachment.notices);
+      },
+      nb::arg("device").none(), nb::arg("options"));
+}
+
+}  // namespace moorage

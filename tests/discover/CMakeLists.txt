@@ -1,0 +1,1 @@
+moorage_test(discover DEPENDS moorage_discover)

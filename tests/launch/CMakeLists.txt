@@ -1,0 +1,2 @@
+moorage_test(launch DEPENDS moorage_launch)
+add_dependencies(launch_test moorage_keeper)

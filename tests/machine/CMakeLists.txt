@@ -1,0 +1,1 @@
+moorage_test(machine DEPENDS moorage_machine)

@@ -1,0 +1,1 @@
+moorage_test(plan DEPENDS moorage_plan)
