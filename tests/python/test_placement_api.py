@@ -180,7 +180,7 @@ if __name__ == "__main__":
     assert done.stdout.splitlines() == [
         "KeyError 'lost' True",
         "Error rank 1 (simulated GPU 1) exited with status 3 False",
-        "Error rank 1 (simulated GPU 1) exited with status 1: Awkward: awkward True",
+        "Error rank 1 (simulated GPU 1) exited with status 1: __mp_main__.Awkward: awkward True",
     ]
 
 
