@@ -2,14 +2,14 @@
 PYTHON ?= python3
 VENV := .venv
 PACKAGES := g++ cmake ninja-build pkg-config python3-dev python3-venv libhwloc-dev libcli11-dev \
-  libfmt-dev nlohmann-json3-dev liblzma-dev libgtest-dev libgmock-dev libbenchmark-dev
+  libfmt-dev nlohmann-json3-dev liblzma-dev libgtest-dev libgmock-dev
 
-.PHONY: demo test setup install lint format sanitize clean
+.PHONY: demo test setup test-setup install lint format sanitize release gpu-test bench clean
 
 demo: install
 	$(VENV)/bin/python examples/demo.py
 
-test: install
+test: test-setup install
 	cmake --preset dev
 	cmake --build --preset dev
 	ctest --preset dev
@@ -17,26 +17,61 @@ test: install
 
 setup:
 	@tools/apt.sh $(PACKAGES)
-	@$(MAKE) --no-print-directory -s $(VENV)/.ready
+	@$(MAKE) --no-print-directory -s $(VENV)/.can-build
 
-$(VENV)/.ready: tools/requirements.txt
+test-setup: setup
+	@$(MAKE) --no-print-directory -s $(VENV)/.can-test
+
+$(VENV)/.can-build: tools/requirements-build.txt
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q -r $<
+	touch $@
+
+$(VENV)/.can-test: tools/requirements.txt
+	echo "Installing the libraries that the tests use (several gigabytes)"
+	$(VENV)/bin/pip install -q -r tools/requirements-build.txt -r $<
 	touch $@
 
 install: setup
 	$(VENV)/bin/pip install -q --no-build-isolation --config-settings=build-dir=build/wheel .
 
-lint: setup
+lint: test-setup
 	tools/lint.sh
 
-format: setup
+format: test-setup
 	tools/lint.sh --fix
 
 sanitize: setup
 	for preset in asan tsan; do \
 	  cmake --preset $$preset && cmake --build --preset $$preset && ctest --preset $$preset || exit; \
 	done
+
+# The targets for a real GPU run from the build tree. If $(PYTHON) has PyTorch and nanobind they
+# use it and download nothing; otherwise they set up $(VENV).
+HAS_ALL := import importlib.util as u; assert u.find_spec('torch') and u.find_spec('nanobind')
+OWN_PYTHON = $(shell $(PYTHON) -c "$(HAS_ALL); import sys; print(sys.executable)" 2>/dev/null)
+GPU_PYTHON = $(or $(OWN_PYTHON),$(CURDIR)/$(VENV)/bin/python)
+RELEASE := $(CURDIR)/build/release
+FROM_RELEASE = PATH="$(RELEASE)/bin:$$PATH" PYTHONPATH="$(RELEASE)$${PYTHONPATH:+:$$PYTHONPATH}"
+BENCHMARKS ?= $(filter-out harness chart,$(basename $(notdir $(wildcard bench/*.py))))
+
+release:
+	$(if $(OWN_PYTHON),,$(MAKE) test-setup && $(VENV)/bin/pip install -q -r tools/requirements-gpu.txt)
+	cmake --preset release -DPython_EXECUTABLE=$(GPU_PYTHON) --log-level=WARNING
+	cmake --build --preset release
+
+gpu-test: release
+	status=0; export $(FROM_RELEASE); \
+	driver_test --gtest_brief=1 || status=1; \
+	pool_contract_test --gtest_brief=1 || status=1; \
+	$(GPU_PYTHON) -m pytest -q --tb=short tests/gpu -m 'not whole_gpu' -n 12 || status=1; \
+	$(GPU_PYTHON) -m pytest -q --tb=short tests/gpu -m whole_gpu || status=1; \
+	exit $$status
+
+bench: release
+	status=0; export $(FROM_RELEASE); \
+	for name in $(BENCHMARKS); do $(GPU_PYTHON) bench/$$name.py || status=1; done; \
+	exit $$status
 
 clean:
 	rm -rf build dist $(VENV)

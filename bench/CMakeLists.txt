@@ -1,1 +1,2 @@
-# Benchmarks.
+include(${PROJECT_SOURCE_DIR}/cmake/Peers.cmake)
+add_subdirectory(allocators)

@@ -16,6 +16,7 @@
 #include "cli/printing.hpp"
 #include "discover/survey.hpp"
 #include "pool/device.hpp"
+#include "replay/log_file.hpp"
 
 namespace moorage::cli {
 namespace {

@@ -1,16 +1,10 @@
 #include "replay/replay.hpp"
 
-#include <fcntl.h>
 #include <fmt/core.h>
-#include <sys/stat.h>
 
-#include <cerrno>
 #include <chrono>
-#include <memory>
-#include <system_error>
 
 #include "base/bytes.hpp"
-#include "base/descriptor.hpp"
 #include "moorage/moorage.h"
 #include "pool/device.hpp"
 #include "pool/page_directory.hpp"
@@ -77,25 +71,7 @@ class Player {
   std::vector<void*> blocks_;
 };
 
-[[noreturn]] void cannot_read() {
-  throw RequestError{"cannot read it: " + std::generic_category().message(errno)};
-}
-
 }  // namespace
-
-ByteSource open_log(const std::string& path, std::function<void(double)> progress) {
-  auto file = std::make_shared<Descriptor>(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-  struct stat status{};
-  if (!*file || fstat(file->get(), &status) != 0) cannot_read();
-  return [file, progress = std::move(progress), size = status.st_size, done = 0.0](
-             char* buffer, std::size_t capacity) mutable {
-    const ssize_t bytes = read(file->get(), buffer, capacity);
-    if (bytes < 0) cannot_read();
-    done += static_cast<double>(bytes);
-    if (progress && size > 0) progress(done / static_cast<double>(size));
-    return static_cast<std::size_t>(bytes);
-  };
-}
 
 Replayed replay(ByteSource log, std::optional<std::uint64_t> limit) {
   LogReader reader{std::move(log)};

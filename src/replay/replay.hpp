@@ -10,11 +10,6 @@
 
 namespace moorage {
 
-/// A log file, opened for reading. Throws `RequestError`.
-/// `progress` is told the share read so far, if the file has a size.
-[[nodiscard]] ByteSource open_log(const std::string& path,
-                                  std::function<void(double)> progress = {});
-
 struct Replayed {
   std::uint64_t operations = 0;
   std::uint64_t peak_live_bytes = 0;  ///< Of the whole log, as it asked for them.

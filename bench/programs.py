@@ -1,0 +1,101 @@
+"""Unchanged Python programs with and without moorage. Name parts to run only those."""
+
+import sys
+from statistics import median
+
+from harness import Player, print_table, result_of, workload
+
+
+def pipeline() -> None:
+    runs = {
+        "plain, with --release": result_of(workload("mixed_pipeline", "--release")),
+        "moorage": result_of(workload("mixed_pipeline", flags=[])),
+    }
+    plain = runs["plain, with --release"]["round_s"]
+    rows = [
+        [name, run["unique"], run["round_s"], f"{run['round_s'] / plain:.2f}"]
+        for name, run in runs.items()
+    ]
+    print_table("mixed_pipeline.py", ["", "unique", "Seconds a round", "Ratio"], rows)
+
+
+def calls() -> None:
+    players = {
+        "native": Player(workload("empty_calls")),
+        "moorage": Player(workload("empty_calls", flags=[])),
+        "RMM's hooks": Player(workload("empty_calls", "rmm")),
+    }
+    for _ in range(21):
+        for player in players.values():
+            player.play()
+
+    def cell(player: Player, library: str) -> str:
+        time, native = (median(r[library] for r in p.rounds) for p in (player, players["native"]))
+        return f"{time:.0f} ns ({time / native:.2f})"
+
+    rows = [[name, cell(player, "torch"), cell(player, "cupy")] for name, player in players.items()]
+    print_table("One call and its free", ["", "torch.empty", "cupy.empty"], rows)
+    for player in players.values():
+        player.close()
+
+
+def _compare(name: str, base: Player, other: Player) -> list[object]:
+    """Takes turns; the first two rounds of each warm up."""
+    while len(other.rounds) < 9:
+        for player in (base, other):
+            player.play()
+    base_s, other_s = (median(r["step_s"] for r in p.rounds[-7:]) for p in (base, other))
+    pairs = zip(base.rounds[0]["results"], other.rounds[0]["results"], strict=True)
+    difference = max(abs(a - b) / abs(a) for a, b in pairs)
+    growths = other.rounds[-1]["driver_calls"] - other.rounds[-8]["driver_calls"]
+    times = [f"{seconds * 1000:.2f}" for seconds in (base_s, other_s)]
+    return [name, *times, f"{other_s / base_s:.3f}", f"{difference:.1g}", growths]
+
+
+COMPARISON = ["Ratio", "Results differ by", "Mapping calls in 7 warm rounds"]
+
+
+def models() -> None:
+    jobs = ["gpt2_train", "gpt2_generate", "resnet50", "gpt2_compiled"]
+    pairs = {job: [Player(workload("models", job, flags=f)) for f in (None, [])] for job in jobs}
+    # Compiling takes a minute of CPU, so both do it at once, before anything is timed.
+    for step in (Player.begin, Player.finish):
+        for player in pairs["gpt2_compiled"]:
+            step(player)
+    rows = []
+    for job, (native, ours) in pairs.items():
+        rows.append(_compare(job, native, ours))
+        native.close()
+        ours.close()
+    print_table("Milliseconds a step", ["", "Native", "moorage", *COMPARISON], rows)
+
+
+def tight() -> None:
+    roomy = Player(workload("models", "gpt2_train", flags=[]))
+    roomy.play()
+    limit = str(int(roomy.rounds[0]["peak_bytes"] * 1.05))
+    limited = Player(workload("models", "gpt2_train", flags=["--pool-limit", limit]))
+    heading = ["", "No limit", "1.05 times its peak", *COMPARISON]
+    print_table("Milliseconds a step", heading, [_compare("gpt2_train", roomy, limited)])
+    roomy.close()
+    limited.close()
+
+
+def overflow() -> None:
+    limited = ["--pool-limit", "4GiB", "--memory", "overflow"]
+    runs = {
+        "all on the device": result_of(workload("large_data", flags=[])),
+        " ".join(limited): result_of(workload("large_data", flags=limited)),
+    }
+    fast = runs["all on the device"]["round_s"]
+    rows = [
+        [name, run["total"], f"{run['round_s']:.4f}", f"{run['round_s'] / fast:.1f}"]
+        for name, run in runs.items()
+    ]
+    print_table("6 GiB of live data", ["", "Result", "Seconds a round", "Ratio"], rows)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (pipeline, calls, models, tight, overflow)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()
