@@ -13,7 +13,7 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/include DESTINATION ${MOORAGE_INSTALL_HO
 
 include(CMakePackageConfigHelpers)
 set(package ${MOORAGE_BUILD_HOME}/lib/cmake/moorage)
-configure_file(${PROJECT_SOURCE_DIR}/cmake/moorage-config.cmake ${package}/ COPYONLY)
+configure_file(${PROJECT_SOURCE_DIR}/cmake/moorage-config.cmake ${package}/moorage-config.cmake COPYONLY)
 write_basic_package_version_file(${package}/moorage-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(DIRECTORY ${package} DESTINATION ${MOORAGE_INSTALL_HOME}/lib/cmake)
 if(NOT SKBUILD)
