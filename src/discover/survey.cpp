@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 #include <sys/utsname.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -99,6 +100,7 @@ Survey survey_host(Detail detail) {
     for (const unsigned cpu : found.inventory.cpus) found.inventory.cores.push_back({cpu});
   }
   found.constraints = host_constraints(found.inventory);
+  found.constraints.default_mps = access("/tmp/nvidia-mps/control", F_OK) == 0;
   find_gpus(found, SystemFiles{});
   if (topology) topology->describe_nics(found.inventory);
   return found;

@@ -10,7 +10,6 @@
 #include <filesystem>
 #include <map>
 #include <optional>
-#include <vector>
 
 #include "base/descriptor.hpp"
 #include "base/text.hpp"
@@ -20,14 +19,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// A PID and a start time together name one process for good.
-struct Identity {
-  pid_t pid = 0;
-  pid_t parent = 0;
-  std::uint64_t started = 0;
-};
-
-std::optional<Identity> identify(pid_t pid) {
+std::optional<ProcessIdentity> identify(pid_t pid) {
   const Descriptor file{
       open(("/proc/" + std::to_string(pid) + "/stat").c_str(), O_RDONLY | O_CLOEXEC)};
   std::array<char, 1024> buffer{};
@@ -36,14 +28,17 @@ std::optional<Identity> identify(pid_t pid) {
   const std::string_view text{buffer.data()};
   const std::vector<std::string_view> fields = split(trim(text.substr(text.rfind(')') + 1)), ' ');
   if (fields.size() < 20) return std::nullopt;
-  return Identity{pid, static_cast<pid_t>(parse_unsigned(fields[1]).value_or(0)),
-                  parse_unsigned(fields[19]).value_or(0)};
+  const auto number = [&](std::size_t field) { return parse_unsigned(fields[field]).value_or(0); };
+  return ProcessIdentity{pid, static_cast<pid_t>(number(1)), static_cast<pid_t>(number(2)),
+                         number(19)};
 }
 
-void signal_if_same(const Identity& process, int signal) {
+}  // namespace
+
+void signal_if_same(const ProcessIdentity& process, int signal) {
   // The descriptor pins whichever process has the PID now; the check shows that it is ours.
   const Descriptor handle{static_cast<int>(syscall(SYS_pidfd_open, process.pid, 0))};
-  const std::optional<Identity> now = identify(process.pid);
+  const std::optional<ProcessIdentity> now = identify(process.pid);
   if (!now || now->started != process.started) return;
   if (handle &&
       (syscall(SYS_pidfd_send_signal, handle.get(), signal, nullptr, 0) == 0 || errno == ESRCH)) {
@@ -52,30 +47,29 @@ void signal_if_same(const Identity& process, int signal) {
   kill(process.pid, signal);  // Before Linux 5.3, and in some sandboxes.
 }
 
-}  // namespace
-
-bool signal_descendants(int signal) {
+std::vector<ProcessIdentity> find_descendants() {
   std::error_code error;
-  const std::optional<Identity> self = identify(getpid());
-  if (!self || fs::read_symlink("/proc/self", error) != std::to_string(self->pid)) return false;
+  const std::optional<ProcessIdentity> self = identify(getpid());
+  if (!self || fs::read_symlink("/proc/self", error) != std::to_string(self->pid)) return {};
 
-  std::multimap<pid_t, Identity> by_parent;
+  std::multimap<pid_t, ProcessIdentity> by_parent;
   for (const auto& entry : fs::directory_iterator{"/proc", error}) {
     const auto pid = parse_unsigned(entry.path().filename().string());
     const auto process = pid ? identify(static_cast<pid_t>(*pid)) : std::nullopt;
     if (process) by_parent.emplace(process->parent, *process);
   }
+  std::vector<ProcessIdentity> found;
   for (std::vector pending{*self}; !pending.empty();) {
-    const Identity parent = pending.back();
+    const ProcessIdentity parent = pending.back();
     pending.pop_back();
     while (const auto node = by_parent.extract(parent.pid)) {
       // One older than its parent was the child of an earlier holder of that PID.
       if (node.mapped().started < parent.started) continue;
-      signal_if_same(node.mapped(), signal);
+      found.push_back(node.mapped());
       pending.push_back(node.mapped());
     }
   }
-  return true;
+  return found;
 }
 
 }  // namespace moorage

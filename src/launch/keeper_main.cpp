@@ -131,10 +131,15 @@ class Keeper {
 
   void deliver(const SignalRequest& request) const {
     const bool to_all = request.audience == Audience::descendants;
-    if (to_all && signal_descendants(request.signal)) return;
-    // These are unreaped children, so neither their PIDs nor their groups' can have been reused.
+    const auto descendants = to_all ? find_descendants() : std::vector<ProcessIdentity>{};
+    // A signal to a group cannot miss a child that is being forked. The workers are unreaped, so
+    // neither their PIDs nor their groups' can have been reused.
     for (const auto& [pid, index] : running_) {
       if (!to_all || kill(-pid, request.signal) != 0) kill(pid, request.signal);
+    }
+    for (const ProcessIdentity& process : descendants) {
+      if (running_.contains(process.pid) || running_.contains(process.group)) continue;
+      signal_if_same(process, request.signal);
     }
   }
 

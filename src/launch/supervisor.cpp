@@ -18,6 +18,8 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = EventLoop::Clock;
 
+// For what successful workers leave running, such as a `tee` that is still writing their output.
+constexpr auto time_to_finish = 500ms;
 constexpr auto first_back_off = 250ms;
 constexpr auto longest_back_off = 32s;
 constexpr auto memory_check_interval = 100ms;  // NVML has no event for memory coming free.
@@ -135,8 +137,12 @@ class Supervisor final : public JobControl {
                                  : fmt::format("{} exited with status {}", worker.name, code);
       is_own_failure_ = outcome_.stop_signal == 0;
     }
-    // When the last worker has gone, this clears away whatever they left running.
-    if (!stopping_ && (exit.wait_status != 0 || running_ == 0)) stop(SIGTERM);
+    if (stopping_) return;
+    if (exit.wait_status != 0) {
+      stop(SIGTERM);
+    } else if (running_ == 0) {
+      deadline_ = loop_.after(time_to_finish, [this] { stop(SIGTERM); });
+    }
   }
 
   /// Sends `signal` to all the job's processes, and KILL to those left after the grace.
@@ -144,6 +150,7 @@ class Supervisor final : public JobControl {
     if (!keeper_) return;
     keeper_->signal(signal);
     if (std::exchange(stopping_, true)) return;
+    loop_.cancel(deadline_);
     deadline_ = loop_.after(job_.supervision.grace, [this] {
       say(fmt::format("killing what is still running after {:g} s",
                       std::chrono::duration<double>{job_.supervision.grace}.count()));

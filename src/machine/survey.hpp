@@ -16,6 +16,8 @@ struct Constraints {
   IdSet memory_nodes;
   std::optional<std::uint64_t> memory_limit_bytes;  ///< The cgroup's limit on host memory.
   std::optional<double> cpu_quota;                  ///< The cgroup's CPU time, in CPUs.
+  /// An MPS daemon is listening at its default place, where clients need no variable to find it.
+  bool default_mps = false;
   Environment environment;
 };
 

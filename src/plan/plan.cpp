@@ -100,8 +100,7 @@ std::vector<Worker> seat_workers(const std::vector<Device>& devices, const Reque
 }
 
 /// Sets each worker's visibility variables and ordinal.
-void show_devices(Plan& plan, const Inventory& inventory, const Environment& environment,
-                  const Request& request) {
+void show_devices(Plan& plan, const Survey& survey, const Request& request) {
   const bool collective = request.tp > 1U || request.pp > 1U;
   Visible visible = request.visible.value_or(collective ? Visible::all : Visible::own);
   std::vector<Device> in_use;
@@ -121,7 +120,7 @@ void show_devices(Plan& plan, const Inventory& inventory, const Environment& env
     std::vector<Device> seen = visible == Visible::own ? std::vector{worker.device} : in_use;
     if (visible == Visible::rotated) std::ranges::rotate(seen, seen.begin() + own);
     worker.ordinal = CudaOrdinal{visible == Visible::all ? static_cast<unsigned>(own) : 0};
-    worker.env = showing(seen, inventory, environment);
+    worker.env = showing(seen, survey);
   }
 }
 
@@ -190,7 +189,7 @@ Plan empty_plan(const Survey& survey, const Visibility& selected) {
 /// the other workers are there just to take up their share.
 void equip_workers(Plan& plan, const Survey& survey, const Request& request, const Shape& shape,
                    std::optional<unsigned> only = {}) {
-  show_devices(plan, survey.inventory, survey.constraints.environment, request);
+  show_devices(plan, survey, request);
   const bool cuda = plan.workers.front().device.gpu.vendor == Vendor::nvidia;
   if (!cuda && (!request.share.empty() || request.guard != Guard::off)) {
     plan.warnings.emplace_back(

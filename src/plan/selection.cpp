@@ -79,9 +79,11 @@ std::vector<Device> named_by(const std::string& entry, const std::vector<Device>
 }
 
 /// Whether CUDA, told to go by address, is sure to number the GPUs as the inventory does.
-bool indices_are_safe(const Inventory& inventory, const Environment& environment) {
+bool indices_are_safe(const Survey& survey) {
+  const Inventory& inventory = survey.inventory;
   // An MPS daemon renumbers the devices for its clients.
-  if (!inventory.inaccessible_gpus.empty() || environment.contains("CUDA_MPS_PIPE_DIRECTORY")) {
+  if (!inventory.inaccessible_gpus.empty() || survey.constraints.default_mps ||
+      survey.constraints.environment.contains("CUDA_MPS_PIPE_DIRECTORY")) {
     return false;
   }
   return std::ranges::none_of(inventory.gpus, [&](const Gpu& gpu) {
@@ -147,13 +149,12 @@ Visibility select_devices(const Inventory& inventory, const Environment& environ
   return selected;
 }
 
-EnvironmentChanges showing(const std::vector<Device>& devices, const Inventory& inventory,
-                           const Environment& environment) {
+EnvironmentChanges showing(const std::vector<Device>& devices, const Survey& survey) {
   const Vendor vendor = devices.front().gpu.vendor;
   const bool amd = vendor == Vendor::amd;
   // Partitions share a UUID, so AMD devices go by their place in ROCr's own order.
-  const bool by_index = amd || indices_are_safe(inventory, environment);
-  const std::vector<const Gpu*> order = runtime_order(inventory, vendor, !amd);
+  const bool by_index = amd || indices_are_safe(survey);
+  const std::vector<const Gpu*> order = runtime_order(survey.inventory, vendor, !amd);
   std::vector<std::string> entries;
   for (const Device& device : devices) {
     const auto place = std::ranges::find(order, device.gpu.index, &Gpu::index) - order.begin();

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "machine/survey.hpp"
 #include "machine/visibility.hpp"
 
 namespace moorage {
@@ -17,8 +18,6 @@ namespace moorage {
                                         const std::vector<std::string>& entries);
 
 /// The variables that make a child see exactly `devices`, in that order.
-[[nodiscard]] EnvironmentChanges showing(const std::vector<Device>& devices,
-                                         const Inventory& inventory,
-                                         const Environment& environment);
+[[nodiscard]] EnvironmentChanges showing(const std::vector<Device>& devices, const Survey& survey);
 
 }  // namespace moorage

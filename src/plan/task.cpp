@@ -78,6 +78,13 @@ std::string first_host(std::string_view list) {
   return host;
 }
 
+/// A batch script or an interactive shell has task 0's variables without being a task of any step.
+bool outside_slurm_step(const Environment& environment) {
+  if (!environment.contains("SLURMD_NODENAME")) return false;
+  return parse_unsigned(lookup(environment, "SLURM_STEP_ID").value_or("")).value_or(UINT32_MAX) >
+         INT32_MAX;
+}
+
 bool slurm_masks_differ(const Environment& environment) {
   const auto masks = split_list(lookup(environment, "SLURM_CPU_BIND_LIST").value_or(""));
   return std::ranges::adjacent_find(masks, std::not_equal_to{}) != masks.end();
@@ -95,6 +102,7 @@ std::optional<Task> find_task(const Environment& environment) {
               .local_size = number(environment, launcher.local_size, most_workers_per_node),
               .under_slurm = launcher.local_rank == "SLURM_LOCALID"};
     if (task.under_slurm) {
+      if (task.rank == 0 && outside_slurm_step(environment)) return std::nullopt;
       task.local_size = slurm_local_size(environment);
       task.own_cpus = slurm_masks_differ(environment);
     } else {

@@ -66,6 +66,14 @@ TEST(Task, MoreTasksThanGpusOverlapUnlessAsked) {
   EXPECT_EQ(gpus(task_plan(crowded, {{"workers-per-gpu", "2"}})), "3");
 }
 
+TEST(Task, ABatchScriptIsNotATask) {
+  Environment environment{
+      {"SLURMD_NODENAME", "gpu07"}, {"SLURM_LOCALID", "0"}, {"SLURM_NTASKS", "32"}};
+  EXPECT_FALSE(find_task(environment));
+  environment["SLURM_STEP_ID"] = "0";
+  EXPECT_TRUE(find_task(environment));
+}
+
 TEST(Task, NonsenseIsRefused) {
   EXPECT_THROW((void)find_task({{"LOCAL_RANK", "one"}}), RequestError);
   EXPECT_THROW((void)find_task({{"LOCAL_RANK", "2"}, {"LOCAL_WORLD_SIZE", "2"}}), RequestError);

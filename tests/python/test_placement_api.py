@@ -226,6 +226,19 @@ def test_attach_after_cuda_has_started_works_only_for_its_device(script):
     assert "already started in this process with GPU 0" in done.stderr
 
 
+def test_attach_hands_the_named_libraries_to_their_adapters(script):
+    script("""
+import sys, types, moorage
+attached = []
+for name in ["cupy", "numba"]:
+    sys.modules[f"moorage.adapters.{name}"] = types.SimpleNamespace(attach=lambda n=name: attached.append(n))
+sys.modules["cupy"] = sys.modules["numba.cuda"] = types.ModuleType("stand-in")
+moorage.attach(share=["cupy"])
+moorage.attach()
+assert attached == ["cupy"]
+""")
+
+
 def test_attach_takes_its_rank_from_the_launcher(script):
     code = "import os, moorage; print(moorage.attach()['index'], os.environ['LOCAL_RANK'])"
     assert script(code, env={"LOCAL_RANK": 3, "LOCAL_WORLD_SIZE": 4}).stdout == "3 0\n"

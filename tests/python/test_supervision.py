@@ -161,6 +161,13 @@ def test_no_descendant_outlives_the_job(start, ending):
     assert not any(map(state, pids))
 
 
+def test_a_filter_that_a_worker_leaves_running_may_finish(cli):
+    done = cli.on(
+        "dgx-1", "run", "--workers", 1, "--", "bash", "-c", "exec > >(sort); echo b; echo a"
+    )
+    assert done.stdout == "a\nb\n"
+
+
 def test_workers_do_not_outlive_their_keeper(start):
     job = start(shell("echo $PPID; echo $$; exec sleep 600", workers=1))
     keeper, worker = read_pids(job, 2)
