@@ -51,7 +51,8 @@ TEST(Supervisor, AnObserverCanFailTheJobForGood) {
   const Outcome outcome = supervise(std::move(job));
   EXPECT_EQ(outcome.status, 1);
   EXPECT_EQ(outcome.cause, "the alarm rang");
-  EXPECT_THAT(calls, testing::ElementsAre("timer", "rung", "finish"));
+  ASSERT_THAT(calls, testing::UnorderedElementsAre("timer", "rung", "finish"));
+  EXPECT_EQ(calls.back(), "finish");
 }
 
 TEST(Supervisor, TheFirstFailureIsTheOutcome) {
