@@ -1,0 +1,1 @@
+moorage_layer(status DEPENDS moorage_base)

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+
+#include "status/process.hpp"
+
+namespace moorage::status {
+
+/// Names the job that workers with no supervisor belong to.
+inline constexpr const char* job_variable = "MOORAGE_JOB";
+
+/// $MOORAGE_JOB; else the Slurm step or the MPI job; else this process's parent, which is the
+/// launcher when torchrun or multiprocessing started it.
+[[nodiscard]] std::string job_name();
+
+/// A record that says who this process is, from /proc and the environment as it is now.
+[[nodiscard]] Process identify_self();
+
+}  // namespace moorage::status

@@ -1,0 +1,70 @@
+#include "status/site.hpp"
+
+#include <algorithm>
+#include <iterator>
+#include <string_view>
+
+namespace moorage::status {
+namespace {
+
+/// The path below site-packages, or "".
+std::string_view installed_path(std::string_view file) {
+  for (const std::string_view folder : {"/site-packages/", "/dist-packages/"}) {
+    const std::size_t at = file.rfind(folder);
+    if (at != std::string_view::npos) return file.substr(at + folder.size());
+  }
+  return {};
+}
+
+bool is_users(const Frame& frame) {
+  for (const std::string_view folder : {"/lib/python3", "/lib64/python3"}) {
+    if (frame.file.find(folder) != std::string::npos) return false;
+  }
+  return installed_path(frame.file).empty() && !frame.file.starts_with("<frozen ");
+}
+
+}  // namespace
+
+const Frame* Site::user_frame() const {
+  // Code with no file is the user's under `python -c`, but libraries generate such code too.
+  const Frame* without_file = nullptr;
+  const Frame* with_file = nullptr;
+  for (const Frame& frame : frames) {
+    if (!is_users(frame)) continue;
+    if (!frame.file.starts_with('<')) {
+      with_file = &frame;
+    } else if (without_file == nullptr || without_file + 1 == &frame) {
+      without_file = &frame;
+    }
+  }
+  return with_file != nullptr ? with_file : without_file;
+}
+
+const Frame* Site::package_frame() const {
+  const Frame* user = user_frame();
+  for (auto frame = frames.rbegin(); frame != frames.rend() && &*frame != user; ++frame) {
+    if (!installed_path(frame->file).empty()) return &*frame;
+  }
+  return nullptr;
+}
+
+std::vector<Frame> Site::imports() const {
+  std::vector<Frame> chain;
+  std::ranges::copy_if(frames, std::back_inserter(chain), [](const Frame& frame) {
+    return frame.function == "<module>" && !frame.file.starts_with('<');
+  });
+  return chain;
+}
+
+std::string place_of(const Frame& frame) {
+  const std::string_view installed = installed_path(frame.file);
+  return (installed.empty() ? frame.file : std::string{installed}) + ":" +
+         std::to_string(frame.line);
+}
+
+std::string package_of(const Frame& frame) {
+  const std::string_view installed = installed_path(frame.file);
+  return std::string{installed.substr(0, installed.find_first_of("/."))};
+}
+
+}  // namespace moorage::status
