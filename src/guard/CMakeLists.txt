@@ -1,0 +1,26 @@
+# The layer, for tests. It holds all but the symbols that take the place of other libraries'.
+moorage_layer(guard DEPENDS moorage_status moorage_nvidia_headers)
+
+# The preloaded library goes into every process of a job, whatever that was built with. So it is
+# compiled apart: with no sanitizer, and needing nothing but the C library.
+file(GLOB own CONFIGURE_DEPENDS *.cpp)
+file(GLOB exports CONFIGURE_DEPENDS preload/*.cpp)
+file(GLOB status CONFIGURE_DEPENDS ../status/*.cpp)
+set(base ../base/error.cpp ../base/text.cpp)
+add_library(moorage_guard_preload SHARED ${own} ${exports} ${status} ${base})
+set_source_files_properties(${own} PROPERTIES UNITY_GROUP guard)
+set_source_files_properties(${status} ${base} PROPERTIES UNITY_GROUP status)
+set_target_properties(moorage_guard_preload PROPERTIES
+  OUTPUT_NAME moorage_guard UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+target_include_directories(moorage_guard_preload PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(moorage_guard_preload PRIVATE
+  fmt::fmt-header-only moorage_nvidia_headers Threads::Threads ${CMAKE_DL_LIBS})
+# With a fixed separator, fmt leaves out the C++ library's locales.
+target_compile_definitions(moorage_guard_preload PRIVATE "FMT_STATIC_THOUSANDS_SEPARATOR=','")
+target_compile_options(moorage_guard_preload PRIVATE
+  -fno-sanitize=all -ffunction-sections -fdata-sections -ftls-model=initial-exec)
+target_link_options(moorage_guard_preload PRIVATE
+  -fno-sanitize=all -static-libstdc++ -static-libgcc
+  LINKER:--as-needed,--gc-sections,-Bsymbolic,-z,nodelete,-z,defs
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/preload/exports.map)
+moorage_ship(moorage_guard_preload lib)

@@ -1,0 +1,115 @@
+#include "base/bytes.hpp"
+#include "guard/behaviours.hpp"
+#include "guard/call_site.hpp"
+
+namespace moorage::guard {
+namespace {
+
+constinit std::atomic<GuardLink::Yield> pool_yield{};
+constinit thread_local bool is_pool_thread = false;
+
+/// The driver needs a little more than it is asked for: page tables, and rounding.
+constexpr std::uint64_t spare_bytes = 64_MiB;
+constexpr std::uint64_t more_than_any_device = std::uint64_t{1} << 50;
+
+/// Gives the ledger to `update`, unless the call failed or is the pool's own.
+template <typename Update>
+CUresult record(CUresult result, Update update) {
+  Monitor* watching = working_monitor();
+  if (result == CUDA_SUCCESS && watching != nullptr && !is_pool_thread) {
+    quietly([&] { update(watching->ledger); });
+  }
+  return result;
+}
+
+void note_use_of(CUdevice device, std::uint64_t bytes) {
+  if (Monitor* watching = working_monitor()) quietly([&] { watching->allocated(device, bytes); });
+}
+
+}  // namespace
+
+std::size_t outside_use(int device, OutsideUse* entries, std::size_t capacity) noexcept {
+  std::size_t count = 0;
+  if (const Monitor* watching = working_monitor()) {
+    quietly([&] { count = watching->ledger.largest_users(device, {entries, capacity}); });
+  }
+  return count;
+}
+
+void set_yield(GuardLink::Yield yield) noexcept { pool_yield = yield; }
+
+bool mark_pool_thread(bool marked) noexcept { return std::exchange(is_pool_thread, marked); }
+
+bool make_room(CUdevice device, std::uint64_t bytes, int attempt) {
+  const GuardLink::Yield yield = pool_yield;
+  if (yield == nullptr || is_pool_thread || bytes > more_than_any_device) return false;
+  if (device < 0) device = current_context().device;
+  return device >= 0 &&
+         yield(device, attempt == 0 ? bytes + spare_bytes : more_than_any_device) > 0;
+}
+
+void note_allocation(CUdeviceptr address, std::uint64_t bytes, const char* library) {
+  const CurrentContext context = current_context();
+  note_use_of(context.device, bytes);
+  record(CUDA_SUCCESS, [&](Ledger& ledger) {
+    // Stream-ordered memory belongs to the device, and outlives its context.
+    ledger.allocated(address, library != nullptr ? nullptr : context.handle,
+                     {context.device, library != nullptr ? library : calling_library(), bytes});
+  });
+}
+
+void note_free(CUdeviceptr address) {
+  record(CUDA_SUCCESS, [&](Ledger& ledger) { ledger.freed(address); });
+}
+
+CUresult allocate(Real<CUdeviceptr*, size_t> real, CUdeviceptr* address, size_t bytes) {
+  const CUresult result = with_room(-1, bytes, real, address, bytes);
+  if (result == CUDA_SUCCESS) note_allocation(*address, bytes);
+  return result;
+}
+
+CUresult allocate_pitched(Real<CUdeviceptr*, size_t*, size_t, size_t, unsigned> real,
+                          CUdeviceptr* address, size_t* pitch, size_t width, size_t height,
+                          unsigned element_bytes) {
+  const CUresult result =
+      with_room(-1, width * height, real, address, pitch, width, height, element_bytes);
+  if (result == CUDA_SUCCESS) note_allocation(*address, *pitch * height);
+  return result;
+}
+
+CUresult create_pages(Real<Pages*, size_t, const CUmemAllocationProp*, unsigned long long> real,
+                      Pages* pages, size_t bytes, const CUmemAllocationProp* properties,
+                      unsigned long long flags) {
+  if (properties == nullptr || properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE) {
+    return pass_on(real, pages, bytes, properties, flags);
+  }
+  const CUdevice device = properties->location.id;
+  const CUresult result = with_room(device, bytes, real, pages, bytes, properties, flags);
+  if (result == CUDA_SUCCESS) note_use_of(device, bytes);
+  return record(
+      result, [&](Ledger& ledger) { ledger.created(*pages, {device, calling_library(), bytes}); });
+}
+
+CUresult retain_pages(Real<Pages*, void*> real, Pages* pages, void* address) {
+  return record(pass_on(real, pages, address), [&](Ledger& ledger) {
+    ledger.retained(*pages, reinterpret_cast<std::uintptr_t>(address));
+  });
+}
+
+CUresult release_pages(Real<Pages> real, Pages pages) {
+  return record(pass_on(real, pages), [&](Ledger& ledger) { ledger.released(pages); });
+}
+
+CUresult map_pages(Real<CUdeviceptr, size_t, size_t, Pages, unsigned long long> real,
+                   CUdeviceptr address, size_t bytes, size_t offset, Pages pages,
+                   unsigned long long flags) {
+  return record(pass_on(real, address, bytes, offset, pages, flags),
+                [&](Ledger& ledger) { ledger.mapped(address, pages); });
+}
+
+CUresult unmap_pages(Real<CUdeviceptr, size_t> real, CUdeviceptr address, size_t bytes) {
+  return record(pass_on(real, address, bytes),
+                [&](Ledger& ledger) { ledger.unmapped(address, bytes); });
+}
+
+}  // namespace moorage::guard

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <cstdint>
+
+#include "guard/driver.hpp"
+#include "guard/lifetime.hpp"
+
+// What the guard does around each driver function. A behaviour takes the real function and then its
+// arguments, and holds nothing that needs cleaning up while it calls the driver.
+
+namespace moorage::guard {
+
+template <typename... Arguments>
+using Real = CUresult (*)(Arguments...);
+
+// ---- contexts.cpp
+
+CUresult init(Real<unsigned> real, unsigned flags);
+CUresult count_devices(Real<int*> real, int* count);
+CUresult retain_primary(Real<CUcontext*, CUdevice> real, CUcontext* context, CUdevice device);
+CUresult release_primary(Real<CUdevice> real, CUdevice device);
+CUresult create_context(Real<CUcontext*, unsigned, CUdevice> real, CUcontext* context,
+                        unsigned flags, CUdevice device);
+CUresult create_context_v3(Real<CUcontext*, CUexecAffinityParam*, int, unsigned, CUdevice> real,
+                           CUcontext* context, CUexecAffinityParam* affinity, int count,
+                           unsigned flags, CUdevice device);
+CUresult create_context_v4(Real<CUcontext*, CUctxCreateParams*, unsigned, CUdevice> real,
+                           CUcontext* context, CUctxCreateParams* parameters, unsigned flags,
+                           CUdevice device);
+CUresult create_green_context(Real<CUcontext*, CUdevResourceDesc, CUdevice, unsigned> real,
+                              CUcontext* context, CUdevResourceDesc resources, CUdevice device,
+                              unsigned flags);
+CUresult destroy_context(Real<CUcontext> real, CUcontext context);
+
+/// Only notices that CUDA is being used after a fork.
+template <typename... Arguments>
+CUresult probe(Real<Arguments...> real, Arguments... arguments) {
+  const CUresult result = real(arguments...);
+  return result == CUDA_SUCCESS ? result : note_result(result);
+}
+
+// ---- allocations.cpp
+
+/// What the pool calls.
+[[nodiscard]] std::size_t outside_use(int device, OutsideUse* entries,
+                                      std::size_t capacity) noexcept;
+void set_yield(GuardLink::Yield yield) noexcept;
+bool mark_pool_thread(bool marked) noexcept;
+
+/// Asks the pool for room: on `attempt` 0 for about `bytes`, then for all that it has.
+/// `device` is -1 for the current context's. Returns whether any was freed.
+[[nodiscard]] bool make_room(CUdevice device, std::uint64_t bytes, int attempt);
+
+/// Calls the driver, and again if it ran out of memory and the pool then gave some back.
+template <typename... Arguments>
+CUresult with_room(CUdevice device, std::uint64_t bytes, Real<Arguments...> real,
+                   Arguments... arguments) {
+  CUresult result = pass_on(real, arguments...);
+  for (int attempt = 0; attempt < 2 && result == CUDA_ERROR_OUT_OF_MEMORY; ++attempt) {
+    if (make_room(device, bytes, attempt)) result = pass_on(real, arguments...);
+  }
+  return note_result(result);
+}
+
+/// With no `library`, the stack is searched for it.
+void note_allocation(CUdeviceptr address, std::uint64_t bytes, const char* library = nullptr);
+void note_free(CUdeviceptr address);
+
+CUresult allocate(Real<CUdeviceptr*, size_t> real, CUdeviceptr* address, size_t bytes);
+CUresult allocate_pitched(Real<CUdeviceptr*, size_t*, size_t, size_t, unsigned> real,
+                          CUdeviceptr* address, size_t* pitch, size_t width, size_t height,
+                          unsigned element_bytes);
+
+/// These can be as frequent as kernel launches, too frequent to search the stack for.
+template <typename... Rest>
+CUresult allocate_in_order(Real<CUdeviceptr*, size_t, Rest...> real, CUdeviceptr* address,
+                           size_t bytes, Rest... rest) {
+  const CUresult result = with_room(-1, bytes, real, address, bytes, rest...);
+  if (result == CUDA_SUCCESS && bytes > 0) note_allocation(*address, bytes, "cudaMallocAsync");
+  return result;
+}
+
+template <typename... Rest>
+CUresult free_memory(Real<CUdeviceptr, Rest...> real, CUdeviceptr address, Rest... rest) {
+  const CUresult result = pass_on(real, address, rest...);
+  if (result == CUDA_SUCCESS) note_free(address);
+  return result;
+}
+
+/// For calls that take device memory without saying how much.
+template <typename... Arguments>
+CUresult needs_memory(Real<Arguments...> real, Arguments... arguments) {
+  return with_room(-1, 0, real, arguments...);
+}
+
+using Pages = CUmemGenericAllocationHandle;
+CUresult create_pages(Real<Pages*, size_t, const CUmemAllocationProp*, unsigned long long> real,
+                      Pages* pages, size_t bytes, const CUmemAllocationProp* properties,
+                      unsigned long long flags);
+CUresult retain_pages(Real<Pages*, void*> real, Pages* pages, void* address);
+CUresult release_pages(Real<Pages> real, Pages pages);
+CUresult map_pages(Real<CUdeviceptr, size_t, size_t, Pages, unsigned long long> real,
+                   CUdeviceptr address, size_t bytes, size_t offset, Pages pages,
+                   unsigned long long flags);
+CUresult unmap_pages(Real<CUdeviceptr, size_t> real, CUdeviceptr address, size_t bytes);
+
+}  // namespace moorage::guard

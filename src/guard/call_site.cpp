@@ -1,0 +1,88 @@
+#include "guard/call_site.hpp"
+
+#include <unwind.h>
+
+#include <algorithm>
+
+#include "base/text.hpp"
+#include "guard/loader.hpp"
+#include "guard/python_stack.hpp"
+#include "status/files.hpp"
+
+namespace moorage::guard {
+namespace {
+
+bool starts_with_any(std::string_view name, std::initializer_list<std::string_view> prefixes) {
+  return std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); });
+}
+
+struct Callers {
+  std::string_view runtime;
+  std::string_view library;
+  int frames_left = 64;
+};
+
+_Unwind_Reason_Code visit_frame(_Unwind_Context* frame, void* data) {
+  Callers& callers = *static_cast<Callers*>(data);
+  const std::string_view name =
+      file_name(file_of(reinterpret_cast<const void*>(_Unwind_GetIP(frame) - 1)));
+  if (name.starts_with("libcudart")) {
+    callers.runtime = name;
+  } else if (!starts_with_any(name, {"libmoorage", "libcuda.so", "libc.so", "libc-", "libpthread",
+                                     "libstdc++", "libffi"})) {
+    callers.library = name;
+  }
+  return callers.library.empty() && --callers.frames_left > 0 ? _URC_NO_REASON : _URC_END_OF_STACK;
+}
+
+std::string source_line(const status::Frame& frame) {
+  constexpr std::size_t longest_file = 4 << 20;
+  constexpr std::size_t longest_line = 160;
+  if (frame.file.starts_with('<')) return "";
+  const std::string text = status::read_regular_file(frame.file, longest_file).value_or("");
+  const std::vector<std::string_view> lines = split(text, '\n');
+  if (frame.line == 0 || frame.line > lines.size()) return "";
+  std::string_view line = lines[frame.line - 1];
+  if (line.starts_with("\xef\xbb\xbf")) line.remove_prefix(3);
+  return std::string{trim(line).substr(0, longest_line)};
+}
+
+/// Drops moorage's own Python, which stands between the program and its libraries.
+void drop_own_frames(std::vector<status::Frame>& frames) {
+  constexpr std::string_view in_home = "lib/libmoorage_guard.so";
+  std::string_view home = file_of(reinterpret_cast<const void*>(&drop_own_frames));
+  if (!home.ends_with(in_home) || home == in_home) return;
+  home.remove_suffix(in_home.size());
+  std::erase_if(frames, [&](const status::Frame& frame) { return frame.file.starts_with(home); });
+}
+
+}  // namespace
+
+std::string calling_library() {
+  Callers callers;
+  _Unwind_Backtrace(visit_frame, &callers);
+  const bool unnamed = callers.library.empty() || callers.library.starts_with("_ctypes");
+  return std::string{unnamed && !callers.runtime.empty() ? callers.runtime : callers.library};
+}
+
+status::Site call_site() {
+  constexpr std::ptrdiff_t frames_kept_at_each_end = 64;
+  PythonStack stack = python_stack();
+  drop_own_frames(stack.frames);
+  if (std::ssize(stack.frames) > 2 * frames_kept_at_each_end) {
+    stack.frames.erase(stack.frames.begin() + frames_kept_at_each_end,
+                       stack.frames.end() - frames_kept_at_each_end);
+  }
+  status::Site site{.frames = std::move(stack.frames),
+                    .library = calling_library(),
+                    .native_thread = stack.of_another_thread};
+  if (const status::Frame* frame = site.user_frame()) site.source = source_line(*frame);
+  return site;
+}
+
+bool is_communication_library(std::string_view file_name) {
+  return starts_with_any(file_name, {"libnccl", "libnvshmem", "libuct", "libucp", "libucc",
+                                     "libmpi", "libopen-pal", "mca_", "libfabric", "libnixl"});
+}
+
+}  // namespace moorage::guard

@@ -1,0 +1,104 @@
+#include <cstdlib>
+
+#include "base/bytes.hpp"
+#include "guard/behaviours.hpp"
+
+namespace moorage::guard {
+namespace {
+
+/// More than a context takes on any GPU so far.
+constexpr std::uint64_t room_for_a_context = 1_GiB;
+
+/// `real` makes `*context` on `device`.
+template <typename... Arguments>
+CUresult open_context(CUdevice device, Real<CUcontext*, Arguments...> real, CUcontext* context,
+                      Arguments... arguments) {
+  if (is_broken_by_fork()) return note_result(pass_on(real, context, arguments...));
+  // On the heap, so that this frame has nothing to destroy.
+  status::DeviceUse* use = nullptr;
+  bool refused = false;
+  quietly([&] {
+    if (!has_started() && !device_uuid(device).empty()) note_start(true);
+    if (!has_started()) return;
+    auto admitted = monitor().admit(device);
+    refused = !admitted;
+    if (admitted) use = new status::DeviceUse{*std::move(admitted)};
+  });
+  if (refused) return CUDA_ERROR_NOT_PERMITTED;
+  const CUresult result = with_room(device, room_for_a_context, real, context, arguments...);
+  quietly([&] {
+    const std::unique_ptr<status::DeviceUse> owned{use};
+    if (owned && result == CUDA_SUCCESS) monitor().opened(std::move(*owned), *context);
+  });
+  return result;
+}
+
+}  // namespace
+
+CUresult init(Real<unsigned> real, unsigned flags) {
+  const CUresult result = pass_on(real, flags);
+  // A list that hides every GPU is read once too. A machine with no GPU has nothing to report.
+  const bool all_hidden =
+      result == CUDA_ERROR_NO_DEVICE && std::getenv("CUDA_VISIBLE_DEVICES") != nullptr;
+  if (result == CUDA_SUCCESS || all_hidden) note_start(result == CUDA_SUCCESS);
+  return note_result(result);
+}
+
+CUresult count_devices(Real<int*> real, int* count) {
+  const CUresult result = pass_on(real, count);
+  // In case the runtime initialised the driver through its private interface.
+  if (result == CUDA_SUCCESS) note_start(true);
+  return note_result(result);
+}
+
+CUresult retain_primary(Real<CUcontext*, CUdevice> real, CUcontext* context, CUdevice device) {
+  const CUresult result = open_context(device, real, context, device);
+  Monitor* watching = working_monitor();
+  if (result == CUDA_SUCCESS && watching != nullptr) {
+    quietly([&] { watching->primary_is(device, *context); });
+  }
+  return result;
+}
+
+CUresult release_primary(Real<CUdevice> real, CUdevice device) {
+  const CUresult result = pass_on(real, device);
+  Monitor* watching = working_monitor();
+  if (result == CUDA_SUCCESS && watching != nullptr) {
+    quietly([&] {
+      if (!primary_context_is_active(device)) watching->primary_closed(device);
+    });
+  }
+  return result;
+}
+
+CUresult create_context(Real<CUcontext*, unsigned, CUdevice> real, CUcontext* context,
+                        unsigned flags, CUdevice device) {
+  return open_context(device, real, context, flags, device);
+}
+
+CUresult create_context_v3(Real<CUcontext*, CUexecAffinityParam*, int, unsigned, CUdevice> real,
+                           CUcontext* context, CUexecAffinityParam* affinity, int count,
+                           unsigned flags, CUdevice device) {
+  return open_context(device, real, context, affinity, count, flags, device);
+}
+
+CUresult create_context_v4(Real<CUcontext*, CUctxCreateParams*, unsigned, CUdevice> real,
+                           CUcontext* context, CUctxCreateParams* parameters, unsigned flags,
+                           CUdevice device) {
+  return open_context(device, real, context, parameters, flags, device);
+}
+
+CUresult create_green_context(Real<CUcontext*, CUdevResourceDesc, CUdevice, unsigned> real,
+                              CUcontext* context, CUdevResourceDesc resources, CUdevice device,
+                              unsigned flags) {
+  return open_context(device, real, context, resources, device, flags);
+}
+
+CUresult destroy_context(Real<CUcontext> real, CUcontext context) {
+  const CUresult result = pass_on(real, context);
+  Monitor* watching = working_monitor();
+  if (result == CUDA_SUCCESS && watching != nullptr) quietly([&] { watching->closed(context); });
+  return result;
+}
+
+}  // namespace moorage::guard

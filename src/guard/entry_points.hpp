@@ -1,0 +1,63 @@
+#pragma once
+
+// The driver's functions that the guard stands before: X(symbol, since, behaviour).
+//
+// `since` is the CUDA version from which cuGetProcAddress gives this symbol for its plain name; the
+// versions of one name go from old to new.
+// Every function here takes at most five integers or pointers. No launch, copy or synchronisation
+// is among them; `probe` adds one comparison to the cheap calls that a CUDA runtime makes first.
+#define MOORAGE_GUARDED_FUNCTIONS(X)                                                    \
+  X(cuGetProcAddress, 11030, get_proc_address)                                          \
+  X(cuGetProcAddress_v2, 12000, get_proc_address_v2)                                    \
+  X(cuInit, 2000, init)                                                                 \
+  X(cuDeviceGetCount, 2000, count_devices)                                              \
+  X(cuDeviceGet, 2000, (probe<CUdevice*, int>))                                         \
+  X(cuCtxGetCurrent, 4000, probe<CUcontext*>)                                           \
+  X(cuCtxSetCurrent, 4000, probe<CUcontext>)                                            \
+  X(cuCtxPushCurrent_v2, 4000, probe<CUcontext>)                                        \
+  X(cuCtxGetDevice, 2000, probe<CUdevice*>)                                             \
+  X(cuCtxGetDevice_v2, 13000, (probe<CUdevice*, CUcontext>))                            \
+  X(cuDevicePrimaryCtxRetain, 7000, retain_primary)                                     \
+  X(cuDevicePrimaryCtxRelease, 7000, release_primary)                                   \
+  X(cuDevicePrimaryCtxRelease_v2, 11000, release_primary)                               \
+  X(cuDevicePrimaryCtxReset, 7000, release_primary)                                     \
+  X(cuDevicePrimaryCtxReset_v2, 11000, release_primary)                                 \
+  X(cuCtxCreate, 2000, create_context)                                                  \
+  X(cuCtxCreate_v2, 3020, create_context)                                               \
+  X(cuCtxCreate_v3, 11040, create_context_v3)                                           \
+  X(cuCtxCreate_v4, 12050, create_context_v4)                                           \
+  X(cuGreenCtxCreate, 12040, create_green_context)                                      \
+  X(cuCtxDestroy_v2, 4000, destroy_context)                                             \
+  X(cuGreenCtxDestroy, 12040, destroy_context)                                          \
+  X(cuMemAlloc_v2, 3020, allocate)                                                      \
+  X(cuMemAllocPitch_v2, 3020, allocate_pitched)                                         \
+  X(cuMemAllocAsync, 11020, allocate_in_order<CUstream>)                                \
+  X(cuMemAllocAsync_ptsz, 11020, allocate_in_order<CUstream>)                           \
+  X(cuMemAllocFromPoolAsync, 11020, (allocate_in_order<CUmemoryPool, CUstream>))        \
+  X(cuMemAllocFromPoolAsync_ptsz, 11020, (allocate_in_order<CUmemoryPool, CUstream>))   \
+  X(cuMemFree_v2, 3020, free_memory<>)                                                  \
+  X(cuMemFreeAsync, 11020, free_memory<CUstream>)                                       \
+  X(cuMemFreeAsync_ptsz, 11020, free_memory<CUstream>)                                  \
+  X(cuMemCreate, 10020, create_pages)                                                   \
+  X(cuMemRetainAllocationHandle, 11000, retain_pages)                                   \
+  X(cuMemRelease, 10020, release_pages)                                                 \
+  X(cuMemMap, 10020, map_pages)                                                         \
+  X(cuMemUnmap, 10020, unmap_pages)                                                     \
+  X(cuArrayCreate_v2, 3020, (needs_memory<CUarray*, const CUDA_ARRAY_DESCRIPTOR*>))     \
+  X(cuArray3DCreate_v2, 3020, (needs_memory<CUarray*, const CUDA_ARRAY3D_DESCRIPTOR*>)) \
+  X(cuModuleLoad, 2000, (needs_memory<CUmodule*, const char*>))                         \
+  X(cuModuleLoadData, 2000, (needs_memory<CUmodule*, const void*>))                     \
+  X(cuModuleLoadFatBinary, 2000, (needs_memory<CUmodule*, const void*>))                \
+  X(cuModuleLoadDataEx, 2010,                                                           \
+    (needs_memory<CUmodule*, const void*, unsigned, CUjit_option*, void**>))            \
+  X(cuGraphInstantiateWithFlags, 11040, (needs_memory<CUgraphExec*, CUgraph, unsigned long long>))
+
+namespace moorage::guard {
+
+[[nodiscard]] bool is_guarded(const char* symbol) noexcept;
+
+/// The function to call in place of `real`, the driver's `symbol`. It is `real` itself if that is
+/// null or not guarded.
+[[nodiscard]] void* guarded(const char* symbol, void* real) noexcept;
+
+}  // namespace moorage::guard

@@ -1,0 +1,94 @@
+#include "guard/lifetime.hpp"
+
+#include <cstdlib>
+
+#include "guard/call_site.hpp"
+#include "guard/python_stack.hpp"
+
+namespace moorage::guard {
+namespace {
+
+constinit std::atomic<Monitor*> the_monitor{};
+constinit std::atomic<std::uint64_t> born{};
+constinit std::atomic<bool> started_here{};
+
+// A child inherits these. It starts a record of its own, because the parent's may be locked.
+constinit std::atomic<const status::Site*> start_site{};  // Set once CUDA is usable.
+constinit thread_local const status::Site* site_of_next_fork = nullptr;
+constinit std::atomic<const status::Site*> fork_site{};  // Set in a child that CUDA cannot work in.
+constinit std::atomic<bool> fork_is_settled{};
+
+void before_fork() {
+  quietly([] {
+    site_of_next_fork = new status::Site{call_site()};
+    // A child that exits runs its parent's handlers, and the CUDA runtime's call the driver. That
+    // is not the program's doing. The newest handler runs first, so each fork adds this one anew.
+    std::atexit([] { fork_is_settled = true; });
+  });
+}
+
+void after_fork_in_parent() { delete std::exchange(site_of_next_fork, nullptr); }
+
+/// It must not allocate: another library's allocator may still be locked.
+void after_fork_in_child() {
+  the_monitor = nullptr;
+  born = status::now();
+  started_here = false;
+  fork_site = std::exchange(site_of_next_fork, nullptr);
+  fork_is_settled = false;
+}
+
+}  // namespace
+
+Monitor& monitor() {
+  Monitor* current = the_monitor.load();
+  if (current != nullptr) return *current;
+  auto fresh = std::make_unique<Monitor>(born.load());
+  return the_monitor.compare_exchange_strong(current, fresh.get()) ? *fresh.release() : *current;
+}
+
+Monitor* working_monitor() noexcept { return is_broken_by_fork() ? nullptr : the_monitor.load(); }
+
+bool has_started() noexcept { return started_here; }
+
+void note_start(bool usable) noexcept {
+  if (started_here || is_broken_by_fork()) return;
+  quietly([&] {
+    auto site = std::make_unique<const status::Site>(call_site());
+    monitor().started(*site);
+    if (started_here.exchange(true) || !usable) return;
+    start_site = site.release();
+    // Registered this late so that it runs before an allocator's own handler locks the heap.
+    pthread_atfork(before_fork, after_fork_in_parent, nullptr);
+  });
+}
+
+bool is_broken_by_fork() noexcept { return fork_site.load(std::memory_order_relaxed) != nullptr; }
+
+CUresult note_result(CUresult result) noexcept {
+  if (result != CUDA_ERROR_NOT_INITIALIZED || !is_broken_by_fork()) return result;
+  if (fork_is_settled.exchange(true)) return result;
+  quietly([] {
+    if (!python_is_finalizing()) monitor().used_after_fork(*start_site, *fork_site);
+  });
+  return result;
+}
+
+void note_load() noexcept {
+  born = status::now();
+  pthread_atfork(nullptr, nullptr, after_fork_in_child);
+}
+
+void note_exit() noexcept {
+  if (is_broken_by_fork()) return;
+  quietly([] {
+    const bool watched = std::getenv(status::run_folder_variable) != nullptr ||
+                         std::getenv(status::doctor_folder_variable) != nullptr;
+    if (!started_here && watched && driver_is_running()) {
+      monitor().missed("it reached the driver by a route that the guard does not see");
+    }
+    if (Monitor* current = the_monitor.load()) current->exiting();
+  });
+}
+
+}  // namespace moorage::guard

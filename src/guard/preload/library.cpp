@@ -1,0 +1,24 @@
+// Loading and unloading, and what the guard exports that is its own.
+
+#include "guard/behaviours.hpp"
+
+namespace {
+
+[[gnu::constructor]] void on_load() { moorage::guard::note_load(); }
+[[gnu::destructor]] void on_unload() { moorage::guard::note_exit(); }
+
+}  // namespace
+
+extern "C" {
+
+[[gnu::visibility("default")]] extern const moorage::GuardLink moorage_guard_link_v1;
+const moorage::GuardLink moorage_guard_link_v1{
+    moorage::guard::set_yield, moorage::guard::mark_pool_thread, moorage::guard::outside_use};
+
+/// AddressSanitizer refuses to run after any preloaded library, in case that replaces malloc.
+/// A program's own default options take the place of these.
+// NOLINTNEXTLINE(bugprone-reserved-identifier): the name is AddressSanitizer's.
+[[gnu::visibility("default")]] const char* __asan_default_options() {
+  return "verify_asan_link_order=0";
+}
+}

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <vector>
+
+#include "status/site.hpp"
+
+namespace moorage::guard {
+
+struct PythonStack {
+  std::vector<status::Frame> frames;  ///< Outermost first.
+  bool of_another_thread = false;
+};
+
+/// The calling thread's Python stack. For a thread with none, that of the Python thread that last
+/// called this, or else the main one. Empty unless the process runs CPython 3.10 to 3.15.
+///
+/// It reads the interpreter's memory and never takes the GIL: the caller is inside CUDA, and may
+/// hold a lock for which the GIL's owner is waiting.
+[[nodiscard]] PythonStack python_stack();
+
+/// Whether the process runs Python and is shutting it down.
+[[nodiscard]] bool python_is_finalizing();
+
+}  // namespace moorage::guard
