@@ -8,7 +8,9 @@ target_link_libraries(moorage_cli PRIVATE
   moorage_discover
   moorage_launch
   moorage_replay
+  nlohmann_json::nlohmann_json
   CLI11::CLI11
   moorage_warnings)
 add_dependencies(moorage_cli moorage_keeper moorage_cuda_order moorage_simulated_nvml)
+add_dependencies(moorage_cli moorage_guard_preload moorage_simulated_cuda)
 install(TARGETS moorage_cli RUNTIME DESTINATION ${MOORAGE_INSTALL_BIN})

@@ -52,6 +52,7 @@ Subcommand devices_command();
 Subcommand plan_command();
 Subcommand run_command();
 Subcommand exec_command();
+Subcommand doctor_command();
 Subcommand simulate_command();
 Subcommand replay_command();
 

@@ -2,6 +2,7 @@
 #include "cli/printing.hpp"
 #include "discover/survey.hpp"
 #include "launch/job.hpp"
+#include "status/identity.hpp"
 
 namespace moorage::cli {
 namespace {
@@ -12,7 +13,9 @@ int become_worker(const Arguments& arguments) {
   const Environment& inherited = found.constraints.environment;
   const Task alone{.world_size = 1, .local_size = 1};
   const Plan plan = plan_task(found, request, find_task(inherited).value_or(alone));
-  const Placement placement = place_worker(plan.workers.front(), plan.simulated, inherited);
+  Placement placement = place_worker(plan.workers.front(), plan.simulated, inherited);
+  // Named here, where the launcher is still the parent, for the guards of all descendants.
+  placement.environment[status::job_variable] = status::job_name();
   check_command(arguments.command, placement.environment);
   for (const std::string& notice : notices_for(plan)) say(notice);
   become(arguments.command, placement);

@@ -18,6 +18,7 @@ std::vector<Subcommand> subcommands() {
       plan_command(),      //
       run_command(),       //
       exec_command(),      //
+      doctor_command(),    //
       simulate_command(),  //
       replay_command(),    //
   };

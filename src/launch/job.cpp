@@ -8,6 +8,7 @@
 
 #include "base/affinity.hpp"
 #include "base/descriptor.hpp"
+#include "launch/guard_observer.hpp"
 #include "launch/installation.hpp"
 
 namespace moorage {
@@ -79,6 +80,7 @@ Job make_job(const Plan& plan, Command command, const Supervision& supervision,
                            place_worker(worker, plan.simulated, inherited)});
     add_device(job, worker);
   }
+  if (auto guard = guard_observer(plan)) job.observers.push_back(std::move(guard));
   if (plan.any_port) {
     const std::string port = free_port(job.workers.front().placement.environment.at("MASTER_PORT"));
     for (JobWorker& worker : job.workers) worker.placement.environment["MASTER_PORT"] = port;

@@ -9,6 +9,7 @@
 
 #include "base/argument_vector.hpp"
 #include "base/home.hpp"
+#include "status/directory.hpp"
 
 namespace moorage {
 namespace {
@@ -18,7 +19,8 @@ pid_t spawn_keeper(int orders, const std::vector<int>& passed) {
   // The name leaves out "moorage", so that killing launchers by name spares their keepers.
   ArgumentVector arguments{Command{"keeper", std::to_string(orders)}};
   Environment own = current_environment();
-  own.erase("LD_PRELOAD");
+  // Under `doctor`, the guard must follow the keeper to know which workers it starts.
+  if (!own.contains(status::doctor_folder_variable)) own.erase("LD_PRELOAD");
   ArgumentVector environment{own};
 
   posix_spawn_file_actions_t actions;

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+
+#include "cli/machine_checks.hpp"
+#include "launch/examination.hpp"
+#include "status/wording.hpp"
+
+// What `moorage doctor` prints.
+
+namespace moorage::cli {
+
+[[nodiscard]] std::string report_text(const Examination& examination,
+                                      const status::DeviceNames& names, bool simulated);
+[[nodiscard]] std::string report_json(const Examination& examination,
+                                      const status::DeviceNames& names, bool simulated);
+
+[[nodiscard]] std::string report_text(const MachineChecks& machine);
+[[nodiscard]] std::string report_json(const MachineChecks& machine);
+
+}  // namespace moorage::cli
