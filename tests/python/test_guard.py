@@ -4,7 +4,7 @@ import os
 import subprocess
 
 import pytest
-from guard_support import DGX_UUIDS, Workshop
+from guard_support import DGX_UUIDS, LIBRARIES, SIMULATED_DRIVER, Workshop
 
 OWN = 'int(os.environ["LOCAL_RANK"])'
 STRAY = f"""
@@ -192,3 +192,33 @@ def test_a_state_directory_that_others_can_write_is_not_used(shop):
     done = shop.run(shop.python(HIDES_ITS_GPU), env={"TMPDIR": shop.folder}, status=1)
     assert "duplicate device" in done.stderr
     assert list(shop.state.iterdir()) == []
+
+
+def test_the_pool_yields_to_an_outside_library_and_then_names_it(shop):
+    blas = shop.compile(
+        "libcublas.so.13",
+        """
+        int take(long mebibytes) {
+          long address;
+          return cuMemAlloc_v2(&address, mebibytes << 20);
+        }
+        """,
+        SIMULATED_DRIVER,
+    )
+    program = shop.python(f"""
+        import ctypes, gpu, moorage
+        gpu.use(0)
+        gpu.driver.moorage_sim_set_capacity(0, ctypes.c_uint64(1000 << 20))
+        moorage.Buffer(700 << 20)
+        print(ctypes.CDLL("{blas}").take(700), moorage.stats()["outside"])
+        try:
+            moorage.Buffer(700 << 20)
+        except MemoryError as error:
+            print(error)
+    """)
+    env = {"PYTHONPATH": f"{shop.env['PYTHONPATH']}:{LIBRARIES.parent.parent}"}
+    first, *message = shop.run(program, "--devices", "0", env=env).stdout.splitlines()
+    assert first == f"0 {{'libcublas.so.13': {700 << 20}}}"
+    assert "libcublas.so.13" in " ".join(message)
+    unguarded = shop.run(program, "--devices", "0", "--guard", "off", env=env)
+    assert unguarded.stdout == "2 {}\n"

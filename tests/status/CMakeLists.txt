@@ -1,0 +1,1 @@
+moorage_test(status DEPENDS moorage_status)
