@@ -53,9 +53,8 @@ def main() -> None:
         "true",
     ]
     peer = median_ms(command, min(options.runs, 3))
-    print(
-        f"torchrun,  8 workers: {peer:7.1f} ms  {peer / eight:.0f} times moorage's (target: at least 20)"
-    )
+    ratio = peer / eight
+    print(f"torchrun,  8 workers: {peer:7.1f} ms  {ratio:.0f} times as long (target: at least 20)")
 
 
 if __name__ == "__main__":

@@ -71,7 +71,7 @@ def attach(device: int | str | None = None, **options: Unpack[WorkerOptions]) ->
                 os.environb[name] = value
         for notice in notices:
             _sharing.notice(notice)
-        shared = os.environ["MOORAGE_SHARE"]
+        shared = os.environ.get("MOORAGE_SHARE", "none")
         _sharing.install([] if shared == "none" else shared.split(","))
     found: dict[str, Any] = json.loads(described)[0]
     return found

@@ -91,7 +91,7 @@ def _pickle(value: object) -> bytes:
     except (pickle.PicklingError, AttributeError) as error:
         reason = error
     try:
-        import cloudpickle
+        import cloudpickle  # type: ignore[import-untyped]
     except ImportError:
         raise reason from None
     return bytes(cloudpickle.dumps(value))

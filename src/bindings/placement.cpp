@@ -25,8 +25,8 @@ std::string from_bytes(nb::handle object) {
 
 nb::bytes to_bytes(const std::string& text) { return nb::bytes{text.data(), text.size()}; }
 
-std::optional<std::string> from_optional_bytes(const std::optional<nb::bytes>& bytes) {
-  return bytes ? std::optional{from_bytes(*bytes)} : std::nullopt;
+std::optional<std::string> from_optional_bytes(nb::handle bytes) {
+  return bytes.is_none() ? std::nullopt : std::optional{from_bytes(bytes)};
 }
 
 OptionValues from_dict(const nb::dict& options) {
@@ -35,7 +35,7 @@ OptionValues from_dict(const nb::dict& options) {
   return values;
 }
 
-std::string devices(const std::optional<nb::bytes>& machine) {
+std::string devices(nb::handle machine) {
   const std::optional<std::string> name = from_optional_bytes(machine);
   const nb::gil_scoped_release released;
   const Survey found = survey(Detail::full, name);
@@ -43,7 +43,7 @@ std::string devices(const std::optional<nb::bytes>& machine) {
                  usable_devices(found.inventory, found.constraints.environment).devices);
 }
 
-Plan plan(const nb::dict& options, const std::optional<nb::bytes>& machine) {
+Plan plan(const nb::dict& options, nb::handle machine) {
   const Request request = parse_request(from_dict(options));
   const std::optional<std::string> name = from_optional_bytes(machine);
   const nb::gil_scoped_release released;
@@ -125,7 +125,7 @@ void bind_placement(nb::module_& module) {
   module.def("run", &run, nb::arg("command"), nb::arg("options"), nb::arg("takes_signals"));
   module.def(
       "attach",
-      [](const std::optional<nb::bytes>& device, const nb::dict& options) {
+      [](nb::handle device, const nb::dict& options) {
         const Attachment attachment = attach(from_optional_bytes(device), from_dict(options));
         nb::dict changes;
         for (const auto& [name, value] : attachment.changes) {

@@ -231,7 +231,8 @@ def test_attach_hands_the_named_libraries_to_their_adapters(script):
 import sys, types, moorage
 attached = []
 for name in ["cupy", "numba"]:
-    sys.modules[f"moorage.adapters.{name}"] = types.SimpleNamespace(attach=lambda n=name: attached.append(n))
+    adapter = types.SimpleNamespace(attach=lambda name=name: attached.append(name))
+    sys.modules[f"moorage.adapters.{name}"] = adapter
 sys.modules["cupy"] = sys.modules["numba.cuda"] = types.ModuleType("stand-in")
 moorage.attach(share=["cupy"])
 moorage.attach()
