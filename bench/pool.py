@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import lzma
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +47,17 @@ def measure(contender: str, requests: dict[str, str]) -> dict[str, Any]:
     return dict(zip(requests, map(json.loads, lines), strict=False))
 
 
+def unpacked(folder: Path, scratch: Path) -> dict[str, Path]:
+    """By name. The build may lack liblzma, and this way each log is unpacked only once."""
+    traces = {}
+    for path in sorted(folder.glob("*.csv*")):
+        name = path.name.split(".csv")[0]
+        traces[name] = scratch / name if path.suffix == ".xz" else path
+        if path.suffix == ".xz":
+            traces[name].write_bytes(lzma.decompress(path.read_bytes()))
+    return traces
+
+
 def table(title: str, results: Results, cell: str) -> None:
     cases = list(results["moorage"])
     rows = [
@@ -65,7 +78,8 @@ def main() -> None:
     for name in CONTENDERS.keys() - names:
         print(f"{name} is left out: it is not installed", file=sys.stderr)
     rivals = [name for name in names if not name.startswith("moorage,")]
-    traces = {path.name.split(".")[0]: path for path in sorted(options.traces.glob("*.csv*"))}
+    scratch = tempfile.TemporaryDirectory()
+    traces = unpacked(options.traces, Path(scratch.name))
     figures: dict[str, Results] = {}
 
     def run(part: str, who: list[str], requests: dict[str, str]) -> Results:

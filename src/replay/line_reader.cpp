@@ -1,14 +1,13 @@
 #include "replay/line_reader.hpp"
 
 #include <fmt/core.h>
-#include <lzma.h>
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "base/bytes.hpp"
 #include "base/error.hpp"
+#include "replay/xz.hpp"
 
 namespace moorage {
 namespace {
@@ -16,8 +15,6 @@ namespace {
 using namespace std::string_view_literals;
 
 constexpr std::size_t kBlock = 64_KiB;
-/// Enough for every preset of xz; a hostile header can ask for gigabytes.
-constexpr std::uint64_t kDecoderMemory = 256_MiB;
 
 /// Reads until `bytes` have come or the input ends.
 std::string read_up_to(const ByteSource& source, std::size_t bytes) {
@@ -42,41 +39,6 @@ ByteSource prefixed(std::string head, ByteSource rest) {
       };
 }
 
-class Decompressor {
- public:
-  explicit Decompressor(ByteSource source) : source_{std::move(source)} {
-    if (lzma_stream_decoder(&stream_, kDecoderMemory, LZMA_CONCATENATED) != LZMA_OK) {
-      throw Error{"cannot start the xz decoder"};
-    }
-  }
-  Decompressor(const Decompressor&) = delete;
-  Decompressor& operator=(const Decompressor&) = delete;
-  ~Decompressor() { lzma_end(&stream_); }
-
-  std::size_t read(char* buffer, std::size_t capacity) {
-    stream_.next_out = reinterpret_cast<std::uint8_t*>(buffer);
-    stream_.avail_out = capacity;
-    while (!ended_ && stream_.avail_out == capacity) {
-      if (stream_.avail_in == 0) {
-        stream_.next_in = reinterpret_cast<const std::uint8_t*>(input_.data());
-        stream_.avail_in = source_(input_.data(), input_.size());
-      }
-      const lzma_ret result = lzma_code(&stream_, stream_.avail_in == 0 ? LZMA_FINISH : LZMA_RUN);
-      ended_ = result == LZMA_STREAM_END;
-      if (result != LZMA_OK && !ended_) {
-        throw RequestError{"its xz compression is damaged or cut short; copy the file again"};
-      }
-    }
-    return capacity - stream_.avail_out;
-  }
-
- private:
-  ByteSource source_;
-  lzma_stream stream_{};
-  std::array<char, kBlock> input_{};
-  bool ended_ = false;
-};
-
 /// Everything that a log needs is ASCII; other characters become '?'.
 ByteSource narrowed(ByteSource source, std::size_t low_byte) {
   return [source = std::move(source), low_byte](char* buffer, std::size_t capacity) {
@@ -91,8 +53,7 @@ ByteSource narrowed(ByteSource source, std::size_t low_byte) {
 ByteSource decoded(ByteSource source) {
   std::string head = read_up_to(source, 6);
   if (head == "\3757zXZ\0"sv) {
-    auto xz = std::make_shared<Decompressor>(prefixed(head, std::move(source)));
-    source = [xz](char* buffer, std::size_t capacity) { return xz->read(buffer, capacity); };
+    source = decompressed(prefixed(head, std::move(source)));
     head = read_up_to(source, 6);
   }
   if (head.starts_with("\x1F\x8B") || head.starts_with("PK\3\4")) {
