@@ -113,5 +113,6 @@ print(moorage.attach()["uuid"], cuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int(
 def test_a_torchrun_script_runs_unchanged_over_nccl():
     script = Path(__file__).parents[1] / "programs/all_reduce.py"
     command = ["moorage", "run", "--workers", "1", "--", sys.executable, script, "nccl"]
-    done = run(*command, NCCL_SOCKET_IFNAME="lo")
+    # Jobs that other tests start at the same moment could take the default port too.
+    done = run(*command, NCCL_SOCKET_IFNAME="lo", MASTER_PORT="29611")
     assert "rank 0 of 1: sum 1" in done.stdout, done.stderr
