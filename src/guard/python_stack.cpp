@@ -18,7 +18,8 @@ namespace {
 using Address = std::uintptr_t;
 
 /// Offsets in bytes within CPython's structures, for 64-bit builds with the GIL. They do not change
-/// within a minor version; docs/guard.md says how to add one.
+/// within a minor version. To add one, print them with offsetof from its own headers, and name its
+/// interpreter in GUARD_TEST_PYTHONS for tests/python/test_guard_preload.py.
 struct Layout {
   std::string_view version;
   int thread_frame;    ///< PyThreadState: frame, cframe or current_frame.

@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 
 #include <algorithm>
+#include <chrono>
 #include <csignal>
 #include <functional>
 
@@ -126,7 +127,14 @@ Examination examine(const Command& command, const ExaminationOptions& options) {
       process.last_seen = latest = std::max(latest, process.last_seen);
     }
   };
-  result.status = signals.wait_for(child, look);
+  // However many records there come to be, reading them takes at most a tenth of the time.
+  std::chrono::steady_clock::time_point next_look;
+  result.status = signals.wait_for(child, [&] {
+    const auto began = std::chrono::steady_clock::now();
+    if (began < next_look) return;
+    look();
+    next_look = began + 10 * (std::chrono::steady_clock::now() - began);
+  });
   look();
 
   const status::Sightings sightings = status::read_sightings(folder.path());

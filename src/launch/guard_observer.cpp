@@ -26,6 +26,7 @@ using status::Finding;
 constexpr auto settling_time = 200ms;
 /// How long a child has to show that a late CUDA_VISIBLE_DEVICES was set for its sake.
 constexpr auto patience_for_child = 30s;
+constexpr std::size_t records_kept = 512;
 
 class GuardObserver final : public Observer {
  public:
@@ -95,6 +96,7 @@ class GuardObserver final : public Observer {
           look_again = true;
         }
       }
+      folder_->prune(records_kept);
       if (look_again) look_soon(job);
     });
   }

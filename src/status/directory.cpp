@@ -144,6 +144,17 @@ WatchedFolder::~WatchedFolder() {
   rmdir(path_.c_str());
 }
 
+void WatchedFolder::prune(std::size_t kept) const {
+  std::vector<std::string> records = paths_in(path_);
+  std::erase_if(records, [](const std::string& path) { return !path.ends_with(".process"); });
+  records.resize(records.size() - std::min(kept, records.size()));
+  for (const std::string& record : records) {
+    if (is_locked(lock_of(record))) continue;
+    unlink(record.c_str());
+    unlink(lock_of(record).c_str());
+  }
+}
+
 std::vector<Process> read_processes(const std::string& folder) {
   std::vector<Process> processes;
   for (const std::string& path : paths_in(folder)) {

@@ -63,6 +63,9 @@ class WatchedFolder {
   ~WatchedFolder();
 
   [[nodiscard]] const std::string& path() const { return path_; }
+  /// Removes the records of ended processes that are not among the `kept` newest, so that a job
+  /// that starts programs without end stays cheap to judge.
+  void prune(std::size_t kept) const;
 
  private:
   std::string path_;

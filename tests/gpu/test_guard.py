@@ -98,7 +98,8 @@ def test_the_pool_yields_to_cuda_malloc(tmp_path):
         assert moorage.stats()["held_bytes"] >= size, moorage.stats()
 
         path = next(line.split()[-1] for line in open("/proc/self/maps") if "libcudart" in line)
-        result = ctypes.CDLL(path).cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(size))
+        runtime = ctypes.CDLL(path)
+        result = runtime.cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(size))
         assert result == 0, (result, moorage.stats())
         outside = moorage.stats()["outside"]
         assert outside.get(path.rpartition("/")[2], 0) >= size, outside

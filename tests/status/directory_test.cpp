@@ -119,6 +119,18 @@ TEST_F(StateDirectory, SweepingSparesTheLivingTheWatchedAndOtherFiles) {
   EXPECT_TRUE(fs::exists(notes));
 }
 
+TEST_F(StateDirectory, PruningKeepsTheLivingAndTheNewest) {
+  const WatchedFolder watched{"run"};
+  const Publisher living{watched.path()};
+  living.publish({.pid = 1});
+  for (std::uint64_t pid = 2; pid <= 4; ++pid) Publisher{watched.path()}.publish({.pid = pid});
+  watched.prune(1);
+  const std::vector<Process> left = read_processes(watched.path());
+  ASSERT_EQ(left.size(), 2U);
+  EXPECT_EQ(left[0].pid, 1U);
+  EXPECT_EQ(left[1].pid, 4U);
+}
+
 TEST_F(StateDirectory, AProgramIsUnseenIfTheGuardNeverArrivedInIt) {
   using enum ProgramEvent;
   const ProgramLog log{root.c_str(), "3"};
