@@ -21,7 +21,7 @@ constexpr std::size_t longest_record = 4 << 20;
 constexpr const char* watcher_file = "/watcher.alive";
 
 /// A link is refused, because whoever made it could point it elsewhere after this check.
-const std::string& require_private(const std::string& path) {
+std::string require_private(const std::string& path) {
   struct stat found{};
   if (lstat(path.c_str(), &found) != 0) throw_errno("cannot use " + quote(path));
   if (!S_ISDIR(found.st_mode) || found.st_uid != geteuid() || (found.st_mode & 077) != 0) {

@@ -62,7 +62,7 @@ const char* name_of(Finding::Kind kind) {
 
 std::string device_text(const std::string& uuid, const DeviceNames& names) {
   for (const auto& [known, name] : names) {
-    if (same_device(known, uuid)) return printable(name + " (" + known + ')');
+    if (same_device(known, uuid)) return printable(join({name, " (", known, ")"}, ""));
   }
   return printable(uuid);
 }

@@ -70,7 +70,8 @@ CUresult verdict_on(const Capture& capture) {
 void release_references(Driver& state, CUuserObject handle, std::uint64_t count) {
   const auto found = state.user_objects.find(handle);
   require(found != state.user_objects.end() && count > 0 && count <= found->second.references);
-  if ((found->second.references -= count) > 0) return;
+  found->second.references -= count;
+  if (found->second.references > 0) return;
   state.timeline.call_on_host([object = found->second] { object.destroy(object.pointer); });
   state.user_objects.erase(found);
 }

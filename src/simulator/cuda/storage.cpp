@@ -22,9 +22,9 @@ struct Trailer {
   Label label;
 };
 
+/// If it could not be made, the first allocation fails.
 int common_file() {
   static const int fd = memfd_create("moorage-simulated-memory", MFD_CLOEXEC);
-  require(fd >= 0, CUDA_ERROR_OPERATING_SYSTEM);
   return fd;
 }
 
