@@ -42,7 +42,7 @@ def measure(contender: str, requests: dict[str, str]) -> dict[str, Any]:
         text=True,
     )
     if done.returncode != 0:
-        print(f"{contender} stopped early: {done.stderr[-1000:]}", file=sys.stderr)
+        print(f"{contender} stopped early: {done.stderr[:500]}", file=sys.stderr)
     lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
     return dict(zip(requests, map(json.loads, lines), strict=False))
 

@@ -6,6 +6,7 @@ if(NOT TARGET moorage::moorage)
   set_target_properties(moorage::moorage PROPERTIES
     IMPORTED_LOCATION "${_moorage_home}/lib/libmoorage.so"
     IMPORTED_SONAME libmoorage.so
+    INTERFACE_COMPILE_DEFINITIONS LIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE
     INTERFACE_INCLUDE_DIRECTORIES "${_moorage_home}/include")
 endif()
 unset(_moorage_home)

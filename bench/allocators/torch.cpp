@@ -2,6 +2,11 @@
 
 #include "contender.hpp"
 
+// libtorch_cuda normally tells libc10_cuda this; we link only the latter.
+namespace c10::cuda::_internal {
+void setHasPrimaryContext(bool (*has_context)(DeviceIndex));
+}
+
 namespace moorage::bench {
 namespace {
 
@@ -11,6 +16,7 @@ namespace caching = c10::cuda::CUDACachingAllocator;
 class Torch final : public Contender {
  public:
   explicit Torch(std::uint64_t limit) {
+    c10::cuda::_internal::setHasPrimaryContext([](c10::DeviceIndex) { return true; });
     caching::init(1);
     const auto total = static_cast<double>(caching::get()->getMemoryInfo(0).second);
     caching::setMemoryFraction(std::min(1.0, static_cast<double>(limit) / total), 0);

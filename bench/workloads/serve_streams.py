@@ -5,6 +5,7 @@ import random
 import torch
 
 torch.manual_seed(0)
+torch.backends.cuda.enable_cudnn_sdp(False)  # It would compile a kernel for every shape.
 layer = torch.nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True)
 model = torch.nn.TransformerEncoder(layer, 4).cuda().half().eval()
 streams = [torch.cuda.Stream() for _ in range(4)]

@@ -1,6 +1,11 @@
 // The shared pool as a memory resource for CCCL and RMM.
-// Needs C++17 and the CUDA runtime's headers with CCCL 3.1 or later; the host compiler will do.
+// Needs C++17 and the CUDA runtime's headers with CCCL 3.0 or later; the host compiler will do.
 #pragma once
+
+// CCCL 3.0 needs this before its first header. The CMake target defines it.
+#ifndef LIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE
+#define LIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE
+#endif
 
 #include <moorage/moorage.h>
 
@@ -51,12 +56,28 @@ class resource {
     moorage_free(pointer, MOORAGE_STREAM_ANY);
   }
 
+#if CCCL_VERSION < 3001000
+  // The same four under their earlier names.
+  void* allocate(std::size_t bytes, std::size_t alignment) const {
+    return allocate_sync(bytes, alignment);
+  }
+  void deallocate(void* pointer, std::size_t bytes, std::size_t alignment) const noexcept {
+    deallocate_sync(pointer, bytes, alignment);
+  }
+  void* allocate_async(std::size_t bytes, std::size_t alignment, cuda::stream_ref stream) const {
+    return allocate(stream, bytes, alignment);
+  }
+  void deallocate_async(void* pointer, std::size_t bytes, std::size_t alignment,
+                        cuda::stream_ref stream) const noexcept {
+    deallocate(stream, pointer, bytes, alignment);
+  }
+#endif
+
   [[nodiscard]] moorage_client* client() const noexcept { return client_; }
 
   friend bool operator==(resource a, resource b) noexcept { return a.client_ == b.client_; }
   friend bool operator!=(resource a, resource b) noexcept { return !(a == b); }
   friend constexpr void get_property(const resource&, cuda::mr::device_accessible) noexcept {}
-  using default_queries = cuda::mr::properties_list<cuda::mr::device_accessible>;
 
  private:
   static void check(moorage_status status) {

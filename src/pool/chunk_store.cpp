@@ -78,20 +78,30 @@ bool ChunkStore::add_chunk(std::uint64_t size, Reach reach) {
 }
 
 void ChunkStore::release(std::uint64_t keep_bytes) {
-  for (auto entry = chunks_.begin(); entry != chunks_.end();) {
-    const Chunk& chunk = entry->second;
-    const bool wanted = counters_.held <= keep_bytes && chunk.device_bytes > 0;
-    if (wanted || !idle_.contains(chunk.extent)) {
-      ++entry;
-      continue;
-    }
-    source_->free(chunk);
-    idle_.remove(chunk.extent);
-    counters_.held -= chunk.device_bytes;
-    counters_.host -= chunk.host_bytes;
-    ++counters_.returns;
-    entry = chunks_.erase(entry);
+  std::vector<Chunk> idle;
+  for (const auto& [start, chunk] : chunks_) {
+    if (idle_.contains(chunk.extent)) idle.push_back(chunk);
   }
+  // Largest first, and one that would take the pool below the mark only if the rest fall short.
+  std::ranges::stable_sort(idle, std::greater{}, &Chunk::device_bytes);
+  std::vector<Chunk> too_large;
+  for (const Chunk& chunk : idle) {
+    if (chunk.device_bytes <= excess(counters_.held, keep_bytes)) {
+      remove(chunk);
+    } else {
+      too_large.push_back(chunk);
+    }
+  }
+  if (counters_.held > keep_bytes && !too_large.empty()) remove(too_large.back());
+}
+
+void ChunkStore::remove(const Chunk& chunk) {
+  source_->free(chunk);
+  idle_.remove(chunk.extent);
+  counters_.held -= chunk.device_bytes;
+  counters_.host -= chunk.host_bytes;
+  ++counters_.returns;
+  chunks_.erase(chunk.extent.start);
 }
 
 /// Freed pages may be scattered over chunks that cannot go back, so they promise nothing.

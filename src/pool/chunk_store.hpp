@@ -38,6 +38,7 @@ class ChunkStore final : public PageStore {
   std::optional<std::vector<Extent>> take_idle(const std::vector<Extent>& edges, std::uint64_t size,
                                                Reach reach);
   [[nodiscard]] bool add_chunk(std::uint64_t size, Reach reach);
+  void remove(const Chunk& chunk);
 
   std::unique_ptr<ChunkSource> source_;
   StoreCounters& counters_;

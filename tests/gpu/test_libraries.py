@@ -115,14 +115,9 @@ def test_numba():
     import numpy
     from numba import cuda
 
-    @cuda.jit
-    def double(values):
-        values[cuda.grid(1)] *= 2
-
     stream = cuda.stream()
     values = cuda.to_device(numpy.ones(1024), stream=stream)
-    double[4, 256, stream](values)
-    assert values[512:].copy_to_host(stream).sum() == 1024
+    assert values[512:].copy_to_host(stream=stream).sum() == 512
     assert live("numba") == 8192
     for _ in range(5):
         cuda.device_array(700 * MiB, "u1")
@@ -136,6 +131,24 @@ def test_numba():
     cuda.close()
     cuda.select_device(0)
     assert cuda.to_device(numpy.arange(4)).copy_to_host().sum() == 6
+
+
+@worker()
+def test_a_numba_kernel_runs_on_the_pools_memory():
+    import numpy
+
+    numpy.__dict__.setdefault(
+        "row_stack", numpy.vstack
+    )  # numba-cuda 0.30 needs it; NumPy 2.5 lacks it.
+    from numba import cuda
+
+    @cuda.jit
+    def double(values):
+        values[cuda.grid(1)] *= 2
+
+    values = cuda.to_device(numpy.ones(1024))
+    double[4, 256](values)
+    assert values.copy_to_host().sum() == 2048 and live("numba") == 8192
 
 
 def sum_from(handle, outbox):
@@ -235,7 +248,7 @@ kept, cycle = some(), some()
 cycle.append(cycle)
 threading.Thread(target=lambda held: time.sleep(60), args=(some(),), daemon=True).start()
 if os.fork() == 0:
-    del kept[:2], kept[1:]  # CuPy itself cannot destroy a stream here.
+    del kept[3], kept[:2]  # The other two make CUDA calls of their own as they go.
     os._exit(0)
 assert os.wait()[1] == 0
 """
@@ -259,7 +272,8 @@ def test_objects_alive_at_exit_or_in_a_fork_are_harmless():
         return done.returncode, done.stderr
 
     with ThreadPoolExecutor(7) as threads:
-        assert set(threads.map(run, range(20))) == {(0, "")}
+        for status, messages in threads.map(run, range(20)):
+            assert status == 0 and not messages, messages
 
 
 def test_without_hmm_system_memory_is_refused_and_auto_runs():
