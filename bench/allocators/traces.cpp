@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "base/bytes.hpp"
 #include "base/error.hpp"
 #include "measurements.hpp"
 #include "replay/log_file.hpp"
@@ -38,9 +39,8 @@ class Trace {
     blocks_.resize(reader.slots());
   }
 
-  std::unique_ptr<Contender> contender(std::string_view variant, double room) {
-    auto made =
-        make_contender(variant, static_cast<std::uint64_t>(room * static_cast<double>(peak_)));
+  std::unique_ptr<Contender> contender(std::string_view variant, std::uint64_t limit) {
+    auto made = make_contender(variant, limit);
     streams_ = streams_for(*made, stream_count_);
     return made;
   }
@@ -89,16 +89,16 @@ class Trace {
 
 }  // namespace
 
-/// The median of five passes, after two to warm up, with four times the peak to play in.
+/// The median of five passes, after two to warm up, with 48 GiB or twice the peak to play in.
 void measure_speed(std::string_view variant, const std::string& path) {
   Trace trace{path};
-  const auto contender = trace.contender(variant, 4);
+  const auto contender = trace.contender(variant, std::max(48_GiB, 2 * trace.peak()));
   std::vector<double> times;
   std::optional<std::uint64_t> calls_when_warm;
   for (int pass = -2; pass < 5; ++pass) {
     if (pass == 0) calls_when_warm = contender->mapping_calls();
     const auto start = Clock::now();
-    if (!trace.play(*contender)) throw Error{path + " does not fit in four times its peak"};
+    if (!trace.play(*contender)) throw Error{path + " does not fit even with room to spare"};
     if (pass >= 0) times.push_back(nanoseconds_since(start) / static_cast<double>(trace.size()));
   }
   fmt::print(R"({{"ns": {:.1f}, "peak_live_bytes": {}, "warm_mapping_calls": {}}})"
@@ -113,8 +113,10 @@ void measure_fit(std::string_view variant, const std::string& path) {
   static constexpr std::array ladder{1.005, 1.01, 1.015, 1.02, 1.03, 1.04, 1.05, 1.06,
                                      1.08,  1.1,  1.15,  1.2,  1.3,  1.5,  2.0};
   Trace trace{path};
-  const auto* fit = std::ranges::partition_point(
-      ladder, [&](double room) { return !trace.play(*trace.contender(variant, room)); });
+  const auto* fit = std::ranges::partition_point(ladder, [&](double room) {
+    const auto limit = static_cast<std::uint64_t>(room * static_cast<double>(trace.peak()));
+    return !trace.play(*trace.contender(variant, limit));
+  });
   fmt::print("{{\"fit\": {}}}\n", fit == ladder.end() ? "null" : fmt::format("{}", *fit));
 }
 

@@ -112,7 +112,8 @@ MOORAGE_API void* moorage_try_allocate(moorage_client* client, size_t bytes,
 MOORAGE_API void moorage_on_shortage(void (*relieve)(void)) MOORAGE_NOEXCEPT;
 
 /* Frees in the order of `stream`. Null is ignored. So is any call in a child forked after the
- * first allocation, or once the process is exiting. */
+ * first allocation, or once the process is exiting. An address that is not a live block's is
+ * refused, except that on a stream with over 16,384 live blocks it may pass unnoticed. */
 MOORAGE_API moorage_status moorage_free(void* pointer, moorage_stream stream) MOORAGE_NOEXCEPT;
 
 /* The block is also used on `stream`, which must exist until the block is freed. Its memory is not

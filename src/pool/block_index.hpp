@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <utility>
-#include <vector>
 
 #include "pool/range_heap.hpp"
 
@@ -31,19 +30,18 @@ class BlockIndex {
     return std::exchange(slot, slot->next);
   }
 
-  [[nodiscard]] bool empty() const { return count_ == 0; }
+  [[nodiscard]] std::size_t size() const { return count_; }
 
- private:
   Range*& bucket(std::uint64_t address) {
     // Fibonacci hashing spreads the equal strides that allocators produce.
     return buckets_[(address / RangeHeap::kUnit * 0x9E3779B97F4A7C15U) >> shift_];
   }
 
+ private:
   void link(Range* range) { range->next = std::exchange(bucket(range->address), range); }
 
   [[gnu::noinline]] void grow() {
-    const std::vector<Range*> old =
-        std::exchange(buckets_, std::vector<Range*>(buckets_.size() * 2));
+    const HugeVector<Range*> old = std::exchange(buckets_, HugeVector<Range*>(buckets_.size() * 2));
     --shift_;
     limit_ *= 2;
     for (Range* range : old) {
@@ -51,7 +49,7 @@ class BlockIndex {
     }
   }
 
-  std::vector<Range*> buckets_ = std::vector<Range*>(256);
+  HugeVector<Range*> buckets_ = HugeVector<Range*>(256);
   unsigned shift_ = 64 - 8;
   std::size_t count_ = 0;
   std::size_t limit_ = 64;  ///< A quarter full: nearly every search ends at its first range.

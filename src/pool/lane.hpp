@@ -6,9 +6,12 @@
 #include <compare>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
+#include "pool/backlog.hpp"
 #include "pool/block_index.hpp"
 #include "pool/ledger.hpp"
 #include "pool/range_heap.hpp"
@@ -52,6 +55,25 @@ struct alignas(64) Lane {
 
   [[nodiscard]] bool in_open_arena() const { return arena_is_open && arena_is_open->load(); }
 
+  /// Takes a block out of the index and the figures. The caller returns it to the heap.
+  [[gnu::always_inline]] Range* retire(Range*& slot) {
+    Range* range = index.remove(slot);
+    usage.subtract(range->client, range->size);
+    range->state = Range::State::waiting;
+    return range;
+  }
+
+  void attach(Range& range) {
+    attached_blocks += std::exchange(range.has_attachments, true) ? 0 : 1;
+  }
+
+  /// The lock, for those who look at the lane's blocks: recent frees have all taken effect.
+  [[nodiscard]] std::unique_lock<SpinLock> lock_settled() {
+    std::unique_lock held{lock};
+    backlog.drain(*this);
+    return held;
+  }
+
   SpinLock lock;
   /// (both) A bit for each client that holds the stream. If none does, it may have been destroyed.
   std::uint32_t holders = 0;
@@ -60,13 +82,19 @@ struct alignas(64) Lane {
   BlockIndex index;
   Usage usage;
   RangeHeap heap;
+  Backlog backlog;
+  std::size_t attached_blocks = 0;  ///< While there are any, the backlog is not used.
 
   Pool& pool;
+  Lane* older = nullptr;          ///< Constant: the lane made before this one.
   LaneKey key;                    ///< (both)
   ArenaIsOpen arena_is_open;      ///< (both)
   std::uint64_t idle_epoch = 0;   ///< (both) Work on ranges freed up to this epoch has finished.
   CUevent fence = nullptr;        ///< Completes when the work of `fence_epoch` has.
   std::uint64_t fence_epoch = 0;  ///< The fence is outstanding if this is above `idle_epoch`.
+  /// (pool's mutex) Whether others took its idle pages, and whether it then ran short itself.
+  bool has_lent = false;
+  bool missed_what_it_lent = false;
   std::unordered_map<std::uint64_t, std::vector<DeviceStream>>
       other_streams;  ///< By block address.
 };

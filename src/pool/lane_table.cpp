@@ -42,6 +42,7 @@ Lane& LaneTable::get(const LaneKey& key, CUstream stream, const ArenaIsOpen& are
     lane.holders = holders;
     lane.arena_is_open = arena_is_open;
     lane.fence_epoch = 0;
+    lane.has_lent = lane.missed_what_it_lent = false;
     entry = by_key_.emplace(key, &lane).first;
   }
   Lane& lane = *entry->second;
@@ -64,6 +65,8 @@ Lane& LaneTable::vacant(const LaneKey& key) {
   }
   Lane& lane = lanes_.emplace_back(pool_);
   ledger_.enrol(lane.usage);
+  lane.older = newest_.load();
+  newest_.store(&lane);
   return lane;
 }
 

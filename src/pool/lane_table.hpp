@@ -41,7 +41,7 @@ class LaneCache {
 };
 
 /// All lanes of a pool. They are recycled but never freed, so a stale pointer is safe to lock.
-/// Only `held` and `by_id` may be called without the pool's mutex.
+/// Only `held`, `by_id` and `drain_backlogs` may be called without the pool's mutex.
 class LaneTable {
  public:
   LaneTable(Pool& pool, Ledger& ledger);
@@ -57,6 +57,16 @@ class LaneTable {
   /// Sets who holds the stream of `lane`, which is outside any arena, there and in its spill lane.
   void set_holders(Lane& lane, std::uint32_t holders);
 
+  /// Call with no lane locked.
+  void drain_backlogs() const {
+    if (!backlogs_in_use.load(std::memory_order_relaxed)) return;
+    for (Lane* lane = newest_.load(); lane != nullptr; lane = lane->older) {
+      static_cast<void>(lane->lock_settled());
+    }
+  }
+  /// Set before any lane's backlog is first used.
+  std::atomic<bool> backlogs_in_use{false};
+
   [[nodiscard]] std::deque<Lane>& all() { return lanes_; }
 
  private:
@@ -67,6 +77,7 @@ class LaneTable {
   std::deque<Lane> lanes_;
   std::map<LaneKey, Lane*> by_key_;
   Lane* legacy_ = nullptr;
+  std::atomic<Lane*> newest_{nullptr};
   LaneCache by_handle_;
   LaneCache by_id_;
 };

@@ -171,7 +171,7 @@ std::uint64_t Pool::finish(Lane& lane, Range* range, const Client& client, std::
 
 Pool::LockedBlock::LockedBlock(std::uint64_t address) : lane{page_directory.find(address)} {
   if (lane != nullptr) {
-    lock = std::unique_lock{lane->lock};
+    lock = lane->lock_settled();
     slot = &lane->index.find(address);
     if (*slot != nullptr) return;
   }
@@ -191,9 +191,8 @@ void Pool::free(std::uint64_t address, CUstream stream) {
   const bool named = stream != MOORAGE_STREAM_ORIGIN && stream != MOORAGE_STREAM_ANY;
   const bool own = named && serves(lane, stream);
 
-  Range* range = lane.index.remove(*block.slot);
-  lane.usage.subtract(range->client, range->size);
-  range->state = Range::State::waiting;
+  Range* range = lane.retire(*block.slot);
+  lane.attached_blocks -= range->has_attachments ? 1 : 0;
   const Range freed = *range;
   const LaneKey key = lane.key;
   CUstream origin = lane.stream;
@@ -231,12 +230,12 @@ void Pool::record_stream(std::uint64_t address, CUstream stream, std::optional<i
   if (lane.holders != 0 && user == DeviceStream{lane.stream, own_device}) return;
   std::vector<DeviceStream>& others = lane.other_streams[address];
   if (std::ranges::find(others, user) == others.end()) others.push_back(user);
-  (*block.slot)->has_attachments = true;
+  lane.attach(**block.slot);
 }
 
 moorage_ticket Pool::export_block(std::uint64_t address) {
   LockedBlock block{address};
-  (*block.slot)->has_attachments = true;
+  block.lane->attach(**block.slot);
   const Extent extent = (*block.slot)->extent();
   block.lock.unlock();
   Pool& pool = block.lane->pool;
@@ -261,7 +260,7 @@ void Pool::hold(const Client& client, CUstream stream, bool holds) {
   const std::uint32_t bit = 1U << client.account;
   lanes_.set_holders(lane, holds ? lane.holders | bit : lane.holders & ~bit);
   if (lane.holders == 0 && !may_be_capturing(stream)) {
-    const std::lock_guard lock{lane.lock};
+    const auto lock = lane.lock_settled();
     record_fence(lane, stream);
   }
 }

@@ -68,11 +68,15 @@ class Pool {
     if (stream != MOORAGE_STREAM_ORIGIN && (stream != lane->stream || lane->holders == 0)) {
       return false;
     }
+    if (lane->index.size() > Backlog::kCrowded && lane->attached_blocks == 0) [[unlikely]] {
+      std::atomic<bool>& in_use = lane->pool.lanes_.backlogs_in_use;
+      if (!in_use.load(std::memory_order_relaxed)) in_use = true;
+      lane->backlog.push(*lane, address);
+      return true;
+    }
     Range*& slot = lane->index.find(address);
     if (slot == nullptr || slot->has_attachments) return false;
-    Range* range = lane->index.remove(slot);
-    lane->usage.subtract(range->client, range->size);
-    lane->heap.release(range, lane->epoch);
+    lane->heap.release(lane->retire(slot), lane->epoch);
     return true;
   }
   static void free(std::uint64_t address, CUstream stream);
@@ -126,11 +130,15 @@ class Pool {
     const std::uint64_t address = range->address;
     range->requested = bytes;
     range->client = client.account;
-    range->has_attachments = has_attachments;
+    range->has_attachments = false;
+    if (has_attachments) lane.attach(*range);
     lane.index.insert(range);
     const bool may_be_peak = lane.usage.add(client.account, range->size);
     lock.unlock();
-    if (may_be_peak) ledger_.settle(lane.usage, client.account);
+    if (may_be_peak) {
+      lanes_.drain_backlogs();
+      ledger_.settle(lane.usage, client.account);
+    }
     return address;
   }
 

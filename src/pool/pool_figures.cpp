@@ -15,6 +15,7 @@ std::string listed(const std::vector<std::string>& items) {
 }  // namespace
 
 moorage_stats Pool::stats() {
+  lanes_.drain_backlogs();
   const Ledger::Figures total = ledger_.figures(kAllClients);
   return {.live_bytes = total.live,
           .peak_bytes = total.peak,
@@ -32,6 +33,7 @@ moorage_stats Pool::stats() {
 }
 
 std::vector<moorage_client_stats> Pool::client_stats() {
+  lanes_.drain_backlogs();
   const std::lock_guard lock{clients_mutex_};
   std::vector<moorage_client_stats> all;
   for (unsigned account = 1; account < client_count_; ++account) {
@@ -54,6 +56,7 @@ std::vector<OutsideUse> Pool::outside() const {
 }
 
 void Pool::reset_peaks() {
+  lanes_.drain_backlogs();
   ledger_.reset_peaks();
   counters_.peak_held = counters_.held.load();
 }
@@ -88,7 +91,7 @@ std::vector<moorage_block> Pool::blocks() {
   if (!started()) return all;
   const std::lock_guard lock{mutex_};
   for (Lane& lane : lanes_.all()) {
-    const std::lock_guard lane_lock{lane.lock};
+    const auto lane_lock = lane.lock_settled();
     lane.heap.for_each([&](const Range& range) { all.push_back(block_of(lane, range)); });
   }
   for (const Extent& idle : supply_->store().idle()) {

@@ -153,8 +153,8 @@ Range* RangeHeap::new_boundary(std::uint64_t address) {
 }
 
 void RangeHeap::add_spares() {
-  // Slabs double up to 1 MiB, so that a stream with few blocks costs little.
-  std::vector<Range>& slab = slabs_.emplace_back(64U << std::min<std::size_t>(slabs_.size(), 8));
+  // Slabs double up to a huge page, so that a stream with few blocks costs little.
+  HugeVector<Range>& slab = slabs_.emplace_back(64U << std::min<std::size_t>(slabs_.size(), 9));
   for (auto range = slab.rbegin(); range != slab.rend(); ++range) recycle(&*range);
 }
 

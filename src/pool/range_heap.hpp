@@ -4,11 +4,11 @@
 #include <bit>
 #include <cstdint>
 #include <map>
-#include <memory>
 #include <vector>
 
 #include "base/bytes.hpp"
 #include "pool/extent_set.hpp"
+#include "pool/huge_pages.hpp"
 
 namespace moorage::pool {
 
@@ -216,7 +216,7 @@ class RangeHeap {
   std::array<Range*, std::size_t{kLevels} * 64> bins_{};
   std::uint64_t span_bytes_ = 0;
   std::map<std::uint64_t, Span> spans_;  ///< By first address.
-  std::vector<std::vector<Range>> slabs_;
+  std::vector<HugeVector<Range>> slabs_;
 };
 
 }  // namespace moorage::pool

@@ -14,6 +14,9 @@ namespace {
 /// would otherwise keep taking each other's last page.
 constexpr std::uint64_t kLaneReserve = 64_MiB;
 constexpr std::uint64_t kSmallRequest = 16_MiB;
+/// Streams that take turns would pass the same pages to and fro, at a few microseconds a time. In a
+/// pool that is under half full, one that has had to take pages back keeps this much from then on.
+constexpr std::uint64_t kBusyLaneReserve = 1_GiB;
 /// Blocks of no stream pile up to this much before the device is synchronised to reuse them.
 constexpr std::uint64_t kStreamlessBatch = 256_MiB;
 /// Ranges of nearly the right size to look at before taking more pages.
@@ -26,6 +29,7 @@ Supply::Supply(const Device& device, const PoolSettings& settings, LaneTable& la
     : lanes_{lanes},
       ledger_{ledger},
       counters_{counters},
+      capacity_{std::min(settings.limit, device.total_bytes())},
       store_{PageStore::open(device, settings, counters)} {}
 
 Supply::~Supply() {
@@ -54,12 +58,14 @@ Supply::Found Supply::find(Lane& lane, std::uint64_t size, CUstream stream) {
 
 Range* Supply::find_on_device(Lane& lane, const Asker& asker) {
   const std::uint64_t size = asker.size;
+  lanes_.drain_backlogs();
   waiting_room_.collect(nullptr);
   if (lane.key.stream_id == kAnyStreamId &&
       waiting_room_.bytes_waiting_for_device() >= std::max(size, kStreamlessBatch)) {
     synchronize_device(asker);
   }
   if (Range* range = place(lane, size, Reach::idle)) return range;
+  lane.missed_what_it_lent = lane.has_lent;
   reclaim(Patience::spare, asker);
   if (Range* range = place(lane, size, Reach::device)) return range;
 
@@ -98,7 +104,7 @@ Range* Supply::place(Lane& lane, std::uint64_t size, Reach reach) {
 
 Range* Supply::claim(Lane& lane, Extent extent) {
   const auto take = [&] {
-    const std::lock_guard lock{lane.lock};
+    const auto lock = lane.lock_settled();
     return lane.heap.take_exactly(extent);
   };
   if (Range* range = take()) return range;
@@ -125,10 +131,7 @@ bool Supply::reclaim_from(Lane& lane, Patience patience, const Asker& asker) {
   if (patience == Patience::spare && &lane == asker.lane) return false;
   const RangeHeap::FreePages pages = free_pages(lane);
   if (pages.bytes == 0) return false;
-  if (patience == Patience::spare && asker.size <= kSmallRequest && pages.bytes <= kLaneReserve) {
-    const std::lock_guard lock{lane.lock};
-    if (!lane.index.empty()) return false;
-  }
+  if (patience == Patience::spare && pages.bytes <= reserve_of(lane, asker)) return false;
 
   // A graph may be launched on any stream, so an arena's own stream proves nothing.
   if (lane.key.arena == 0 && lane.key.stream_id != kAnyStreamId) {
@@ -149,7 +152,18 @@ bool Supply::reclaim_from(Lane& lane, Patience patience, const Asker& asker) {
     page_directory.clear(extent);
     store_->give_back(extent);
   }
+  lane.has_lent = lane.has_lent || (patience == Patience::spare && !idle.empty());
   return !idle.empty();
+}
+
+/// The idle bytes that `lane` may keep although the pool then has to grow.
+std::uint64_t Supply::reserve_of(Lane& lane, const Asker& asker) const {
+  const std::lock_guard lock{lane.lock};
+  const bool has_blocks = lane.index.size() > 0;
+  const bool roomy = counters_.held + asker.size <= capacity_ / 2;
+  if (roomy && lane.missed_what_it_lent && (has_blocks || lane.holders != 0))
+    return kBusyLaneReserve;
+  return has_blocks && asker.size <= kSmallRequest ? kLaneReserve : 0;
 }
 
 bool Supply::synchronize_device(const Asker& asker) {
@@ -176,7 +190,7 @@ bool Supply::synchronize_device(const Asker& asker) {
 
 RangeHeap::FreePages Supply::free_pages(Lane& lane) const {
   if (lane.in_open_arena()) return {};
-  const std::lock_guard lock{lane.lock};
+  const auto lock = lane.lock_settled();
   return lane.heap.free_pages(counters_.page_bytes);
 }
 

@@ -62,12 +62,14 @@ class Supply {
   /// True if anything became free.
   bool reclaim(Patience patience, const Asker& asker);
   bool reclaim_from(Lane& lane, Patience patience, const Asker& asker);
+  [[nodiscard]] std::uint64_t reserve_of(Lane& lane, const Asker& asker) const;
   bool synchronize_device(const Asker& asker);
   [[nodiscard]] RangeHeap::FreePages free_pages(Lane& lane) const;
 
   LaneTable& lanes_;
   Ledger& ledger_;
   Counters& counters_;
+  std::uint64_t capacity_;  ///< Device bytes.
   std::unique_ptr<PageStore> store_;
   WaitingRoom waiting_room_;
 };

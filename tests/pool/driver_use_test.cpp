@@ -32,16 +32,12 @@ TEST_F(PoolTest, AWarmPoolMakesNoDriverCall) {
   CUstream stream = held_stream();
   const auto round = [&] {
     for (CUstream on : {CUstream{}, stream}) {
-      void* first = take(3_MiB, on);
+      void* first = take(100_MiB, on);
       give(take(1000, on), on);
       give(first);
     }
   };
-  take(1);
-  take(1, stream);
-  round();
-  round();
-  round();
+  for (int i = 0; i < 4; ++i) round();
   const std::uint64_t calls = moorage_sim_calls(nullptr);
   round();
   EXPECT_EQ(moorage_sim_calls(nullptr), calls);

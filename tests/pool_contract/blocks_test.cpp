@@ -1,4 +1,5 @@
 #include <random>
+#include <set>
 #include <thread>
 
 #include "pool_contract/fixture.hpp"
@@ -119,6 +120,31 @@ TEST_F(PoolTest, ScatteredIdlePagesAreMovedBeforeAnyFailure) {
     EXPECT_GE(stats().remapped_bytes, 1_GiB);
     EXPECT_LE(stats().peak_held_bytes, 4_GiB);
   }
+}
+
+TEST_F(PoolTest, AmongVeryManyBlocksFreesStillCountAtOnce) {
+  open(128_MiB);
+  std::mt19937 random{3};
+  std::vector<void*> blocks(40'000);
+  for (void*& block : blocks) block = take(512);
+  const std::uint64_t small = blocks.size() * 512;
+  for (int step = 0; step < 20'000; ++step) {
+    void*& victim = blocks[random() % blocks.size()];
+    give(victim);
+    victim = take(512);
+  }
+  EXPECT_EQ(std::set(blocks.begin(), blocks.end()).size(), blocks.size());
+  EXPECT_EQ(stats().peak_bytes, small);
+
+  for (CUstream stream : {CUstream{}, CUstream{}, held_stream()}) give(take(100_MiB, stream));
+  give(take(1_MiB));
+  EXPECT_EQ(stats().live_bytes, small);
+  EXPECT_EQ(stats().peak_bytes, small + 100_MiB);
+
+  EXPECT_DONE(moorage_record_stream(blocks.front(), MOORAGE_STREAM_ANY));
+  for (void* block : blocks) give(block);
+  EXPECT_EQ(stats().waiting_bytes, 512);
+  EXPECT_NE(take(128_MiB), nullptr);
 }
 
 TEST_F(PoolTest, WithRoomToSpareNothingIsMoved) {
