@@ -73,7 +73,8 @@ def models() -> None:
 def tight() -> None:
     roomy = Player(workload("models", "gpt2_train", flags=[]))
     roomy.play()
-    limit = str(int(roomy.rounds[0]["peak_bytes"] * 1.05))
+    roomy.play()  # By now the optimiser has its state.
+    limit = str(int(roomy.rounds[-1]["peak_bytes"] * 1.05))
     limited = Player(workload("models", "gpt2_train", flags=["--pool-limit", limit]))
     heading = ["", "No limit", "1.05 times its peak", *COMPARISON]
     print_table("Milliseconds a step", heading, [_compare("gpt2_train", roomy, limited)])
