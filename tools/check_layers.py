@@ -15,6 +15,7 @@ DEPENDS: dict[str, list[str]] = {
     "replay": ["pool"],
     "guard": ["status"],
     "launch": ["plan", "status"],
+    "view": ["status"],
     "simulator": ["machine"],
 }
 FRONTS = ["cli", "bindings"]

@@ -42,6 +42,7 @@ class JobOptions(WorkerOptions, total=False):
     max_restarts: int | None
     grace: float | None
     log_dir: PathName | None
+    log_allocations: bool | None
 
 
 def as_word(value: object) -> bytes:

@@ -54,6 +54,8 @@ Subcommand run_command();
 Subcommand exec_command();
 Subcommand doctor_command();
 Subcommand simulate_command();
+Subcommand top_command();
+Subcommand report_command();
 Subcommand replay_command();
 
 }  // namespace moorage::cli

@@ -20,6 +20,8 @@ std::vector<Subcommand> subcommands() {
       exec_command(),      //
       doctor_command(),    //
       simulate_command(),  //
+      top_command(),       //
+      report_command(),    //
       replay_command(),    //
   };
 }

@@ -114,7 +114,7 @@ class GuardObserver final : public Observer {
     if (is_new) {
       for (const status::Process& process : finding.processes) named->second.insert(process.name());
       const std::string text = status::describe(finding, names_);
-      job.say(trim(text));
+      job.report(status::name_of(finding.kind), trim(text));
     }
     if (finding.fails_job && !std::exchange(failed_, true)) {
       job.fail(finding.kind == Finding::Kind::shared_device

@@ -10,6 +10,7 @@
 #include "base/descriptor.hpp"
 #include "launch/guard_observer.hpp"
 #include "launch/installation.hpp"
+#include "launch/run_recorder.hpp"
 
 namespace moorage {
 namespace {
@@ -79,6 +80,9 @@ Job make_job(const Plan& plan, Command command, const Supervision& supervision,
                                        plan.simulated ? "simulated " : "", worker.device.label()),
                            place_worker(worker, plan.simulated, inherited)});
     add_device(job, worker);
+  }
+  if (auto recorder = run_recorder(plan, job.command, supervision)) {
+    job.observers.push_back(std::move(recorder));
   }
   if (auto guard = guard_observer(plan)) job.observers.push_back(std::move(guard));
   if (plan.any_port) {

@@ -15,6 +15,8 @@ class JobControl {
   [[nodiscard]] virtual EventLoop& loop() = 0;
   /// Prints "moorage: " and `message` on standard error, between the workers' lines.
   virtual void say(std::string_view message) = 0;
+  /// As `say`, for one of the guard's findings.
+  virtual void report(std::string_view finding_kind, std::string_view message) = 0;
   /// Stops the workers and rules out a restart. Unless a worker failed first, `reason` is given as
   /// the cause and the job's status is 1. It may be called from `Observer::finish`.
   virtual void fail(std::string reason) = 0;
@@ -32,6 +34,10 @@ class Observer {
   [[nodiscard]] virtual EnvironmentChanges start(JobControl& job) = 0;
   /// Called once, when the last attempt's processes have all gone and before the summary.
   virtual void finish(JobControl& job) = 0;
+  /// Called for each of the launcher's messages. The kind is empty unless it is a finding.
+  virtual void heard(std::string_view /*finding_kind*/, std::string_view /*message*/) {}
+  /// Called last of all, with the job's status and, if it failed, the cause.
+  virtual void ended(int /*status*/, std::string_view /*cause*/) {}
 };
 
 }  // namespace moorage

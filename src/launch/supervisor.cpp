@@ -79,11 +79,16 @@ class Supervisor final : public JobControl {
     flush();
     summarise();  // The flush itself may have failed.
     flush();
+    for (const auto& observer : job_.observers) observer->ended(outcome_.status, outcome_.cause);
     return outcome_;
   }
 
   EventLoop& loop() override { return loop_; }
-  void say(std::string_view message) override { output_.say(message); }
+  void say(std::string_view message) override { report("", message); }
+  void report(std::string_view finding_kind, std::string_view message) override {
+    output_.say(message);
+    for (const auto& observer : job_.observers) observer->heard(finding_kind, message);
+  }
   void fail(std::string reason) override { fail_for_good(1, std::move(reason)); }
 
  private:

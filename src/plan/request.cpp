@@ -52,6 +52,11 @@ std::chrono::milliseconds duration(std::string_view text) {
   return std::chrono::milliseconds{std::lround(seconds * 1000)};
 }
 
+/// A switch has no value on the command line, and True or False in Python.
+bool is_on(std::string_view text) {
+  return text.empty() || choice<bool>(text, std::array{"false", "true"});
+}
+
 std::string_view filled(std::string_view text) {
   if (text.find_first_not_of(", \t\r\n") == std::string_view::npos) {
     throw RequestError{fmt::format("{} is empty; give a value or leave it out", quote(text))};
@@ -127,8 +132,10 @@ constexpr Option options[] = {
      [](Request& to, Text text) { to.supervision.max_restarts = count(text, 0, most_ranks); }},
     {"grace", "SECONDS", "Time between TERM and KILL [10]", Scope::job,
      [](Request& to, Text text) { to.supervision.grace = duration(text); }},
-    {"log-dir", "DIR", "Also keep each rank's output in this folder", Scope::job,
-     [](Request& to, Text text) { to.supervision.log_dir = filled(text); }},
+    {"log-dir", "DIR", "Keep each rank's output, and a record for `moorage report`, in this folder",
+     Scope::job, [](Request& to, Text text) { to.supervision.log_dir = filled(text); }},
+    {"log-allocations", "", "Also log every allocation there, for `moorage replay`", Scope::job,
+     [](Request& to, Text text) { to.supervision.log_allocations = is_on(text); }},
 };
 
 }  // namespace
@@ -161,6 +168,9 @@ Request parse_request(const OptionValues& values, Scope scope) {
     } catch (const RequestError& error) {
       throw RequestError{fmt::format("--{}: {}", name, error.what())};
     }
+  }
+  if (request.supervision.log_allocations && request.supervision.log_dir.empty()) {
+    throw RequestError{"--log-allocations has nowhere to write; add --log-dir DIR"};
   }
   return request;
 }

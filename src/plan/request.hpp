@@ -32,6 +32,7 @@ struct Supervision {
   unsigned max_restarts = 0;
   std::chrono::milliseconds grace{10'000};
   std::string log_dir;  ///< Empty for none.
+  bool log_allocations = false;
 };
 
 /// What the user asks for. docs/commands.md describes each field as an option.
@@ -75,7 +76,7 @@ enum class Scope {
 /// One table serves the command line and Python, so that the two cannot drift apart.
 struct Option {
   std::string_view name;   ///< Without the leading dashes.
-  std::string_view value;  ///< The value's name in the help.
+  std::string_view value;  ///< The value's name in the help; empty for a switch.
   std::string_view help;
   Scope scope;
   void (*read)(Request& request, std::string_view text);

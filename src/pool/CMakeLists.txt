@@ -1,4 +1,4 @@
-moorage_layer(pool DEPENDS moorage_driver)
+moorage_layer(pool DEPENDS moorage_driver moorage_status)
 
 # One copy in each process, whoever loads it: the bindings, the torch bridge or a C program.
 add_library(moorage SHARED $<TARGET_OBJECTS:moorage_pool>)

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "pool/process_state.hpp"
+#include "pool/publication.hpp"
 
 namespace moorage::pool {
 namespace {
@@ -47,6 +48,7 @@ Pool& shared_pool(int device) {
     auto fresh = std::make_unique<Pool>(PoolSettings::from_environment(device));
     if (slot.compare_exchange_strong(pool, fresh.get())) pool = fresh.release();
   }
+  publish_shared_pools();
   return *pool;
 }
 

@@ -19,6 +19,7 @@ namespace {
 
 constexpr std::size_t longest_record = 4 << 20;
 constexpr const char* watcher_file = "/watcher.alive";
+constexpr const char* pools_name = "/pools";
 
 /// A link is refused, because whoever made it could point it elsewhere after this check.
 std::string require_private(const std::string& path) {
@@ -93,11 +94,17 @@ bool is_status_file(std::string_view path) {
 
 }  // namespace
 
-std::string state_directory() {
+std::string state_directory_name() {
   // Not $XDG_RUNTIME_DIR or $TMPDIR: they differ between a batch job and the login that looks at
   // it.
-  return make_private(
-      absolute(variable_or("MOORAGE_STATE_DIR", "/tmp/moorage-" + std::to_string(geteuid()))));
+  return absolute(variable_or("MOORAGE_STATE_DIR", "/tmp/moorage-" + std::to_string(geteuid())));
+}
+
+std::string state_directory() { return make_private(state_directory_name()); }
+
+std::string pools_folder(const std::string& state) {
+  sweep(make_private(state));
+  return make_private(state + pools_name);
 }
 
 std::string job_folder(std::string_view job) {
@@ -134,6 +141,10 @@ void Publisher::publish(const Process& process) const {
       std::rename(draft.c_str(), (stem_ + ".process").c_str()) != 0) {
     throw_errno("cannot write " + quote(draft));
   }
+}
+
+void Publisher::withdraw() const {
+  for (const char* ending : {".process", ".alive"}) unlink((stem_ + ending).c_str());
 }
 
 WatchedFolder::WatchedFolder(std::string_view kind)
@@ -188,7 +199,8 @@ void sweep(const std::string& state, std::uint64_t seconds) {
            static_cast<std::uint64_t>(found.st_mtime) + seconds <= now() / 1'000'000'000;
   };
   for (const std::string& folder : paths_in(state)) {
-    const bool ours = is_workers_folder(folder) || folder.starts_with(state + "/doctor-");
+    const bool ours = is_workers_folder(folder) || folder == state + pools_name ||
+                      folder.starts_with(state + "/doctor-");
     if (!ours || is_locked(folder + watcher_file)) continue;
     const bool folder_is_old = is_old(folder, S_IFDIR);
     for (const std::string& path : paths_in(folder)) {

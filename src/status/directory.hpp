@@ -19,11 +19,15 @@ namespace moorage::status {
 inline constexpr const char* run_folder_variable = "MOORAGE_RUN_STATUS";
 inline constexpr const char* doctor_folder_variable = "MOORAGE_DOCTOR_STATUS";
 
-/// $MOORAGE_STATE_DIR, or /tmp/moorage-UID, made if need be. Throws `Error` unless it is a real
-/// directory that belongs to this user and that nobody else can read or write.
+/// $MOORAGE_STATE_DIR, or /tmp/moorage-UID. Throws `Error`.
+[[nodiscard]] std::string state_directory_name();
+/// That directory, made if need be. Throws `Error` unless it is a real directory that belongs to
+/// this user and that nobody else can read or write.
 [[nodiscard]] std::string state_directory();
 /// The folder that the workers of a job with no supervisor share, made if need be. Throws `Error`.
 [[nodiscard]] std::string job_folder(std::string_view job);
+/// The folder of `state` for every pool's records, made and checked as above. Throws `Error`.
+[[nodiscard]] std::string pools_folder(const std::string& state);
 
 /// Shows that this process lives, by a lock that the kernel drops when it exits or execs. Unlike a
 /// process id, that means the same in every PID namespace and is never reused. The lock is held
@@ -47,6 +51,8 @@ class Publisher {
   explicit Publisher(const std::string& folder);
   /// Throws `Error`.
   void publish(const Process& process) const;
+  /// Removes the entry.
+  void withdraw() const;
 
  private:
   std::string stem_;
@@ -74,7 +80,7 @@ class WatchedFolder {
 
 /// The records in a folder, in the order that they began. A living process was last seen now.
 [[nodiscard]] std::vector<Process> read_processes(const std::string& folder);
-/// The records of all this user's living workers on this host.
+/// The guards' records of all this user's living workers on this host.
 [[nodiscard]] std::vector<Process> living_workers();
 
 /// Removes the records of processes that ended more than `seconds` ago, unless somebody watches

@@ -64,6 +64,15 @@ std::string job_name() {
          std::to_string(stat_field(parent, start_time_field));
 }
 
+std::string own_cpus() {
+  constexpr std::string_view label = "Cpus_allowed_list:";
+  const std::string text = read_regular_file("/proc/self/status", 1 << 20).value_or("");
+  for (const std::string_view line : split(text, '\n')) {
+    if (line.starts_with(label)) return std::string{trim(line.substr(label.size()))};
+  }
+  return "";
+}
+
 Process identify_self() {
   utsname system{};
   uname(&system);
@@ -72,6 +81,8 @@ Process identify_self() {
                .ancestors = own_ancestors(),
                .command = own_command(),
                .simulated = !variable("MOORAGE_SIMULATE").empty(),
+               .machine = variable("MOORAGE_SIMULATE"),
+               .cpus = own_cpus(),
                .job = job_name()};
   if (is_device_uuid(variable("MOORAGE_DEVICE_UUID"))) {
     self.assigned_uuid = variable("MOORAGE_DEVICE_UUID");

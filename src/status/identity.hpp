@@ -13,6 +13,9 @@ inline constexpr const char* job_variable = "MOORAGE_JOB";
 /// launcher when torchrun or multiprocessing started it.
 [[nodiscard]] std::string job_name();
 
+/// The CPUs that this process's main thread may use now, as the kernel lists them.
+[[nodiscard]] std::string own_cpus();
+
 /// A record that says who this process is, from /proc and the environment as it is now.
 [[nodiscard]] Process identify_self();
 

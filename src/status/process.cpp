@@ -38,6 +38,21 @@ void each_field(Record& record, Field field) {
     field("value", record.value);
     field("site", record.site);
     field("relied_on", record.relied_on);
+  } else if constexpr (std::is_same_v<Plain, LibraryBytes>) {
+    field("name", record.name);
+    field("live_bytes", record.live_bytes);
+    field("peak_bytes", record.peak_bytes);
+  } else if constexpr (std::is_same_v<Plain, PoolFigures>) {
+    field("ordinal", record.ordinal);
+    field("uuid", record.uuid);
+    field("live_bytes", record.live_bytes);
+    field("peak_bytes", record.peak_bytes);
+    field("held_bytes", record.held_bytes);
+    field("host_bytes", record.host_bytes);
+    field("limit_bytes", record.limit_bytes);
+    field("failures", record.failures);
+    field("libraries", record.libraries);
+    field("outside", record.outside);
   } else {
     field("host", record.host);
     field("pid", record.pid);
@@ -46,6 +61,8 @@ void each_field(Record& record, Field field) {
     field("born", record.born);
     field("last_seen", record.last_seen);
     field("simulated", record.simulated);
+    field("machine", record.machine);
+    field("cpus", record.cpus);
     field("job", record.job);
     field("rank", record.rank);
     field("local_rank", record.local_rank);
@@ -59,6 +76,7 @@ void each_field(Record& record, Field field) {
     field("fork", record.fork);
     field("use_after_fork", record.use_after_fork);
     field("blind", record.blind);
+    field("pools", record.pools);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "status/pool_figures.hpp"
 #include "status/site.hpp"
 
 namespace moorage::status {
@@ -32,8 +33,8 @@ struct LateChange {
   bool operator==(const LateChange&) const = default;
 };
 
-/// What the guard publishes about one process that has called CUDA. Facts only: findings.hpp
-/// judges them. Times are nanoseconds since 1970.
+/// What is published about one process that has called CUDA, by its guard and, in a record of its
+/// own, by its pool. Facts only: findings.hpp judges them. Times are nanoseconds since 1970.
 struct Process {
   std::string host;
   std::uint64_t pid = 0;                 ///< In its own namespace; never used to test liveness.
@@ -42,6 +43,8 @@ struct Process {
   std::uint64_t born = 0;
   std::uint64_t last_seen = 0;
   bool simulated = false;
+  std::string machine;  ///< The simulated one: a built-in name or a path.
+  std::string cpus;
 
   std::string job;  ///< Workers are compared only within one job.
   std::optional<std::uint64_t> rank;
@@ -57,6 +60,8 @@ struct Process {
   std::optional<Site> fork;  ///< Where it was forked from a process that had started CUDA.
   std::optional<Site> use_after_fork;
   std::string blind;  ///< Why the guard may have missed calls; empty if it saw them all.
+
+  std::vector<PoolFigures> pools;
 
   bool alive = false;  ///< Filled in by the reader.
 

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+
+#include "launch/observer.hpp"
+#include "launch/process.hpp"
+#include "plan/plan.hpp"
+
+namespace moorage {
+
+/// Keeps a job's plan, findings and end in a new run directory under the log directory, and tells
+/// the workers to add their timelines. Null if there is no log directory.
+[[nodiscard]] std::unique_ptr<Observer> run_recorder(const Plan& plan, const Command& command,
+                                                     const Supervision& supervision);
+
+}  // namespace moorage

@@ -1,0 +1,269 @@
+#include "pool/publication.hpp"
+
+#include <fmt/core.h>
+#include <pthread.h>
+#include <semaphore.h>
+
+#include <algorithm>
+#include <chrono>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <thread>
+
+#include "pool/process_state.hpp"
+#include "pool/shared_pools.hpp"
+#include "status/directory.hpp"
+#include "status/identity.hpp"
+#include "status/journal.hpp"
+
+namespace moorage::pool {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+using status::PoolFigures;
+
+constexpr Clock::duration kPublishingInterval = 500ms;
+/// Samples thin out as the process ages, so that a day's timeline stays near 25 MB at most.
+constexpr Clock::duration kShortestInterval = 20ms;
+constexpr Clock::duration kLongestInterval = 1s;
+constexpr int kAgePerInterval = 2000;
+/// Unchanged figures are repeated this often, to show how long a killed process lived.
+constexpr Clock::duration kHeartbeat = 5s;
+constexpr Clock::duration kPatienceAtExit = 2s;
+
+/// Held while a pool's locks may be, so that no child is forked with one of them taken by us.
+constinit std::mutex reading_mutex;
+
+/// Not a condition variable: exit may be called from a signal handler, where no lock is safe.
+class Bell {
+ public:
+  Bell() { sem_init(&semaphore_, 0, 0); }
+  void ring() { sem_post(&semaphore_); }
+  /// Whether it rang in time.
+  bool wait(Clock::duration patience) {
+    const std::chrono::nanoseconds end = (Clock::now() + patience).time_since_epoch();
+    const timespec deadline{.tv_sec = end / 1s, .tv_nsec = (end % 1s).count()};
+    while (sem_clockwait(&semaphore_, CLOCK_MONOTONIC, &deadline) != 0) {
+      if (errno != EINTR) return false;
+    }
+    return true;
+  }
+
+ private:
+  sem_t semaphore_{};
+};
+
+PoolFigures figures_of(Pool& pool) {
+  const std::lock_guard lock{reading_mutex};
+  const moorage_stats stats = pool.stats();
+  PoolFigures figures{.ordinal = static_cast<std::uint64_t>(pool.settings().device),
+                      .live_bytes = stats.live_bytes,
+                      .peak_bytes = stats.peak_bytes,
+                      .held_bytes = stats.held_bytes,
+                      .host_bytes = stats.host_bytes,
+                      .failures = stats.failures};
+  if (stats.limit_bytes != UINT64_MAX) figures.limit_bytes = stats.limit_bytes;
+  for (const moorage_client_stats& client : pool.client_stats()) {
+    if (client.allocations == 0) continue;
+    figures.libraries.push_back({client.name, client.live_bytes, client.peak_bytes});
+  }
+  for (const OutsideUse& use : pool.outside()) figures.outside.push_back({use.library, use.bytes});
+  return figures;
+}
+
+/// PyTorch asks for a pool on every GPU that it sees, and uses few of them.
+bool is_in_use(const PoolFigures& pool) {
+  return !pool.libraries.empty() || !pool.outside.empty() || pool.failures > 0;
+}
+
+/// CUDA must have started. Empty if the driver does not say.
+std::string uuid_of(std::uint64_t ordinal) {
+  CUdevice device = 0;
+  CUuuid id{};
+  if (cuda().cuDeviceGet(&device, static_cast<int>(ordinal)) != CUDA_SUCCESS ||
+      cuda().cuDeviceGetUuid(&id, device) != CUDA_SUCCESS) {
+    return "";
+  }
+  std::string text = "GPU";
+  for (int i = 0; i < 16; ++i) {
+    if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10) text += '-';
+    text += fmt::format("{:02x}", static_cast<unsigned char>(id.bytes[i]));
+  }
+  return text;
+}
+
+/// Never destroyed, like the pools.
+class Publication {
+ public:
+  Publication() : self_{status::identify_self()} {
+    self_.born = status::now();
+    if (const char* folder = std::getenv(status::run_directory_variable)) run_directory_ = folder;
+    if (const char* count = std::getenv("TORCHELASTIC_RESTART_COUNT")) {
+      restarts_ = std::strtoull(count, nullptr, 10);
+    }
+    // Read here, because the program may change its environment while our thread runs.
+    state_directory_ = status::state_directory_name();
+  }
+
+  void start() {
+    // The thread inherits the mask, and so never takes a signal that the program is waiting for.
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    try {
+      std::thread{[this] { run(); }}.detach();
+      has_thread_ = true;
+    } catch (const std::system_error& error) {
+      give_up_timeline(error);
+    }
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  }
+
+  /// The thread takes the last sample, because the caller may have been interrupted inside a pool.
+  void finish() {
+    if (!has_thread_) return;
+    exiting_.ring();
+    finished_.wait(kPatienceAtExit);
+  }
+
+ private:
+  void run() noexcept {
+    pthread_setname_np(pthread_self(), "moorage-status");
+    const Clock::time_point began = Clock::now();
+    for (bool last = false; !last;) {
+      last = exiting_.wait(run_directory_.empty()
+                               ? kPublishingInterval
+                               : std::clamp((Clock::now() - began) / kAgePerInterval,
+                                            kShortestInterval, kLongestInterval));
+      try {
+        const std::vector<PoolFigures> pools = pools_in_use();
+        record(pools, last);
+        if (!last) publish(pools);
+      } catch (const std::exception&) {
+        // The state directory is unusable or host memory is short; the next turn tries again.
+        publisher_.reset();
+      }
+    }
+    if (publisher_) publisher_->withdraw();
+    finished_.ring();
+  }
+
+  static std::vector<PoolFigures> pools_in_use() {
+    std::vector<PoolFigures> pools;
+    for (Pool* pool : shared_pools()) {
+      if (PoolFigures figures = figures_of(*pool); is_in_use(figures)) {
+        pools.push_back(std::move(figures));
+      }
+    }
+    return pools;
+  }
+
+  void publish(std::vector<PoolFigures> pools) {
+    const Clock::time_point now = Clock::now();
+    if (pools.empty() || now - published_ < kPublishingInterval) return;
+    for (PoolFigures& pool : pools) {
+      std::string& uuid = uuids_[pool.ordinal];
+      if (uuid.empty() && process_state() == ProcessState::running) uuid = uuid_of(pool.ordinal);
+      pool.uuid = uuid;
+    }
+    if (publisher_ && pools == self_.pools && now - published_ < kHeartbeat) return;
+    published_ = now;
+    self_.pools = std::move(pools);
+    self_.cpus = status::own_cpus();
+    if (!publisher_) publisher_.emplace(status::pools_folder(state_directory_));
+    publisher_->publish(self_);
+  }
+
+  void record(const std::vector<PoolFigures>& pools, bool last) {
+    if (run_directory_.empty() || pools.empty()) return;
+    const bool is_due = last || Clock::now() - repeated_ >= kHeartbeat;
+    if (is_due) repeated_ = Clock::now();
+    for (const PoolFigures& pool : pools) {
+      PoolFigures& before = recorded_[pool.ordinal];
+      if (!is_due && pool == before) continue;
+      before = pool;
+      add("sample", status::json_members(pool));
+    }
+    if (last) add("exit", "");
+  }
+
+  /// For any thread.
+  void add(std::string_view event, std::string_view members) {
+    if (timeline_failed_) return;
+    try {
+      std::call_once(timeline_opened_, [this] { open_timeline(); });
+      timeline_->add(event, status::now(), members);
+    } catch (const Error& error) {
+      give_up_timeline(error);
+    }
+  }
+
+  void open_timeline() {
+    timeline_.emplace(
+        fmt::format("{}/timeline-{}-{}.jsonl", run_directory_, self_.born / 1'000'000, self_.pid));
+    timeline_->add("start", self_.born,
+                   fmt::format(R"("rank":{},"pid":{},"restarts":{},"command":{})",
+                               self_.rank ? std::to_string(*self_.rank) : "null", self_.pid,
+                               restarts_, status::json_string(self_.command)));
+  }
+
+  void give_up_timeline(const std::exception& error) {
+    if (run_directory_.empty() || timeline_failed_.exchange(true)) return;
+    const std::string notice =
+        fmt::format("moorage: the timeline of {} stops here: {}\n", self_.name(), error.what());
+    [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, notice.data(), notice.size());
+  }
+
+  status::Process self_;  ///< Its pools and CPUs are the thread's alone; the rest is constant.
+  std::string run_directory_;
+  std::string state_directory_;
+  std::uint64_t restarts_ = 0;
+  std::atomic<bool> has_thread_{false};
+  Bell exiting_;
+  Bell finished_;
+
+  std::once_flag timeline_opened_;
+  std::optional<status::Journal> timeline_;
+  std::atomic<bool> timeline_failed_{false};
+
+  // The thread's own.
+  std::optional<status::Publisher> publisher_;
+  std::map<std::uint64_t, std::string> uuids_;
+  std::map<std::uint64_t, PoolFigures> recorded_;
+  Clock::time_point published_;
+  Clock::time_point repeated_ = Clock::now();
+};
+
+/// Null again in a forked child, which has no thread; one that may still use CUDA starts its own.
+constinit std::atomic<Publication*> publication{nullptr};
+
+void watch_fork_and_exit() {
+  pthread_atfork([] { reading_mutex.lock(); }, [] { reading_mutex.unlock(); },
+                 [] {
+                   reading_mutex.unlock();
+                   publication = nullptr;
+                 });
+  std::atexit([] {
+    if (Publication* running = publication.load()) running->finish();
+  });
+}
+
+}  // namespace
+
+void publish_shared_pools() noexcept try {
+  if (publication.load() != nullptr) return;
+  static std::once_flag once;
+  std::call_once(once, watch_fork_and_exit);
+  auto fresh = std::make_unique<Publication>();
+  if (Publication* none = nullptr; publication.compare_exchange_strong(none, fresh.get())) {
+    fresh.release()->start();
+  }
+} catch (const std::exception&) {
+  return;  // Host memory is short; the next call tries again.
+}
+
+}  // namespace moorage::pool

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace moorage::status {
+
+struct LibraryBytes {
+  std::string name;
+  std::uint64_t live_bytes = 0;
+  std::uint64_t peak_bytes = 0;  ///< Not known for memory outside the pool.
+
+  bool operator==(const LibraryBytes&) const = default;
+};
+
+/// One pool at one moment.
+struct PoolFigures {
+  std::uint64_t ordinal = 0;
+  std::string uuid;  ///< Of its device; may be empty.
+  std::uint64_t live_bytes = 0;
+  std::uint64_t peak_bytes = 0;
+  std::uint64_t held_bytes = 0;  ///< On the device.
+  std::uint64_t host_bytes = 0;  ///< Overflow.
+  std::optional<std::uint64_t> limit_bytes;
+  std::uint64_t failures = 0;
+  std::vector<LibraryBytes> libraries;
+  std::vector<LibraryBytes> outside;  ///< By native library, as far as the guard sees.
+
+  [[nodiscard]] std::uint64_t outside_bytes() const {
+    std::uint64_t sum = 0;
+    for (const LibraryBytes& library : outside) sum += library.live_bytes;
+    return sum;
+  }
+  bool operator==(const PoolFigures&) const = default;
+};
+
+}  // namespace moorage::status

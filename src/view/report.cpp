@@ -1,0 +1,230 @@
+#include "view/report.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <ctime>
+
+#include "base/bytes.hpp"
+#include "base/text.hpp"
+#include "view/chart.hpp"
+
+namespace moorage::view {
+namespace {
+
+constexpr std::string_view style_sheet =
+#include "report_css.inc"
+    ;
+
+/// All text from a run directory passes through here.
+std::string escaped(std::string_view text) {
+  std::vector<std::string> lines;
+  for (const std::string_view line : split(text, '\n')) {
+    std::string& html = lines.emplace_back();
+    for (const char letter : printable(line)) {
+      const bool special = std::string_view{"&<>\"'"}.find(letter) != std::string_view::npos;
+      html += special ? fmt::format("&#{};", int{letter}) : std::string{letter};
+    }
+  }
+  return join(lines, "\n");
+}
+
+/// `html` is markup.
+std::string element(std::string_view tag, std::string_view html, std::string_view style = {}) {
+  return fmt::format("<{0}{1}>{2}</{0}>", tag,
+                     style.empty() ? "" : fmt::format(" class=\"{}\"", style), html);
+}
+
+/// As it would be typed in a shell.
+std::string command_line(const std::vector<std::string>& command) {
+  std::vector<std::string> words;
+  for (const std::string& word : command) {
+    const std::vector<std::string_view> pieces = split(word, '\'');
+    const bool plain =
+        !word.empty() && word.find_first_of(" \n\\\"'`$&|;<>()[]{}*?#~!") == std::string::npos;
+    words.push_back(plain ? word : "'" + join({pieces.begin(), pieces.end()}, "'\\''") + "'");
+  }
+  return join(words, " ");
+}
+
+std::string utc_text(double time) {
+  const auto seconds = static_cast<std::time_t>(time);
+  std::tm utc{};
+  std::array<char, 64> text{};
+  std::strftime(text.data(), text.size(), "%Y-%m-%d %H:%M:%S UTC", gmtime_r(&seconds, &utc));
+  return text.data();
+}
+
+std::string heading(const Run& run) {
+  std::string facts = escaped(run.host) + " · " + utc_text(run.started);
+  if (run.simulated) facts += " " + element("span", "simulated " + escaped(run.machine), "badge");
+  return element("header", element("p", "moorage report", "brand") +
+                               element("h1", escaped(command_line(run.command))) +
+                               element("p", facts, "quiet"));
+}
+
+std::string summary(const Run& run) {
+  std::uint64_t peak = 0;
+  std::uint64_t failures = 0;
+  for (const Timeline& timeline : run.timelines) {
+    for (const auto& [ordinal, series] : timeline.pools) {
+      peak = std::max(peak, series.peak_bytes());
+      failures += series.failures();
+    }
+  }
+  const auto tile = [](std::string_view name, const std::string& value, std::string_view style) {
+    return element("div", element("dt", name) + element("dd", value, style));
+  };
+  std::string html = !run.status ? tile("Result", "Unfinished", "alarm")
+                     : *run.status == 0
+                         ? tile("Result", "Succeeded", "good")
+                         : tile("Result", fmt::format("Status {}", *run.status), "alarm");
+  html += tile("Duration", format_seconds(run.duration), "");
+  html += tile("Workers", std::to_string(run.workers.size()), "");
+  html += tile("Highest peak", format_bytes(peak), "");
+  html += tile("Out of memory", std::to_string(failures), failures > 0 ? "alarm" : "");
+  html += tile("Findings", run.guarded ? std::to_string(run.findings.size()) : "Guard off",
+               run.findings.empty() ? "" : "alarm");
+  html = element("dl", html, "tiles");
+  if (!run.status) {
+    html += element("p", "The record has no end: the launcher was killed, or is still running.",
+                    "callout");
+  }
+  if (!run.cause.empty()) html += element("p", escaped(run.cause), "callout");
+  for (const std::string& fault : run.damage) html += element("p", escaped(fault), "callout");
+  return html;
+}
+
+std::string legend(const Series& series, const Palette& palette) {
+  std::string html;
+  const auto entry = [&](std::string_view style, const std::string& name, std::uint64_t bytes) {
+    if (bytes == 0) return;
+    html += element("li", element("i", "", style) + name + " " +
+                              element("span", "up to " + format_bytes(bytes), "quiet"));
+  };
+  for (const auto& [name, bytes] : series.libraries()) {
+    entry(palette.class_of(name), escaped(name), bytes);
+  }
+  const bool overflows = series.most_host_bytes() > 0;
+  entry("idle", overflows ? "held on the GPU" : "held by the pool", series.most_held_bytes());
+  entry("device", "above this line, overflow on the host", series.most_host_bytes());
+  for (const auto& [name, bytes] : series.outside()) {
+    entry("outside", escaped(name) + ", outside the pool", bytes);
+  }
+  return element("ul", html, "legend");
+}
+
+std::string shortages(const Series& series) {
+  constexpr std::size_t most_told = 3;
+  const std::deque<Shortage>& all = series.shortages();
+  std::string html;
+  for (std::size_t i = excess(all.size(), most_told); i < all.size(); ++i) {
+    const std::string text =
+        all[i].message.empty()
+            ? fmt::format("The pool refused an allocation; {} was live just after.",
+                          format_bytes(all[i].live_bytes))
+            : escaped(all[i].message);
+    html +=
+        element("p", element("b", "Out of memory at " + format_seconds(all[i].time) + ". ") + text,
+                "callout");
+  }
+  if (series.failures() > std::min(all.size(), most_told)) {
+    html += element("p", fmt::format("{} allocations were refused in all.", series.failures()),
+                    "quiet");
+  }
+  return html;
+}
+
+std::string memory_card(const Run& run, const Timeline& timeline, std::uint64_t ordinal,
+                        const Palette& palette) {
+  std::vector<std::string> facts;
+  const auto worker = std::ranges::find(run.workers, timeline.rank, &PlacedWorker::rank);
+  if (timeline.pools.size() > 1) {
+    facts.push_back(fmt::format("cuda:{}", ordinal));
+  } else if (worker != run.workers.end()) {
+    facts.push_back(escaped(fmt::format("GPU {}, {}", worker->gpu, worker->model)));
+  }
+  facts.push_back(fmt::format("pid {}", timeline.pid));
+  if (timeline.restarts > 0) facts.push_back(fmt::format("restart {}", timeline.restarts));
+  if (!timeline.exited && run.status) facts.emplace_back("ended abruptly");
+  const std::string name = timeline.rank ? fmt::format("Rank {} ", *timeline.rank) : "Process ";
+  const Series& series = timeline.pools.at(ordinal);
+  return element("article", element("h3", name + element("span", join(facts, " · "), "quiet")) +
+                                memory_chart(series, run.duration, palette) +
+                                legend(series, palette) + shortages(series));
+}
+
+std::string memory(const Run& run) {
+  const Palette palette{run};
+  std::string html = element("h2", "Memory");
+  for (const Timeline& timeline : run.timelines) {
+    for (const auto& pool : timeline.pools) html += memory_card(run, timeline, pool.first, palette);
+  }
+  if (run.timelines.empty()) html += element("p", "No worker used the pool.", "quiet");
+  return html;
+}
+
+std::string placement(const Run& run) {
+  const auto row = [](std::string_view tag, std::initializer_list<std::string> cells) {
+    std::string html;
+    for (const std::string& cell : cells) html += element(tag, cell.empty() ? "–" : escaped(cell));
+    return element("tr", html);
+  };
+  const auto bytes = [](std::optional<std::uint64_t> count) {
+    return count ? format_bytes(*count) : "";
+  };
+  std::string rows =
+      row("th", {"Rank", "GPU", "Model", "Memory", "CPUs", "NUMA", "Pool", "Limit", "UUID"});
+  for (const PlacedWorker& worker : run.workers) {
+    rows += row("td", {std::to_string(worker.rank), worker.gpu, worker.model,
+                       bytes(worker.memory_bytes), worker.cpus, worker.memory_nodes,
+                       worker.memory_mode, bytes(worker.limit_bytes), worker.uuid});
+  }
+  return element("h2", "Placement") + element("article", element("table", rows), "wide");
+}
+
+std::string messages(const std::vector<Message>& all) {
+  std::string html;
+  for (const Message& message : all) {
+    html += element("div", element("span", format_seconds(message.time), "quiet") +
+                               element("pre", escaped(message.text)));
+  }
+  return element("article", html, "messages");
+}
+
+std::string findings(const Run& run) {
+  const char* none = run.guarded ? "The guard reported nothing." : "The guard was off.";
+  return element("h2", "Findings") +
+         (run.findings.empty() ? element("p", none, "quiet") : messages(run.findings));
+}
+
+}  // namespace
+
+std::string report_page(const Run& run) {
+  const std::string notices =
+      run.notices.empty() ? "" : element("h2", "The launcher’s messages") + messages(run.notices);
+  return fmt::format(
+      R"(<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>moorage report: {}</title>
+<style>
+{}</style>
+</head>
+<body>
+<main>
+{}
+</main>
+</body>
+</html>
+)",
+      escaped(command_line(run.command)), style_sheet,
+      join({heading(run), summary(run), memory(run), findings(run), placement(run), notices},
+           "\n"));
+}
+
+}  // namespace moorage::view

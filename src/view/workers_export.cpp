@@ -1,0 +1,147 @@
+// The forms of `moorage top` that programs read.
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/text.hpp"
+#include "status/journal.hpp"
+#include "view/workers.hpp"
+
+namespace moorage::view {
+namespace {
+
+using status::json_string;
+using status::LibraryBytes;
+using status::PoolFigures;
+
+std::string number_or_null(const std::optional<std::uint64_t>& number) {
+  return number ? std::to_string(*number) : "null";
+}
+
+std::string string_or_null(const std::string& text) {
+  return text.empty() ? "null" : json_string(text);
+}
+
+template <typename Item, typename Write>
+std::string listed(const std::vector<Item>& items, Write write) {
+  std::vector<std::string> texts(items.size());
+  std::ranges::transform(items, texts.begin(), write);
+  return join(texts, ", ");
+}
+
+std::string pool_json(const PoolFigures& pool) {
+  const auto inside = [](const LibraryBytes& library) {
+    return fmt::format(R"({}: {{"live_bytes": {}, "peak_bytes": {}}})", json_string(library.name),
+                       library.live_bytes, library.peak_bytes);
+  };
+  const auto outside = [](const LibraryBytes& library) {
+    return fmt::format("{}: {}", json_string(library.name), library.live_bytes);
+  };
+  return fmt::format(
+      R"({{"live_bytes": {}, "peak_bytes": {}, "held_bytes": {}, "host_bytes": {}, )"
+      R"("limit_bytes": {}, "failures": {}, "libraries": {{{}}}, "outside": {{{}}}}})",
+      pool.live_bytes, pool.peak_bytes, pool.held_bytes, pool.host_bytes,
+      number_or_null(pool.limit_bytes), pool.failures, listed(pool.libraries, inside),
+      listed(pool.outside, outside));
+}
+
+std::string worker_json(const LiveWorker& worker) {
+  const status::Process& process = worker.process;
+  return fmt::format(
+      R"({{"job": {}, "rank": {}, "pid": {}, "command": {}, "device": {{"label": {}, "uuid": {}}}, )"
+      R"("cpus": {}, "simulated": {}, "guarded": {}, "pool": {}}})",
+      json_string(process.job), number_or_null(process.rank), process.pid,
+      json_string(process.command), string_or_null(worker.gpu), string_or_null(worker.uuid),
+      json_string(process.cpus), process.simulated, worker.guarded,
+      worker.pool ? pool_json(*worker.pool) : "null");
+}
+
+/// Prometheus escapes a label's value as JSON does a printable string. It keeps "job" for itself.
+std::string labels_of(const LiveWorker& worker) {
+  const status::Process& process = worker.process;
+  return fmt::format(R"(run={},rank="{}",pid="{}",gpu={},uuid={},simulated="{}")",
+                     json_string(process.job), process.rank ? std::to_string(*process.rank) : "",
+                     process.pid, json_string(worker.gpu), json_string(worker.uuid),
+                     process.simulated);
+}
+
+class Metrics {
+ public:
+  explicit Metrics(const Snapshot& snapshot) : snapshot_{snapshot} {}
+
+  void begin(std::string_view name, std::string_view help) {
+    name_ = name;
+    text_ += fmt::format("# HELP moorage_{0} {1}\n# TYPE moorage_{0} {2}\n", name, help,
+                         name.ends_with("_total") ? "counter" : "gauge");
+  }
+
+  void add(const std::string& labels, std::uint64_t value) {
+    text_ += fmt::format("moorage_{}{{{}}} {}\n", name_, labels, value);
+  }
+
+  template <typename Figure>
+  void of_pools(std::string_view name, std::string_view help, Figure PoolFigures::* figure) {
+    begin(name, help);
+    for (const LiveWorker& worker : snapshot_.workers) {
+      if (worker.pool) add_figure(labels_of(worker), *worker.pool.*figure);
+    }
+  }
+
+  [[nodiscard]] const std::string& text() const { return text_; }
+
+ private:
+  void add_figure(const std::string& labels, const std::optional<std::uint64_t>& value) {
+    if (value) add(labels, *value);
+  }
+  void add_figure(const std::string& labels, const std::vector<LibraryBytes>& libraries) {
+    for (const LibraryBytes& library : libraries) {
+      add(labels + ",library=" + json_string(library.name), library.live_bytes);
+    }
+  }
+
+  const Snapshot& snapshot_;
+  std::string_view name_;
+  std::string text_;
+};
+
+}  // namespace
+
+std::string as_json(const Snapshot& snapshot) {
+  const auto finding_json = [&](const status::Finding& finding) {
+    const auto pid = [](const status::Process& process) { return std::to_string(process.pid); };
+    return fmt::format(R"({{"kind": "{}", "pids": [{}], "text": {}}})",
+                       status::name_of(finding.kind), listed(finding.processes, pid),
+                       json_string(trim(status::describe(finding, snapshot.names))));
+  };
+  return fmt::format("{{\"workers\": [{}], \"findings\": [{}]}}\n",
+                     listed(snapshot.workers, worker_json),
+                     listed(snapshot.findings, finding_json));
+}
+
+std::string as_prometheus(const Snapshot& snapshot) {
+  Metrics metrics{snapshot};
+  metrics.begin("worker_info", "One for each process on each GPU.");
+  for (const LiveWorker& worker : snapshot.workers) {
+    metrics.add(labels_of(worker) + ",cpus=" + json_string(worker.process.cpus), 1);
+  }
+  metrics.of_pools("live_bytes", "Pool memory in use, by library.", &PoolFigures::libraries);
+  metrics.of_pools("peak_bytes", "The most pool memory in use at once.", &PoolFigures::peak_bytes);
+  metrics.of_pools("held_bytes", "Device memory that the pool holds.", &PoolFigures::held_bytes);
+  metrics.of_pools("host_bytes", "Overflow into host memory.", &PoolFigures::host_bytes);
+  metrics.of_pools("limit_bytes", "The pool's limit, if it has one.", &PoolFigures::limit_bytes);
+  metrics.of_pools("outside_bytes", "Device memory taken outside the pool, by library.",
+                   &PoolFigures::outside);
+  metrics.of_pools("failures_total", "Allocations that the pool refused.", &PoolFigures::failures);
+
+  using Kind = status::Finding::Kind;
+  metrics.begin("findings", "The guard's findings about living workers.");
+  for (const Kind kind :
+       {Kind::stray_context, Kind::shared_device, Kind::late_visibility, Kind::use_after_fork}) {
+    const auto count = std::ranges::count(snapshot.findings, kind, &status::Finding::kind);
+    metrics.add(fmt::format(R"(kind="{}")", status::name_of(kind)),
+                static_cast<std::uint64_t>(count));
+  }
+  return metrics.text();
+}
+
+}  // namespace moorage::view
