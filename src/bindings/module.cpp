@@ -1,6 +1,7 @@
 #include <nanobind/nanobind.h>
 
 #include "base/error.hpp"
+#include "bindings/engines.hpp"
 #include "bindings/placement.hpp"
 #include "bindings/pool.hpp"
 
@@ -15,4 +16,5 @@ NB_MODULE(_core, module) {
   moorage::bind_pool(module);
   moorage::bind_numpy_memory(module);
   moorage::bind_placement(module);
+  moorage::bind_engines(module);
 }

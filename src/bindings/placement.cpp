@@ -59,6 +59,12 @@ std::vector<Placement> placements(const Plan& plan) {
   return list;
 }
 
+Placement placement(const Plan& plan, std::size_t local_rank, const nb::dict& variables) {
+  Environment inherited;
+  for (const auto& [name, value] : variables) inherited[from_bytes(name)] = from_bytes(value);
+  return place_worker(plan.workers.at(local_rank), plan.simulated, inherited);
+}
+
 Outcome run(const nb::list& words, const nb::dict& options, bool takes_signals) {
   Command command;
   for (const nb::handle word : words) command.push_back(from_bytes(word));
@@ -113,7 +119,8 @@ void bind_placement(nb::module_& module) {
   nb::class_<Plan>(module, "Plan")
       .def("json", [](const Plan& self) { return to_json(self); })
       .def("notices", &notices_for)
-      .def("placements", &placements);
+      .def("placements", &placements)
+      .def("placement", &placement, nb::arg("local_rank"), nb::arg("inherited"));
   nb::class_<Outcome>(module, "Outcome")
       .def_ro("status", &Outcome::status)
       .def_ro("failed_rank", &Outcome::failed_rank)

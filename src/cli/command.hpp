@@ -29,7 +29,8 @@ struct Arguments {
   }
 };
 
-enum class TakesCommand { no, optional, required };
+/// With `verbatim` nothing is parsed, not even --help: every word goes into the command.
+enum class TakesCommand { no, optional, required, verbatim };
 
 struct Subcommand {
   std::string_view name;
@@ -53,6 +54,7 @@ Subcommand plan_command();
 Subcommand run_command();
 Subcommand exec_command();
 Subcommand doctor_command();
+Subcommand dask_worker_command();
 Subcommand simulate_command();
 Subcommand top_command();
 Subcommand report_command();

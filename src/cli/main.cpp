@@ -14,15 +14,16 @@ namespace {
 
 std::vector<Subcommand> subcommands() {
   return {
-      devices_command(),   //
-      plan_command(),      //
-      run_command(),       //
-      exec_command(),      //
-      doctor_command(),    //
-      simulate_command(),  //
-      top_command(),       //
-      report_command(),    //
-      replay_command(),    //
+      devices_command(),      //
+      plan_command(),         //
+      run_command(),          //
+      exec_command(),         //
+      doctor_command(),       //
+      dask_worker_command(),  //
+      simulate_command(),     //
+      top_command(),          //
+      report_command(),       //
+      replay_command(),       //
   };
 }
 
@@ -75,6 +76,7 @@ void describe(CLI::App& parser, const Subcommand& subcommand, Arguments& argumen
 }
 
 int run_subcommand(const Subcommand& subcommand, const std::vector<std::string>& words) {
+  if (subcommand.command == TakesCommand::verbatim) return subcommand.run({.command = words});
   const auto refuse = [&](std::string_view fault) {
     return RequestError{fmt::format("{}; see `moorage {} --help`", fault, subcommand.name)};
   };

@@ -1,0 +1,24 @@
+"""What `moorage dask-worker` runs. It must load where Dask is missing, to say so."""
+
+import importlib.util
+import sys
+
+from moorage._sharing import notice
+
+
+def main() -> int:
+    if importlib.util.find_spec("distributed") is None:
+        notice(f'{sys.executable} has no Dask; run `pip install "moorage[dask]"`')
+        return 1
+
+    import click
+
+    from moorage.dask._commands import worker
+
+    try:
+        return int(worker.main(prog_name="moorage dask-worker", standalone_mode=False) or 0)
+    except click.UsageError as error:
+        notice(f"{error.format_message().rstrip('.')}; see `moorage dask-worker --help`")
+        return 2
+    except click.Abort:
+        return 130

@@ -1,0 +1,54 @@
+#include "bindings/engines.hpp"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+
+#include "base/size.hpp"
+#include "bindings/staging.hpp"
+
+namespace nb = nanobind;
+
+namespace moorage {
+namespace {
+
+/// The bytes of a contiguous Python buffer. Made and destroyed with the GIL.
+class HostBytes {
+ public:
+  HostBytes(nb::handle object, int flags) {
+    if (PyObject_GetBuffer(object.ptr(), &view_, flags) != 0) throw nb::python_error{};
+  }
+  HostBytes(const HostBytes&) = delete;
+  HostBytes& operator=(const HostBytes&) = delete;
+  ~HostBytes() { PyBuffer_Release(&view_); }
+
+  [[nodiscard]] std::span<std::byte> span() const {
+    return {static_cast<std::byte*>(view_.buf), static_cast<std::size_t>(view_.len)};
+  }
+
+ private:
+  Py_buffer view_{};
+};
+
+}  // namespace
+
+void bind_engines(nb::module_& module) {
+  module.def(
+      "size_in_bytes",
+      [](const std::string& text, std::optional<std::uint64_t> whole) {
+        return Size::parse(text).of(whole);
+      },
+      nb::arg("text"), nb::arg("whole").none());
+  module.def("open_context", &staging::open_context, nb::call_guard<nb::gil_scoped_release>());
+  module.def("download", [](std::uintptr_t source, nb::handle target) {
+    const HostBytes bytes{target, PyBUF_WRITABLE};
+    const nb::gil_scoped_release released;
+    staging::download(source, bytes.span());
+  });
+  module.def("upload", [](nb::handle source, std::uintptr_t target) {
+    const HostBytes bytes{source, PyBUF_SIMPLE};
+    const nb::gil_scoped_release released;
+    staging::upload(bytes.span(), target);
+  });
+}
+
+}  // namespace moorage
