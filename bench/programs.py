@@ -70,6 +70,17 @@ def models() -> None:
     print_table("Milliseconds a step", ["", "Native", "moorage", *COMPARISON], rows)
 
 
+def noise() -> None:
+    """cuDNN picks its algorithms by timing them, so ResNet-50 differs from run to run by itself."""
+    first, second, ours = (
+        Player(workload("models", "resnet50", flags=f)) for f in (None, None, [])
+    )
+    rows = [_compare("native again", first, second), _compare("moorage", first, ours)]
+    print_table("ResNet-50: milliseconds a step", ["", "Native", "Other", *COMPARISON], rows)
+    for player in (first, second, ours):
+        player.close()
+
+
 def tight() -> None:
     roomy = Player(workload("models", "gpt2_train", flags=[]))
     roomy.play()
@@ -97,6 +108,6 @@ def overflow() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (pipeline, calls, models, tight, overflow)}
+    parts = {part.__name__: part for part in (pipeline, calls, models, noise, tight, overflow)}
     for name in sys.argv[1:] or parts:
         parts[name]()

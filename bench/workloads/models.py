@@ -1,7 +1,7 @@
 """GPT-2 and ResNet-50 with random weights and inputs. The program knows nothing of moorage.
 
 For each line on standard input it runs one round and prints a line of JSON, so that a benchmark
-can take turns between several processes. Every round sees the same shapes.
+can take turns between several processes. Every round sees the same shapes, in a new order.
 """
 
 import json
@@ -32,7 +32,8 @@ def training(
         optimizer.zero_grad()
         return loss.detach()
 
-    return lambda: [step(size) for size in sizes]
+    order = random.Random(1)
+    return lambda: [step(size) for size in order.sample(sizes, len(sizes))]
 
 
 def gpt2(layers: int = 12) -> torch.nn.Module:

@@ -136,7 +136,7 @@ void bind_pool(nb::module_& module) {
   nb::set_leak_warnings(false);
   module.attr("ANY_STREAM") = reinterpret_cast<std::uintptr_t>(MOORAGE_STREAM_ANY);
 
-  nb::class_<Buffer>(module, "Buffer", nb::is_weak_referenceable())
+  nb::class_<Buffer>(module, "Buffer")
       .def(
           "__init__",
           [](Buffer* self, std::size_t bytes, const char* library, int device,

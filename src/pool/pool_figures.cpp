@@ -125,8 +125,9 @@ void Pool::refuse(std::uint64_t bytes, std::string_view purpose) {
   add_part("freed but still in use by a stream", now.waiting_bytes);
   const std::uint64_t unused =
       excess(now.held_bytes + now.host_bytes, now.live_bytes + in_arenas + now.waiting_bytes);
-  const std::uint64_t usable =
-      std::min(unused, excess(supply_->available(), supply_->store().room()));
+  const std::uint64_t promised =
+      supply_->store().room() + supply_->waiting_room().page_bytes(now.page_bytes);
+  const std::uint64_t usable = std::min(unused, excess(supply_->available(), promised));
   add_part("free", usable);
   add_part("stranded between live blocks", unused - usable);
 

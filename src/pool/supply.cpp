@@ -213,7 +213,7 @@ void Supply::shrink(std::uint64_t keep_bytes) {
 }
 
 std::uint64_t Supply::available() {
-  std::uint64_t freed = 0;
+  std::uint64_t freed = waiting_room_.page_bytes(counters_.page_bytes);
   for (Lane& lane : lanes_.all()) freed += lane.key.spill ? 0 : free_pages(lane).bytes;
   return store_->available(freed);
 }

@@ -94,6 +94,19 @@ void WaitingRoom::synchronize() {
   }
 }
 
+std::uint64_t WaitingRoom::page_bytes(std::uint64_t page_size) {
+  const std::lock_guard lock{mutex_};
+  std::uint64_t bytes = 0;
+  for (const Entries* entries : {&for_events_, &for_device_}) {
+    for (const Entry& entry : *entries) {
+      if (entry.lane->key.spill || entry.lane->in_open_arena()) continue;
+      const Extent block = entry.range->extent();
+      bytes += excess(round_down(block.end, page_size), round_up(block.start, page_size));
+    }
+  }
+  return bytes;
+}
+
 WaitingRoom::Entries::iterator WaitingRoom::let_go(Entries& entries, Entries::iterator entry) {
   for (const Event& event : entry->events) event.source->spares.push_back(event.handle);
   if (&entries == &for_device_) bytes_for_device_ -= entry->size;

@@ -32,6 +32,9 @@ class WaitingRoom {
   /// were waiting. Needs the pool's mutex.
   void synchronize();
 
+  /// The whole pages in waiting blocks that will return to a stream's main lane. Needs the
+  /// pool's mutex.
+  [[nodiscard]] std::uint64_t page_bytes(std::uint64_t page_size);
   [[nodiscard]] std::uint64_t bytes() const { return bytes_; }
   [[nodiscard]] std::uint64_t bytes_waiting_for_device() const { return bytes_for_device_; }
 

@@ -64,6 +64,9 @@ TEST_F(Stocked, ARecordedStreamDelaysReuseEvenOnTheBlocksOwn) {
   give(block);
   EXPECT_EQ(stats().waiting_bytes, 32_MiB);
   EXPECT_EQ(stats().live_bytes, 0);
+  std::uint64_t available = 0;
+  EXPECT_DONE(moorage_pool_available(pool, &available));
+  EXPECT_EQ(available, 32_MiB);
   EXPECT_TRUE(waits_for(gate, 32_MiB, nullptr));
 }
 
