@@ -4,7 +4,7 @@ VENV := .venv
 PACKAGES := g++ cmake ninja-build pkg-config python3-dev python3-venv libhwloc-dev libcli11-dev \
   libfmt-dev nlohmann-json3-dev liblzma-dev libgtest-dev libgmock-dev
 
-.PHONY: demo test setup test-setup install lint format sanitize release gpu-test bench clean
+.PHONY: demo test setup test-setup install lint format newest-torch sanitize release gpu-test bench clean
 
 demo: install
 	$(VENV)/bin/python examples/demo.py
@@ -40,6 +40,9 @@ lint: test-setup
 
 format: test-setup
 	tools/lint.sh --fix
+
+newest-torch: test-setup install
+	$(VENV)/bin/python tools/build_torch_bridge.py 2.16.0
 
 sanitize: setup
 	for preset in asan tsan; do \

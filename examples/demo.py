@@ -49,7 +49,8 @@ def main() -> int:
     except moorage.Error:
         has_gpu = False
     if has_gpu:
-        print("Running on this machine's GPUs:", flush=True)
+        kind = "simulated " if "MOORAGE_SIMULATE" in os.environ else ""
+        print(f"Running on this machine's {kind}GPUs:", flush=True)
     else:
         print("No NVIDIA GPU here, so running on a simulated DGX-1:", flush=True)
         command = ["moorage", "simulate", "dgx-1", "--", *command]

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "discover/system_files.hpp"
+#include "base/system_files.hpp"
 #include "machine/inventory.hpp"
 
 namespace moorage {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "discover/system_files.hpp"
+#include "base/system_files.hpp"
 #include "machine/inventory.hpp"
 
 namespace moorage {

@@ -7,9 +7,9 @@
 #include <algorithm>
 
 #include "base/affinity.hpp"
+#include "base/cgroup.hpp"
 #include "base/error.hpp"
 #include "base/text.hpp"
-#include "discover/cgroup.hpp"
 #include "discover/cuda_order.hpp"
 #include "discover/kfd.hpp"
 #include "discover/nvidia.hpp"
@@ -44,7 +44,9 @@ Constraints host_constraints(const Inventory& inventory) {
   if (const MemoryPolicy policy = thread_memory_policy(); policy.is_strict()) {
     constraints.memory_nodes = constraints.memory_nodes & policy.nodes;
   }
-  read_cgroup_limits(files, constraints);
+  const CgroupLimits limits = read_cgroup_limits(files);
+  constraints.memory_limit_bytes = limits.memory_limit_bytes;
+  constraints.cpu_quota = limits.cpu_quota;
   return constraints;
 }
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "discover/system_files.hpp"
+#include "base/system_files.hpp"
 #include "machine/survey.hpp"
 
 namespace moorage {

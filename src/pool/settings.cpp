@@ -1,6 +1,7 @@
 #include "pool/settings.hpp"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -9,8 +10,8 @@
 #include <string_view>
 
 #include "base/bytes.hpp"
+#include "base/cgroup.hpp"
 #include "base/error.hpp"
-#include "base/host_memory.hpp"
 
 namespace moorage::pool {
 namespace {
@@ -91,7 +92,10 @@ std::uint64_t PoolSettings::headroom_on(std::uint64_t device_bytes) const {
 }
 
 std::uint64_t PoolSettings::host_limit_here() const {
-  const std::uint64_t usable = usable_host_bytes();
+  const auto installed =
+      static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  const std::uint64_t usable =
+      std::min(installed, read_cgroup_limits(SystemFiles{}).memory_limit_bytes.value_or(installed));
   return std::min(host_limit.value_or(usable / 2), usable);
 }
 

@@ -1,5 +1,6 @@
 """Compiles a small C++ bridge against an installed library, once per user and version."""
 
+import contextlib
 import ctypes
 import fcntl
 import hashlib
@@ -50,10 +51,9 @@ class Bridge:
             return target
         # The first worker builds; the rest wait here. The lock ends with its process.
         with open(target.with_suffix(".lock"), "w") as lock:
-            try:
+            # Some network file systems have no locks; each worker then builds.
+            with contextlib.suppress(OSError):
                 fcntl.flock(lock, fcntl.LOCK_EX)
-            except OSError:
-                pass  # Some network file systems have no locks; each worker then builds.
             if not target.exists():
                 self._compile(target)
         return target

@@ -1,4 +1,4 @@
-#include "discover/system_files.hpp"
+#include "base/system_files.hpp"
 
 #include <fcntl.h>
 

@@ -1,4 +1,4 @@
-#include "discover/cgroup.hpp"
+#include "base/cgroup.hpp"
 
 #include <algorithm>
 
@@ -15,11 +15,11 @@ void tighten(std::optional<Number>& limit, Number value) {
   limit = std::min(limit.value_or(value), value);
 }
 
-void read_folder(const SystemFiles& files, const std::string& folder, Constraints& constraints) {
+void read_folder(const SystemFiles& files, const std::string& folder, CgroupLimits& limits) {
   const auto text = [&](const char* name) { return files.read(folder + "/" + name).value_or(""); };
   for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
     const auto bytes = parse_unsigned(text(name));
-    if (bytes && *bytes < unlimited) tighten(constraints.memory_limit_bytes, *bytes);
+    if (bytes && *bytes < unlimited) tighten(limits.memory_limit_bytes, *bytes);
   }
   for (const std::string& pair :
        {text("cpu.max"), text("cpu.cfs_quota_us") + " " + text("cpu.cfs_period_us")}) {
@@ -27,14 +27,15 @@ void read_folder(const SystemFiles& files, const std::string& folder, Constraint
     const auto quota = parse_unsigned(words.front());
     const auto period = parse_unsigned(words.back());
     if (quota && period > 0U) {
-      tighten(constraints.cpu_quota, static_cast<double>(*quota) / static_cast<double>(*period));
+      tighten(limits.cpu_quota, static_cast<double>(*quota) / static_cast<double>(*period));
     }
   }
 }
 
 }  // namespace
 
-void read_cgroup_limits(const SystemFiles& files, Constraints& constraints) {
+CgroupLimits read_cgroup_limits(const SystemFiles& files) {
+  CgroupLimits limits;
   const std::string memberships = files.read("/proc/self/cgroup").value_or("");
   for (const std::string_view line : split(memberships, '\n')) {
     // "4:memory:/job" in version 1, "0::/job" in version 2. The path may hold colons.
@@ -48,14 +49,15 @@ void read_cgroup_limits(const SystemFiles& files, Constraints& constraints) {
     }
     // A container may mount its own cgroup as the root, so the walk starts there.
     std::string folder = names.empty() ? "/sys/fs/cgroup" : "/sys/fs/cgroup/" + controllers;
-    read_folder(files, folder, constraints);
+    read_folder(files, folder, limits);
     for (const std::string_view step :
          split(line.substr(fields[0].size() + fields[1].size() + 2), '/')) {
       if (step.empty()) continue;
       folder.append("/").append(step);
-      read_folder(files, folder, constraints);
+      read_folder(files, folder, limits);
     }
   }
+  return limits;
 }
 
 }  // namespace moorage

@@ -1,20 +1,18 @@
-#include "discover/cgroup.hpp"
+#include "base/cgroup.hpp"
 
 #include <gtest/gtest.h>
 
 namespace moorage {
 namespace {
 
-Constraints limits_in(SystemFiles::Contents contents) {
-  Constraints constraints;
-  read_cgroup_limits(SystemFiles{std::move(contents)}, constraints);
-  return constraints;
+CgroupLimits limits_in(SystemFiles::Contents contents) {
+  return read_cgroup_limits(SystemFiles{std::move(contents)});
 }
 
 }  // namespace
 
 TEST(Cgroup, TheTightestAncestorCounts) {
-  const Constraints limits =
+  const CgroupLimits limits =
       limits_in({{"/proc/self/cgroup", "0::/slurm/job:7/step\n"},
                  {"/sys/fs/cgroup/slurm/memory.max", "9000\n"},
                  {"/sys/fs/cgroup/slurm/job:7/memory.max", "4000\n"},
@@ -26,7 +24,7 @@ TEST(Cgroup, TheTightestAncestorCounts) {
 }
 
 TEST(Cgroup, AContainerOnVersionOneMountsItsOwnAsTheRoot) {
-  const Constraints limits =
+  const CgroupLimits limits =
       limits_in({{"/proc/self/cgroup", "4:memory:/docker/ab\n2:cpu,cpuacct:/docker/ab\n"},
                  {"/sys/fs/cgroup/memory/memory.limit_in_bytes", "4000"},
                  {"/sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "50000"},
@@ -36,7 +34,7 @@ TEST(Cgroup, AContainerOnVersionOneMountsItsOwnAsTheRoot) {
 }
 
 TEST(Cgroup, NoLimitIsNotALimit) {
-  const Constraints limits =
+  const CgroupLimits limits =
       limits_in({{"/proc/self/cgroup", "4:memory:/\n1:cpu:/\n"},
                  {"/sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712"},
                  {"/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1"},

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "base/system_files.hpp"
+
+namespace moorage {
+
+struct CgroupLimits {
+  std::optional<std::uint64_t> memory_limit_bytes;
+  std::optional<double> cpu_quota;  ///< CPU time, in CPUs.
+};
+
+/// The tightest limits of this process's cgroups and their ancestors, of version 1 or 2.
+[[nodiscard]] CgroupLimits read_cgroup_limits(const SystemFiles& files);
+
+}  // namespace moorage

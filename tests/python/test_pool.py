@@ -1,0 +1,92 @@
+"""The pool as a worker's Python code sees it."""
+
+import json
+
+ONE = ("--workers", "1")
+MiB = 1 << 20
+
+
+def test_figures_are_per_library_and_reading_them_starts_nothing(cli):
+    code = """
+import json, moorage
+print(json.dumps(moorage.stats()))
+kept = moorage.Buffer(3 << 20, library="one")
+moorage.Buffer(5 << 20, library="two")
+moorage.trim()
+print(json.dumps(moorage.stats()))
+"""
+    done = cli.workers("dgx-1", code, *ONE, "--pool-limit", "1GiB")
+    before, after = map(json.loads, done.stdout.splitlines())
+    assert (before["held_bytes"], before["limit_bytes"], before["libraries"]) == (0, 1 << 30, {})
+    assert (after["live_bytes"], after["peak_bytes"], after["held_bytes"]) == (
+        3 * MiB,
+        8 * MiB,
+        4 * MiB,
+    )
+    assert after["libraries"]["two"] == {"live_bytes": 0, "peak_bytes": 5 * MiB, "allocations": 1}
+
+
+def test_a_pool_of_a_half_is_half_of_the_workers_own_card(cli):
+    code = "import moorage; moorage.Buffer(1); print(moorage.stats()['held_bytes'])"
+    done = cli.workers("workstation-mixed", code, "--devices", "1", "--pool-size", "0.5")
+    assert int(done.stdout) == 12 << 30
+
+
+def test_the_size_is_taken_only_on_the_own_gpu_and_not_by_an_idle_child(cli):
+    code = """
+import subprocess, sys, moorage
+buffers = [moorage.Buffer(1), moorage.Buffer(1, device=1)]
+print([moorage.stats(device)["held_bytes"] >> 20 for device in (0, 1)], flush=True)
+subprocess.run([sys.executable, "-c", "import moorage; print(moorage.stats()['held_bytes'])"])
+"""
+    flags = ("--visible", "all", "--pool-size", "64MiB", "--pool-limit", "1GiB", "--guard", "off")
+    assert cli.workers("dgx-1", code, *ONE, *flags).stdout == "[64, 2]\n0\n"
+
+
+def test_errors_name_the_value(cli):
+    code = """
+import moorage
+for attempt in (
+    lambda: moorage.Buffer(2 << 30),
+    lambda: moorage.Buffer(-1),
+    lambda: moorage.Buffer(1, stream="fast"),
+    lambda: moorage.Buffer(1, device=7),
+    lambda: moorage.record_stream([], 0),
+):
+    try:
+        attempt()
+    except Exception as error:
+        print(type(error).__name__, error)
+"""
+    lines = cli.workers("dgx-1", code, *ONE, "--pool-limit", "1GiB").stdout.splitlines()
+    starts = [
+        "MemoryError moorage could not allocate 2.00 GiB on GPU 0",
+        "RequestError cannot allocate -1 bytes",
+        "RequestError 'fast' is not a CUDA stream",
+        "Error finding GPU 7 failed",
+        "RequestError this list does not own memory of the pool",
+    ]
+    assert [line[: len(start)] for line, start in zip(lines, starts, strict=True)] == starts
+
+
+def test_buffers_alive_at_exit_and_in_a_fork_are_harmless(cli):
+    code = """
+import os, sys, threading, time, moorage
+kept, cycle = moorage.Buffer(9), [moorage.Buffer(9)]
+cycle.append(cycle)
+if os.fork() == 0:
+    del kept
+    sys.exit()
+assert os.wait()[1] == 0
+threading.Thread(target=lambda held: time.sleep(60), args=(moorage.Buffer(9),), daemon=True).start()
+"""
+    done = cli.workers("dgx-1", code, *ONE, env={"PYTHONWARNINGS": "ignore"})
+    assert [line for line in done.stderr.splitlines() if "simulated" not in line] == []
+
+
+def test_an_allocation_log_replays(cli, tmp_path):
+    code = "import moorage; kept = moorage.Buffer(1000); moorage.Buffer(3000); kept.free()"
+    cli.workers("dgx-1", code, *ONE, env={"MOORAGE_ALLOCATION_LOG": tmp_path / "logs"})
+    (log,) = (tmp_path / "logs").iterdir()
+    result = json.loads(cli.on("dgx-1", "replay", log, "--json").stdout)
+    assert (result["operations"], result["peak_live_bytes"]) == (4, 4000)

@@ -1,0 +1,177 @@
+"""How libraries get onto the pool. The real ones are imported; only RMM can run on the simulator."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ONE = ("--workers", "1")
+ROOT = Path(__file__).resolve().parents[2]
+DRIVER_CALLS = """
+import ctypes
+calls = ctypes.CDLL("libcuda.so.1").moorage_sim_calls
+calls.restype = ctypes.c_uint64
+"""
+
+
+def with_path(cli, folder):
+    return {"PYTHONPATH": os.pathsep.join([str(folder), cli.environment().get("PYTHONPATH", "")])}
+
+
+def test_a_worker_loads_nothing_until_it_imports_a_library(cli):
+    code = "import sys; print(sorted({'moorage', 'torch', 'cupy', 'numpy'} & set(sys.modules)))"
+    assert cli.workers("dgx-1", code, *ONE).stdout == "[]\n"
+
+
+def test_the_users_sitecustomize_still_runs_and_is_the_one_imported(cli, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('mine'); VALUE = 7\n")
+    code = "import sitecustomize, sys; print(sitecustomize.VALUE, '_boot' in str(sys.path))"
+    assert (
+        cli.workers("dgx-1", code, *ONE, env=with_path(cli, tmp_path)).stdout == "mine\n7 False\n"
+    )
+
+
+@pytest.mark.parametrize(("share", "expected"), [("jax", "false"), ("torch,cupy", "None")])
+def test_only_named_libraries_are_attached_and_their_import_looks_ordinary(
+    cli, tmp_path, share, expected
+):
+    (tmp_path / "jax.py").write_text("")
+    code = """
+import importlib.util, os
+assert importlib.util.find_spec("jax").loader.get_filename().endswith("jax.py")
+assert "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ
+import jax
+print(os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE"), type(jax.__loader__).__name__)
+"""
+    done = cli.workers("dgx-1", code, *ONE, "--share", share, env=with_path(cli, tmp_path))
+    assert done.stdout == f"{expected} SourceFileLoader\n"
+
+
+def test_a_fault_in_an_adapter_is_a_notice_and_not_a_failed_import(cli, tmp_path):
+    (tmp_path / "cupy.py").write_text("")
+    done = cli.workers("dgx-1", "import cupy; print('fine')", *ONE, env=with_path(cli, tmp_path))
+    assert done.stdout == "fine\n"
+    assert "moorage: cupy keeps its own memory: " in done.stderr
+
+
+def test_the_real_libraries_attach_without_starting_cuda(cli):
+    code = f"""{DRIVER_CALLS}
+import torch, cupy, rmm
+from numba import cuda
+assert "/torch-" in open("/proc/self/maps").read()
+print(type(cupy.get_default_memory_pool()).__module__, cuda.cudadrv.driver._memory_manager.__module__)
+print(type(rmm.mr.get_per_device_resource(0)).__module__, calls(b"cuInit"))
+"""
+    done = cli.workers("dgx-1", code, *ONE)
+    assert done.stdout.split() == [
+        *(f"moorage.adapters.{n}" for n in ("cupy", "numba", "rmm")),
+        "0",
+    ]
+    assert "keeps its own" not in done.stderr and "through Python" not in done.stderr
+
+
+def test_eight_workers_build_the_bridge_once(cli, tmp_path):
+    compiler = tmp_path / "c++"
+    compiler.write_text(f'#!/bin/sh\necho run >> "{tmp_path}/runs"\nexec c++ "$@" -O0\n')
+    compiler.chmod(0o755)
+    env = {"CXX": compiler, "MOORAGE_CACHE_DIR": tmp_path / "cache"}
+    done = cli.on(
+        "dgx-1", "run", "--", sys.executable, "-m", "moorage.adapters.torch_bridge", env=env
+    )
+    assert done.stdout.count("built: ") == 8
+    assert (tmp_path / "runs").read_text() == "run\n"
+
+
+def test_without_a_bridge_torchs_cache_is_emptied_when_others_run_short(cli, tmp_path):
+    # A stand-in for torch whose "cache" is a buffer of the pool itself.
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/version.py").write_text("__version__, cuda = '2.11.0', '13.0'\n")
+    (tmp_path / "torch/cuda.py").write_text("cache = []\nempty_cache = cache.clear\n")
+    (tmp_path / "torch/__init__.py").write_text("from . import cuda, version\n")
+    code = """
+import moorage, torch
+torch.cuda.cache.append(moorage.Buffer(48 << 20))
+print(moorage.Buffer(48 << 20).nbytes, torch.cuda.cache)
+"""
+    env = with_path(cli, tmp_path) | {
+        "CXX": "no-such-compiler",
+        "MOORAGE_CACHE_DIR": tmp_path / "cache",
+    }
+    done = cli.workers("dgx-1", code, *ONE, "--pool-limit", "64MiB", env=env)
+    assert done.stdout == f"{48 << 20} []\n"
+    assert done.stderr.count("torch keeps its own memory: no C++ compiler (no-such-compiler)") == 1
+
+
+def test_a_bridge_is_not_loaded_from_a_folder_that_others_can_write(cli, tmp_path):
+    tmp_path.chmod(0o777)
+    command = [sys.executable, "-m", "moorage.adapters.torch_bridge"]
+    env = cli.environment({"MOORAGE_CACHE_DIR": tmp_path})
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 1 and "others cannot write" in done.stdout
+
+
+@pytest.mark.parametrize("compiler", [None, "false"])
+def test_rmm_allocates_from_the_pool(cli, tmp_path, compiler):
+    code = """
+import moorage, rmm
+resource = rmm.mr.get_per_device_resource(0)
+pointer = resource.allocate(1000)
+print(moorage.stats()["libraries"]["rmm"]["live_bytes"])
+try:
+    resource.allocate(1 << 40)
+except MemoryError as error:
+    print("rmm 1.00 KiB" in str(error))
+resource.deallocate(pointer, 1000)
+print(moorage.stats()["live_bytes"])
+"""
+    env = {"CXX": compiler, "MOORAGE_CACHE_DIR": tmp_path} if compiler else None
+    done = cli.workers("dgx-1", code, *ONE, env=env)
+    assert done.stdout.split() == ["1024", "True", "0"]
+    assert ("through Python" in done.stderr) == bool(compiler)
+
+
+CPP_THREAD = """
+#include <rmm/mr/per_device_resource.hpp>
+#include <thread>
+extern "C" void allocate_on_a_thread() {
+  std::thread{[] {
+    static_cast<void>(rmm::mr::get_per_device_resource_ref(rmm::cuda_device_id{0})
+                          .allocate(cuda::stream_ref{cudaStream_t{}}, 512, 256));
+  }}.join();
+}
+"""
+
+
+def test_a_cpp_thread_allocates_through_rmm_while_python_holds_the_gil(cli, tmp_path):
+    (tmp_path / "thread.cpp").write_text(CPP_THREAD)
+    code = f"""
+import dataclasses, pathlib, moorage, rmm
+from moorage.adapters.rmm import bridge
+source = pathlib.Path({str(tmp_path / "thread.cpp")!r})
+# PyDLL, which `load` gives, keeps the GIL during the call.
+flags = ["-fvisibility=default", "-O0"]
+dataclasses.replace(bridge(), source=source, flags=flags).load().allocate_on_a_thread()
+print(moorage.stats()["libraries"]["rmm"]["live_bytes"])
+"""
+    done = cli.workers("dgx-1", code, *ONE, env={"MOORAGE_CACHE_DIR": tmp_path / "cache"})
+    assert done.stdout == "512\n"
+
+
+def test_system_memory_sets_cupy_and_numpy_up_to_share(cli):
+    code = """
+import os, cupy, numpy
+arrays = [numpy.zeros(size, "u1") for size in range(1, 40)]
+arrays[0].resize(5000, refcheck=False)
+print(os.environ["CUPY_ENABLE_UMP"], {array.ctypes.data % 256 + array.sum() for array in arrays} == {0})
+"""
+    assert cli.workers("azure-nd-h100-v5", code, *ONE, "--memory", "auto").stdout == "1 True\n"
+
+
+def test_the_demo(cli):
+    command = [sys.executable, ROOT / "examples/demo.py"]
+    lines = cli("simulate", "dgx-1", "--", *command).stdout.splitlines()
+    result = "loader 600 MiB, then trainer 600 MiB at the same address; the pool holds 600 MiB"
+    assert sum(line.endswith(result) for line in lines) == 8
+    assert "simulated" in lines[0]
