@@ -13,6 +13,7 @@ endif()
 
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/SelfContained.cmake)
 include(cmake/Layers.cmake)
 
 # Each folder of src/ is one layer; tools/check_layers.py holds them to their order.
@@ -21,6 +22,14 @@ foreach(layer IN LISTS layers)
   cmake_path(GET layer PARENT_PATH folder)
   add_subdirectory(${folder})
 endforeach()
+
+# What runs once for a job gains nothing from -O2, which would make `pip install` much slower.
+if(SKBUILD)
+  foreach(target moorage_machine moorage_plan moorage_discover moorage_launch moorage_view
+                 moorage_cli moorage_keeper moorage_simulated_nvml)
+    target_compile_options(${target} PRIVATE -Og)
+  endforeach()
+endif()
 
 if(MOORAGE_TESTS)
   enable_testing()

@@ -4,12 +4,14 @@ VENV := .venv
 PACKAGES := g++ cmake ninja-build pkg-config python3-dev python3-venv libhwloc-dev libcli11-dev \
   libfmt-dev nlohmann-json3-dev liblzma-dev libgtest-dev libgmock-dev
 
-.PHONY: demo test setup test-setup install lint format newest-torch sanitize release gpu-test bench clean
+.PHONY: demo test setup test-setup install wheel fuzz lint format newest-torch sanitize release \
+  gpu-test bench clean
 
 demo: install
 	$(VENV)/bin/python examples/demo.py
 
 test: test-setup install
+	$(VENV)/bin/python tools/check_libraries.py
 	cmake --preset dev
 	cmake --build --preset dev
 	ctest --preset dev
@@ -34,6 +36,26 @@ $(VENV)/.can-test: tools/requirements.txt
 
 install: setup
 	$(VENV)/bin/pip install -q --no-build-isolation --config-settings=build-dir=build/wheel .
+
+# The wheel is built from the sdist, which shows that the sdist is whole.
+wheel: setup
+	rm -rf dist
+	$(VENV)/bin/pip install -q build
+	$(VENV)/bin/python -m build
+	$(VENV)/bin/python tools/check_libraries.py dist/*.whl
+
+# libFuzzer needs Clang. Findings and the inputs worth keeping stay in build/fuzz.
+FUZZ_TARGETS ?= size id_set visibility machine_file allocation_log run_directory status_record
+FUZZ_SECONDS ?= 180
+FUZZ_CXX ?= clang++-19
+fuzz: setup
+	@$(if $(filter clang++-19,$(FUZZ_CXX)),tools/apt.sh clang-19 libclang-rt-19-dev)
+	cmake --preset fuzz -DCMAKE_CXX_COMPILER=$(FUZZ_CXX) --log-level=WARNING
+	cmake --build --preset fuzz
+	cd build/fuzz && for target in $(FUZZ_TARGETS); do \
+	  mkdir -p corpus/$$target && MOORAGE_FUZZ=$$target nice -19 bin/fuzz corpus/$$target \
+	    -max_total_time=$(FUZZ_SECONDS) -timeout=20 -verbosity=0 -print_final_stats=1 || exit; \
+	done
 
 lint: test-setup
 	tools/lint.sh

@@ -200,12 +200,12 @@ void LogReader::refuse(std::string_view column, std::string_view value,
 std::vector<std::string> LogReader::warnings() const {
   std::vector<std::string> all;
   if (unmatched_frees_ > 0) {
-    all.push_back(
-        fmt::format("left out {} frees of blocks that the log never allocated", unmatched_frees_));
+    all.push_back(fmt::format("frees left out, of blocks that the log never allocated: {}",
+                              unmatched_frees_));
   }
   if (failures_ > 0) {
     all.push_back(
-        fmt::format("left out {} allocations that failed when the log was made", failures_));
+        fmt::format("allocations left out, which failed when the log was made: {}", failures_));
   }
   if (cut_line_ > 0) all.push_back(fmt::format("left out line {}, which is cut short", cut_line_));
   return all;

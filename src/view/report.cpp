@@ -121,10 +121,7 @@ std::string shortages(const Series& series) {
   std::string html;
   for (std::size_t i = excess(all.size(), most_told); i < all.size(); ++i) {
     const std::string text =
-        all[i].message.empty()
-            ? fmt::format("The pool refused an allocation; {} was live just after.",
-                          format_bytes(all[i].live_bytes))
-            : escaped(all[i].message);
+        all[i].message.empty() ? "The pool refused an allocation." : escaped(all[i].message);
     html +=
         element("p", element("b", "Out of memory at " + format_seconds(all[i].time) + ". ") + text,
                 "callout");

@@ -30,13 +30,17 @@ void Series::add(Sample sample, const std::optional<std::string>& shortage) {
     if (pool.failures <= failures_ && !shortages_.empty() && shortages_.back().message.empty()) {
       shortages_.pop_back();
     }
-    shortages_.push_back({sample.time, pool.live_bytes, shortage.value_or("")});
+    shortages_.push_back({sample.time, shortage.value_or("")});
     if (shortages_.size() > most_shortages) shortages_.pop_front();
   }
   failures_ = std::max(failures_, pool.failures);
 
   if (samples_.size() >= most_samples) thin();
   samples_.push_back(std::move(sample));
+}
+
+void Series::add_last_peak(std::uint64_t bytes) {
+  if (!samples_.empty()) raise_peak(samples_.back().time, bytes);
 }
 
 void Series::raise_peak(double time, std::uint64_t bytes) {

@@ -20,7 +20,6 @@ struct Sample {
 
 struct Shortage {
   double time = 0;
-  std::uint64_t live_bytes = 0;
   std::string message;  ///< Empty if only the count of failures shows it.
 };
 
@@ -33,7 +32,8 @@ class Series {
 
   /// In order of time; one that is earlier than the last counts as simultaneous with it.
   void add(Sample sample, const std::optional<std::string>& shortage = {});
-  void raise_peak(double time, std::uint64_t bytes);
+  /// The peak as it stood when the process ended, which was soon after its last sample.
+  void add_last_peak(std::uint64_t bytes);
 
   /// Each holds until the next. Of every stretch that was thinned, the highest and last remain.
   [[nodiscard]] const std::vector<Sample>& samples() const { return samples_; }
@@ -49,6 +49,7 @@ class Series {
   [[nodiscard]] std::uint64_t most_host_bytes() const { return most_host_bytes_; }
 
  private:
+  void raise_peak(double time, std::uint64_t bytes);
   void thin();
 
   std::vector<Sample> samples_;

@@ -191,6 +191,8 @@ class RunReader {
         series_of(row).add({time, pool_figures(row)});
       } else if (event == "out_of_memory") {
         series_of(row).add({time, pool_figures(row)}, row.at("text").get<std::string>());
+      } else if (event == "peak") {
+        series_of(row).add_last_peak(number(row.at("peak_bytes")));
       } else if (event == "exit") {
         timeline.exited = true;
       }

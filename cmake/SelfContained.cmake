@@ -1,0 +1,54 @@
+# A wheel is installed where the build's libraries are not, so it carries them inside its binaries.
+# tools/check_libraries.py holds it to that. Other builds use the system's shared libraries.
+add_library(moorage_fmt INTERFACE)
+add_library(moorage_hwloc INTERFACE)
+if(NOT SKBUILD)
+  target_link_libraries(moorage_fmt INTERFACE fmt::fmt)
+  target_link_libraries(moorage_hwloc INTERFACE PkgConfig::hwloc)
+  return()
+endif()
+add_compile_options(-ffunction-sections -fdata-sections)
+add_link_options(LINKER:--as-needed,--gc-sections)
+
+# Distributions ship no static fmt, and its header-only form is slow to compile in every file.
+# So one file keeps all of its functions for the rest, with the versions where that is known to link.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND fmt_VERSION MATCHES "^9\\.")
+  add_library(moorage_fmt_code STATIC cmake/fmt_code.cpp)
+  target_link_libraries(moorage_fmt_code PRIVATE fmt::fmt-header-only)
+  target_compile_options(moorage_fmt_code PRIVATE -fkeep-inline-functions)
+  target_link_libraries(moorage_fmt INTERFACE moorage_fmt_code)
+  target_include_directories(moorage_fmt SYSTEM INTERFACE
+    $<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>)
+else()
+  target_link_libraries(moorage_fmt INTERFACE fmt::fmt-header-only)
+endif()
+
+# hwloc's archive is copied with some of its imports renamed; hwloc_imports.c gives the reasons.
+find_library(MOORAGE_HWLOC_ARCHIVE libhwloc.a HINTS ${hwloc_LIBRARY_DIRS})
+set(archive ${PROJECT_BINARY_DIR}/libhwloc-wheel.a)
+set(imports ${PROJECT_SOURCE_DIR}/cmake/hwloc_imports.c)
+if(MOORAGE_HWLOC_ARCHIVE)
+  set(renames stdout stderr program_invocation_name dlopen udev_new udev_unref
+              udev_device_new_from_subsystem_sysname udev_device_get_property_value udev_device_unref)
+  list(TRANSFORM renames REPLACE ".+" "--redefine-sym=\\0=moorage_hwloc_\\0")
+  execute_process(COMMAND ${CMAKE_OBJCOPY} ${renames} ${MOORAGE_HWLOC_ARCHIVE} ${archive})
+  try_compile(MOORAGE_HWLOC_LINKS ${PROJECT_BINARY_DIR}/hwloc-check ${imports}
+    LINK_OPTIONS -shared -Wl,-z,defs,--exclude-libs,ALL,-u,hwloc_topology_load
+    LINK_LIBRARIES ${archive} m Threads::Threads ${CMAKE_DL_LIBS})
+endif()
+if(MOORAGE_HWLOC_LINKS)
+  add_library(moorage_hwloc_imports STATIC ${imports})
+  target_include_directories(moorage_hwloc SYSTEM INTERFACE ${hwloc_INCLUDE_DIRS})
+  target_link_libraries(moorage_hwloc INTERFACE ${archive} moorage_hwloc_imports m)
+  # MPI libraries bring an hwloc of their own into the same process.
+  target_link_options(moorage_hwloc INTERFACE LINKER:--exclude-libs,libhwloc-wheel.a)
+else()
+  message(WARNING "hwloc cannot be linked statically here, so this wheel will need libhwloc")
+  target_link_libraries(moorage_hwloc INTERFACE PkgConfig::hwloc)
+endif()
+
+# The notices of what is compiled in, as Debian and Ubuntu ship them.
+foreach(package libhwloc-dev libfmt-dev libcli11-dev nlohmann-json3-dev liblzma-dev)
+  install(FILES /usr/share/doc/${package}/copyright OPTIONAL
+          DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME ${package})
+endforeach()

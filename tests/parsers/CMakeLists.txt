@@ -1,0 +1,14 @@
+# Each parser's rules are written once. The tests try them on seeded mutations, `make fuzz` on more.
+add_library(parser_rules STATIC rules.cpp)
+target_include_directories(parser_rules PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+target_compile_definitions(parser_rules PRIVATE MOORAGE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_link_libraries(parser_rules PRIVATE
+  moorage_machine moorage_replay moorage_view moorage_warnings)
+moorage_test(parsers DEPENDS parser_rules)
+
+if(CMAKE_CXX_FLAGS MATCHES fuzzer-no-link)
+  add_executable(fuzz fuzz_main.cpp)
+  set_target_properties(fuzz PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  target_link_libraries(fuzz PRIVATE parser_rules moorage_warnings)
+  target_link_options(fuzz PRIVATE -fsanitize=fuzzer)
+endif()

@@ -1,0 +1,244 @@
+#include "parsers/rules.hpp"
+
+#include <algorithm>
+#include <set>
+#include <stdexcept>
+
+#include "base/bytes.hpp"
+#include "base/id_set.hpp"
+#include "base/size.hpp"
+#include "base/text.hpp"
+#include "machine/machine_file.hpp"
+#include "machine/visibility.hpp"
+#include "replay/log_reader.hpp"
+#include "scratch_folder.hpp"
+#include "status/files.hpp"
+#include "view/report.hpp"
+#include "view/run_directory.hpp"
+#include "view/workers.hpp"
+
+namespace moorage {
+namespace {
+
+void require(bool holds, const std::string& rule) {
+  if (!holds) throw std::logic_error{"broken rule: " + rule};
+}
+
+void require_printable(std::string_view text) {
+  for (const std::string_view line : split(text, '\n')) {
+    require(printable(line) == line, "output cannot steer a terminal: " + printable(line));
+  }
+}
+
+/// The result, or nothing if the parser refused in the one way that it may.
+template <typename Parse>
+auto unless_refused(Parse parse) -> std::optional<decltype(parse())> {
+  try {
+    return parse();
+  } catch (const RequestError& error) {
+    require_printable(error.what());
+    require(std::string_view{error.what()}.size() < 4_KiB, "a refusal is short");
+    return std::nullopt;
+  }
+}
+
+bool try_size(std::string_view input) {
+  const auto size = unless_refused([&] { return Size::parse(input); });
+  if (!size) return false;
+  const std::uint64_t bytes = size->of(80_GiB).value();
+  require(bytes <= (size->is_share() ? 80_GiB : std::uint64_t{1} << 60), "a size is in range");
+  require(size->of(std::nullopt).has_value() != size->is_share(), "only a share needs the whole");
+  require(Size::parse(" " + lower(input) + "\r\n").of(80_GiB) == bytes, "case and blanks are moot");
+  require(Size::parse(std::to_string(bytes) + "B").of(1) == bytes, "bytes read back exactly");
+  return true;
+}
+
+bool try_id_set(std::string_view input) {
+  const auto set = unless_refused([&] { return IdSet::parse(input); });
+  if (!set) return false;
+  require(std::ranges::adjacent_find(*set, std::greater_equal{}) == set->end(), "ids ascend");
+  require(set->empty() || *std::prev(set->end()) <= IdSet::max_id, "ids are in range");
+  require(IdSet::parse(set->str()) == *set, "the text reads back");
+  require(IdSet::from_mask(set->mask()) == *set, "the mask reads back");
+  return true;
+}
+
+void check_visibility(const Inventory& machine, const Environment& environment) {
+  const std::vector<Device> all = devices_of(machine);
+  for (const Visibility& seen :
+       {cuda_visibility(machine, environment), hip_visibility(machine, environment)}) {
+    require(!seen.invalid || seen.devices.empty(), "an invalid list shows nothing");
+    for (const Device& device : seen.devices) {
+      require(std::ranges::count(all, device) == 1, "a visible device is the machine's");
+      require(std::ranges::count(seen.devices, device) == 1, "a device is visible once");
+    }
+    for (const std::string& warning : seen.warnings) require_printable(warning);
+  }
+}
+
+/// The input is the values of four variables, a line for each.
+bool try_visibility(std::string_view input) {
+  static const std::vector machines{load_machine("dgx-1"), load_machine("dgx-a100-mig-mixed"),
+                                    load_machine("workstation-mixed"), load_machine("mi300x-8gpu")};
+  const std::vector<std::string_view> values = split(input, '\n');
+  Environment environment;
+  for (const char* name : {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES",
+                           "CUDA_DEVICE_ORDER"}) {
+    if (environment.size() < values.size()) environment.emplace(name, values[environment.size()]);
+  }
+  for (const Inventory& machine : machines) check_visibility(machine, environment);
+  return std::ranges::any_of(machines, [&](const Inventory& machine) {
+    return !cuda_visibility(machine, environment).devices.empty();
+  });
+}
+
+bool try_machine_file(std::string_view input) {
+  const auto machine = unless_refused([&] { return machine_from_json(input); });
+  if (!machine) return false;
+  const std::string written = to_json(*machine);
+  require(to_json(machine_from_json(written)) == written, "a machine reads back");
+  check_visibility(*machine, {});
+  return true;
+}
+
+/// The size of each block that is allocated, negated when it is freed.
+std::vector<std::int64_t> read_log(std::string_view input, std::size_t piece) {
+  LogReader reader{[&](char* buffer, std::size_t capacity) {
+    const std::size_t size = input.copy(buffer, std::min(capacity, piece));
+    input.remove_prefix(size);
+    return size;
+  }};
+  std::vector<std::int64_t> changes;
+  std::vector<std::int64_t> slots;
+  std::int64_t live = 0;
+  std::int64_t peak = 0;
+  while (const auto operation = reader.next()) {
+    require(operation->stream < LogReader::kMostStreams, "streams are in range");
+    if (operation->slot == slots.size()) slots.push_back(0);
+    std::int64_t& slot = slots.at(operation->slot);
+    require((slot == 0) != (operation->bytes == 0), "a slot is allocated and freed in turn");
+    live += changes.emplace_back(static_cast<std::int64_t>(operation->bytes) - slot);
+    slot = static_cast<std::int64_t>(operation->bytes);
+    peak = std::max(peak, live);
+  }
+  require(reader.peak_live_bytes() == static_cast<std::uint64_t>(peak), "the peak is the log's");
+  return changes;
+}
+
+bool try_allocation_log(std::string_view input) {
+  const auto whole = unless_refused([&] { return read_log(input, 1_MiB); });
+  require(whole == unless_refused([&] { return read_log(input, 7); }), "a pipe reads like a file");
+  return whole.has_value();
+}
+
+void check_page(std::string_view page) {
+  static const std::set<std::string_view> tags = [] {
+    const auto names = split(
+        "!doctype html head meta title style body main header h1 h2 h3 p b i span div dl dt dd "
+        "article ul li table tr th td pre svg path text circle",
+        ' ');
+    return std::set(names.begin(), names.end());
+  }();
+  require_printable(page);
+  for (std::string_view tag : split(page.substr(1), '<')) {
+    tag = tag.substr(0, tag.find('>'));
+    if (tag.starts_with('/')) tag.remove_prefix(1);
+    require(tags.contains(tag.substr(0, tag.find(' '))), "the page's tags are its own");
+    const bool is_shape = tag.starts_with("path") || tag.starts_with("circle");
+    require(!is_shape || (tag.find("nan") == tag.npos && tag.find("inf") == tag.npos),
+            "coordinates are numbers");
+  }
+}
+
+constexpr std::array run_files{"run.json", "plan.json", "events.jsonl", "timeline-1.jsonl"};
+
+/// The input is a run's four files, with a form feed between them.
+bool try_run_directory(std::string_view input) {
+  static ScratchFolder folder;
+  std::vector<std::string_view> contents = split(input, '\f');
+  contents.resize(run_files.size());
+  for (std::size_t i = 0; i < run_files.size(); ++i) {
+    // Truncating a file makes some file systems write it out.
+    std::filesystem::remove(folder.path() / run_files.at(i));
+    folder.write(run_files.at(i), std::string{contents[i]});
+  }
+  const auto run = unless_refused([] { return view::read_run(folder.path()); });
+  if (!run) return false;
+  for (const std::string& fault : run->damage) require_printable(fault);
+  check_page(view::report_page(*run));
+  return run->damage.empty();
+}
+
+bool try_status_record(std::string_view input) {
+  const auto process = status::decode(input);
+  if (!process) return false;
+  require(status::decode(status::encode(*process)) == process, "a record reads back");
+  const view::Snapshot snapshot = view::join_records({*process}, {*process});
+  for (const std::string& text :
+       {view::as_table(snapshot, {}), view::as_json(snapshot), view::as_prometheus(snapshot)}) {
+    require_printable(text);
+  }
+  return true;
+}
+
+std::string source_file(const std::string& name) {
+  return status::read_regular_file(MOORAGE_SOURCE_DIR "/" + name, 1_MiB).value();
+}
+
+std::string sample_run() {
+  const std::string folder = "tests/data/run-version-1/";
+  std::vector<std::string> files;
+  for (const char* name : {"run.json", "plan.json", "events.jsonl"}) {
+    files.push_back(source_file(folder + name));
+  }
+  for (const std::string& name : status::entries_of(MOORAGE_SOURCE_DIR "/" + folder)) {
+    if (name.starts_with("timeline-")) files.push_back(source_file(folder + name));
+  }
+  return join({files[0], files[1], files[2], files.back()}, "\f");
+}
+
+std::string sample_record() {
+  const std::string own = "GPU-95011350-9757-5fc9-f9ae-4061dc76c2ea";
+  const status::Site site{.frames = {{"main.py", 3, "<module>"}}, .source = "import eager"};
+  return status::encode(
+      {.command = "python main.py",
+       .cpus = "0-19",
+       .rank = 1,
+       .assigned_uuid = own,
+       .start = site,
+       .devices = {{.uuid = "GPU-d33df4c8-0d6d-9860-c5ee-ac4b71c5cdaf",
+                    .site = site,
+                    .open = true}},
+       .late_changes = {{.value = "1", .site = site, .relied_on = true}},
+       .pools = {{.uuid = own, .libraries = {{"torch", 1, 2}}, .outside = {{"libnccl.so", 3}}}}});
+}
+
+}  // namespace
+
+const std::vector<ParserRules>& parser_rules() {
+  static const std::vector<ParserRules> all{
+      {"size", try_size, {"24GiB", "24 gb", "1e9", "0.5", "50%", "1.5 TiB", "512B"}},
+      {"id_set", try_id_set, {"0-19,40-59", "3", " 1, 5-7 ", "16380-16383"}},
+      {"visibility",
+       try_visibility,
+       {"0,1", "3,GPU-9501,-1", "1\n2,3\n0\nPCI_BUS_ID",
+        devices_of(load_machine("dgx-a100-mig-mixed")).back().uuid(),
+        devices_of(load_machine("dgx-1")).back().uuid()}},
+      {"machine_file",
+       try_machine_file,
+       {source_file("machines/wsl2.json"), source_file("machines/workstation-mixed.json"),
+        source_file("machines/dgx-a100-mig-mixed.json"),
+        source_file("machines/frontier-mi250x.json")}},
+      {"allocation_log",
+       try_allocation_log,
+       {"Thread,Time,Action,Pointer,Size,Stream\n1,0,allocate,0x10,256,0x0\n"
+        "1,0,allocate,0x20,4096,0x7\n1,0,free,0x10,256,0x0\n1,0,allocate failure,(nil),9,0x0\n",
+        "\xEF\xBB\xBFLog\r\n\r\n\"ACTION\";\"Size\";Pointer\r\nallocate;\"1.024,00\";0xA\r\n"
+        "free;1 024;0xa\r\n"}},
+      {"run_directory", try_run_directory, {sample_run()}},
+      {"status_record", try_status_record, {sample_record()}},
+  };
+  return all;
+}
+
+}  // namespace moorage

@@ -1,0 +1,133 @@
+"""Run directories, and the page that `moorage report` makes of them."""
+
+import json
+import shutil
+
+import pytest
+from monitoring_support import DATA, MiB, Page, Site, eventually, python
+
+
+@pytest.fixture
+def site(cli, tmp_path):
+    return Site(cli, tmp_path)
+
+
+@pytest.fixture
+def sample(tmp_path):
+    return shutil.copytree(DATA / "run-version-1", tmp_path / "sample")
+
+
+def test_a_run_keeps_its_plan_and_a_peak_too_brief_to_sample(site):
+    site.run("kept = take(8, 'trainer'); take(500)", "--pool-limit", "1GiB")
+    (plan,) = site.logs.glob("run-*/plan.json")
+    assert json.loads(plan.read_text()) == site.cli.plan(
+        "dgx-1", "--devices", "2", "--pool-limit", "1GiB"
+    )
+    rows = site.rows()
+    assert (rows[0]["event"], rows[0]["rank"], rows[-1]["event"]) == ("start", 0, "exit")
+    assert rows[-2]["peak_bytes"] == 508 * MiB
+    assert not list(site.logs.glob("**/*.csv"))
+
+    assert site.cli("report", site.logs).stdout == f"{site.logs}/report.html\n"
+    text = Page((site.logs / "report.html").read_text()).text
+    for fact in ("Succeeded", "simulated dgx-1", "peak 508.00 MiB", "GPU 2, Tesla V100"):
+        assert fact in text
+
+
+def test_a_run_is_readable_after_its_launcher_is_killed(site):
+    words = ["run", "--devices", "2", "--log-dir", site.logs, "--"]
+    with site.running("moorage", *words, *python("kept = take(64); stay()")) as launcher:
+        eventually(lambda: any(row.get("live_bytes") for row in site.rows()))
+        launcher.kill()
+        site.workers(lambda workers: not workers)
+    text = site.page().text
+    assert "Unfinished" in text and "loader up to 64.00 MiB" in text
+
+
+def test_a_refused_allocation_is_marked(site):
+    site.run("kept = take(40); take(40)", "--pool-limit", "64MiB", status=1)
+    text = site.page().text
+    assert "Out of memory at" in text and "exited with status 1" in text
+
+
+def test_each_restart_has_a_chart_and_each_run_a_directory(site):
+    site.run("take(1)")
+    site.run("take(2); sys.exit(3)", "--max-restarts", "1", status=3)
+    done = site.cli("report", site.logs, "--output", "-")
+    page = Page(done.stdout)
+    assert "the latest of 2 runs" in done.stderr
+    assert page.tags.count("svg") == 2 and "restart 1" in page.text and "Status 3" in page.text
+
+
+def test_a_forked_child_leaves_its_parents_timeline_alone(site):
+    site.run("""
+kept = take(4)
+for _ in range(20):
+    if os.fork() == 0:
+        ctypes.CDLL(None).exit(0)
+    assert os.wait()[1] == 0
+""")
+    assert [row["event"] for row in site.rows() if row["event"] != "sample"] == ["start", "exit"]
+
+
+def test_a_timeline_that_cannot_be_written_costs_one_line(site):
+    done = site.run("os.environ['MOORAGE_RUN_DIR'] = '/dev/null'; take(1); time.sleep(0.1)")
+    assert done.stderr.count("the timeline of rank 0 stops here") == 1
+
+
+def test_findings_are_kept_and_users_text_stays_text(site):
+    code = """
+del os.environ["CUDA_VISIBLE_DEVICES"]
+kept = take(1, '<script>"x"</script>')
+ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 1)
+sys.exit("</pre><img src=x onerror=alert(1)>\x1b[2J")
+"""
+    flags = ["--workers", "1", "--log-dir", site.logs]
+    site.cli.on("dgx-1", "run", *flags, "--", *python(code), "\udcff", env=site.env, status=1)
+    assert [row["kind"] for row in site.rows("events.jsonl") if "kind" in row] == ["stray_context"]
+    page = site.page()
+    assert '<script>"x"</script>' in page.text and "</pre><img src=x" in page.text
+    assert "stray context: rank 0" in page.text and "\x1b" not in page.text
+    assert not {"script", "img", "link"} & set(page.tags)
+    assert not {"src", "href", "onerror"} & page.attributes
+
+
+def test_version_1_still_opens(cli):
+    done = cli("report", DATA / "run-version-1", "--output", "-")
+    page = Page(done.stdout)
+    assert done.stderr == "" and page.tags.count("svg") == 2
+    for fact in (
+        "peak 768.00 MiB",
+        "trainer up to 512.00 MiB",
+        "could not allocate 512.00 MiB",
+        "stray context: rank 1",
+        "ended by signal 9",
+    ):
+        assert fact in page.text
+
+
+def test_files_saved_on_windows_read_the_same(cli, sample):
+    clean = cli("report", sample, "--output", "-")
+    for path in sample.iterdir():
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    saved = cli("report", sample, "--output", "-")
+    assert (saved.stdout, saved.stderr) == (clean.stdout, "")
+
+
+@pytest.mark.parametrize("damage", ['{"event":"sam', "[" * 100_000, "x" * 2 * MiB + "\n"], ids=len)
+def test_a_damaged_line_is_named_and_the_rest_is_shown(cli, sample, damage):
+    timeline = max(sample.glob("timeline-*"))
+    lines = timeline.read_text()
+    timeline.write_text(lines + damage)
+    done = cli("report", sample, "--output", "-")
+    assert f"left out 1 damaged line; line {len(lines.splitlines()) + 1}:" in done.stderr
+    assert "peak 768.00 MiB" in done.stdout
+
+
+def test_what_is_not_a_run_is_refused(cli, sample, tmp_path):
+    assert "No such file" in cli("report", tmp_path / "absent", status=2).stderr
+    assert "no run is recorded" in cli("report", tmp_path, status=2).stderr
+    assert "--output" in cli("report", sample, "--output", tmp_path, status=2).stderr
+    description = sample / "run.json"
+    description.write_text(description.read_text().replace('"version": 1', '"version": 2'))
+    assert "install a newer one" in cli("report", sample, status=2).stderr

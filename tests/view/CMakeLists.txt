@@ -1,0 +1,1 @@
+moorage_test(view DEPENDS moorage_view)
