@@ -9,8 +9,10 @@
 #include <fstream>
 
 #include "base/text.hpp"
+#include "status/directory.hpp"
 #include "status/identity.hpp"
 #include "status/journal.hpp"
+#include "status/peak_files.hpp"
 
 namespace moorage {
 namespace {
@@ -46,18 +48,28 @@ class RunRecorder final : public Observer {
     EnvironmentChanges changes{{status::run_directory_variable, std::nullopt}};
     keep_going([&] {
       const std::uint64_t started = status::now();
-      const std::string folder = make_run_directory(supervision_.log_dir, started);
-      write_file(folder + "/plan.json", plan_);
-      events_.emplace(folder + "/events.jsonl");
+      folder_ = make_run_directory(supervision_.log_dir, started);
+      write_file(folder_ + "/plan.json", plan_);
+      events_.emplace(folder_ + "/events.jsonl");
       // Last, because it marks the directory as one that can be read.
-      write_file(folder + "/run.json", description(started));
-      changes[status::run_directory_variable] = folder;
-      if (supervision_.log_allocations) changes["MOORAGE_ALLOCATION_LOG"] = folder;
+      write_file(folder_ + "/run.json", description(started));
+      changes[status::run_directory_variable] = folder_;
+      if (supervision_.log_allocations) changes["MOORAGE_ALLOCATION_LOG"] = folder_;
+      changes[status::peak_folder_variable] = peaks_.emplace("run").path();
     });
     return changes;
   }
 
-  void finish(JobControl& /*job*/) override {}
+  void finish(JobControl& /*job*/) override {
+    if (!peaks_ || !events_) return;
+    keep_going([this] {
+      for (const status::LastPeak& peak : status::read_peak_files(peaks_->path())) {
+        status::Journal{folder_ + '/' + peak.timeline}.add(
+            "peak", status::now(),
+            fmt::format(R"("ordinal":{},"peak_bytes":{})", peak.ordinal, peak.bytes));
+      }
+    });
+  }
 
   void heard(std::string_view finding_kind, std::string_view message) override {
     if (finding_kind.empty()) return add("notice", "\"text\":" + json_string(message));
@@ -100,7 +112,9 @@ class RunRecorder final : public Observer {
   Command command_;
   Supervision supervision_;
   JobControl* job_ = nullptr;
+  std::string folder_;
   std::optional<status::Journal> events_;
+  std::optional<status::WatchedFolder> peaks_;
 };
 
 }  // namespace

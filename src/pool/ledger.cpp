@@ -65,9 +65,15 @@ Ledger::Figures Ledger::figures(unsigned account) {
   return sum;
 }
 
+void Ledger::keep_peaks_in(std::span<std::uint64_t, kAccounts> storage) {
+  const std::lock_guard lock{mutex_};
+  std::ranges::copy(peaks_, storage.begin());
+  peaks_ = storage;
+}
+
 void Ledger::reset_peaks() {
   const std::lock_guard lock{mutex_};
-  peaks_.fill(0);
+  std::ranges::fill(peaks_, 0);
   for (unsigned account = 0; account < kAccounts; ++account) share_out(nullptr, account);
 }
 

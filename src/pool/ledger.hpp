@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <mutex>
+#include <span>
 #include <vector>
 
 namespace moorage::pool {
@@ -73,13 +74,16 @@ class Ledger {
   void settle(Usage& usage, unsigned client);
   [[nodiscard]] Figures figures(unsigned account);
   void reset_peaks();
+  /// Moves the peaks to `storage`, which must outlive every later call.
+  void keep_peaks_in(std::span<std::uint64_t, kAccounts> storage);
 
  private:
   void share_out(const Usage* asker, unsigned account);
 
   std::mutex mutex_;  ///< Nothing else is locked under it.
   std::vector<Usage*> usages_;
-  std::array<std::uint64_t, kAccounts> peaks_{};
+  std::array<std::uint64_t, kAccounts> own_peaks_{};
+  std::span<std::uint64_t, kAccounts> peaks_{own_peaks_};
 };
 
 }  // namespace moorage::pool

@@ -9,6 +9,7 @@
 #include "pool/exports.hpp"
 #include "pool/fence.hpp"
 #include "pool/process_state.hpp"
+#include "pool/publication.hpp"
 
 namespace moorage::pool {
 namespace {
@@ -77,6 +78,7 @@ const Device& Pool::start() {
   supply_.emplace(*device_, settings_, lanes_, ledger_, counters_);
   if (!settings_.log_path.empty()) log_.emplace(settings_.log_path, settings_.device);
   started_.store(true, std::memory_order_release);
+  record_start(*this, ledger_);
   return *device_;
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "pool/pool.hpp"
+#include "pool/publication.hpp"
 
 namespace moorage::pool {
 namespace {
@@ -163,6 +164,7 @@ void Pool::refuse(std::uint64_t bytes, std::string_view purpose) {
                                                     : " Free some data,";
     text += " or let it spill to the host with --memory overflow.";
   }
+  record_shortage(*this, text);
   throw OutOfMemory{text};
 }
 

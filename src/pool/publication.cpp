@@ -17,6 +17,7 @@
 #include "status/directory.hpp"
 #include "status/identity.hpp"
 #include "status/journal.hpp"
+#include "status/peak_files.hpp"
 
 namespace moorage::pool {
 namespace {
@@ -33,6 +34,8 @@ constexpr int kAgePerInterval = 2000;
 /// Unchanged figures are repeated this often, to show how long a killed process lived.
 constexpr Clock::duration kHeartbeat = 5s;
 constexpr Clock::duration kPatienceAtExit = 2s;
+/// A program may probe for a size that fits without end. Past this many, one a second is recorded.
+constexpr std::uint64_t kEagerShortages = 100;
 
 /// Held while a pool's locks may be, so that no child is forked with one of them taken by us.
 constinit std::mutex reading_mutex;
@@ -101,6 +104,7 @@ class Publication {
   Publication() : self_{status::identify_self()} {
     self_.born = status::now();
     if (const char* folder = std::getenv(status::run_directory_variable)) run_directory_ = folder;
+    if (const char* folder = std::getenv(status::peak_folder_variable)) peak_folder_ = folder;
     if (const char* count = std::getenv("TORCHELASTIC_RESTART_COUNT")) {
       restarts_ = std::strtoull(count, nullptr, 10);
     }
@@ -128,6 +132,30 @@ class Publication {
     if (!has_thread_) return;
     exiting_.ring();
     finished_.wait(kPatienceAtExit);
+  }
+
+  [[nodiscard]] bool records(const Pool& pool) const {
+    return !run_directory_.empty() && std::ranges::count(shared_pools(), &pool) > 0;
+  }
+
+  void record_start(Pool& pool, Ledger& ledger) {
+    const PoolFigures figures = figures_of(pool);
+    add("sample", status::json_members(figures));
+    has_timeline_ = true;
+    if (peak_folder_.empty() || timeline_failed_) return;
+    static_assert(kAllClients == 0, "the launcher reads the first number");
+    std::uint64_t* peaks =
+        status::map_peak_file(peak_folder_, timeline_name(), figures.ordinal, kAccounts);
+    if (peaks != nullptr)
+      ledger.keep_peaks_in(std::span<std::uint64_t, kAccounts>{peaks, kAccounts});
+  }
+
+  void record_shortage(Pool& pool, std::string_view message) {
+    const PoolFigures figures = figures_of(pool);
+    const std::int64_t second = Clock::now().time_since_epoch() / 1s;
+    if (shortage_second_.exchange(second) == second && figures.failures > kEagerShortages) return;
+    add("out_of_memory",
+        status::json_members(figures) + ",\"text\":" + status::json_string(message));
   }
 
  private:
@@ -179,7 +207,7 @@ class Publication {
   }
 
   void record(const std::vector<PoolFigures>& pools, bool last) {
-    if (run_directory_.empty() || pools.empty()) return;
+    if (!has_timeline_) return;
     const bool is_due = last || Clock::now() - repeated_ >= kHeartbeat;
     if (is_due) repeated_ = Clock::now();
     for (const PoolFigures& pool : pools) {
@@ -202,9 +230,12 @@ class Publication {
     }
   }
 
+  [[nodiscard]] std::string timeline_name() const {
+    return fmt::format("timeline-{}-{}.jsonl", self_.born / 1'000'000, self_.pid);
+  }
+
   void open_timeline() {
-    timeline_.emplace(
-        fmt::format("{}/timeline-{}-{}.jsonl", run_directory_, self_.born / 1'000'000, self_.pid));
+    timeline_.emplace(run_directory_ + '/' + timeline_name());
     timeline_->add("start", self_.born,
                    fmt::format(R"("rank":{},"pid":{},"restarts":{},"command":{})",
                                self_.rank ? std::to_string(*self_.rank) : "null", self_.pid,
@@ -220,6 +251,7 @@ class Publication {
 
   status::Process self_;  ///< Its pools and CPUs are the thread's alone; the rest is constant.
   std::string run_directory_;
+  std::string peak_folder_;
   std::string state_directory_;
   std::uint64_t restarts_ = 0;
   std::atomic<bool> has_thread_{false};
@@ -228,7 +260,9 @@ class Publication {
 
   std::once_flag timeline_opened_;
   std::optional<status::Journal> timeline_;
+  std::atomic<bool> has_timeline_{false};  ///< From when a pool starts.
   std::atomic<bool> timeline_failed_{false};
+  std::atomic<std::int64_t> shortage_second_{0};
 
   // The thread's own.
   std::optional<status::Publisher> publisher_;
@@ -264,6 +298,20 @@ void publish_shared_pools() noexcept try {
   }
 } catch (const std::exception&) {
   return;  // Host memory is short; the next call tries again.
+}
+
+void record_start(Pool& pool, Ledger& ledger) noexcept try {
+  Publication* running = publication.load();
+  if (running != nullptr && running->records(pool)) running->record_start(pool, ledger);
+} catch (const std::exception&) {
+  return;  // Host memory is short; the samples still carry the peak.
+}
+
+void record_shortage(Pool& pool, std::string_view message) noexcept try {
+  Publication* running = publication.load();
+  if (running != nullptr && running->records(pool)) running->record_shortage(pool, message);
+} catch (const std::exception&) {
+  return;  // Host memory is short; the samples still count the failure.
 }
 
 }  // namespace moorage::pool

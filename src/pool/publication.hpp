@@ -1,10 +1,20 @@
 #pragma once
 
+#include <string_view>
+
 namespace moorage::pool {
+
+class Ledger;
+class Pool;
 
 /// From now until this process ends, a thread publishes the figures of its shared pools for
 /// `moorage top`, and adds them to the run's timeline if there is one. Later calls cost one load.
 /// A failure to publish never fails the program.
 void publish_shared_pools() noexcept;
+
+// What must reach the timeline even if the process is killed before the thread's next sample.
+// Both do nothing without a timeline, or for a pool that is not shared.
+void record_start(Pool& pool, Ledger& ledger) noexcept;
+void record_shortage(Pool& pool, std::string_view message) noexcept;
 
 }  // namespace moorage::pool

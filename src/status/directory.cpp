@@ -88,7 +88,7 @@ bool is_workers_folder(std::string_view path) {
 
 bool is_status_file(std::string_view path) {
   return std::ranges::any_of(
-      std::initializer_list<std::string_view>{".process", ".alive", ".draft", ".programs"},
+      std::initializer_list<std::string_view>{".process", ".alive", ".draft", ".programs", ".peak"},
       [&](std::string_view ending) { return path.ends_with(ending); });
 }
 

@@ -24,8 +24,8 @@ def test_a_run_keeps_its_plan_and_a_peak_too_brief_to_sample(site):
         "dgx-1", "--devices", "2", "--pool-limit", "1GiB"
     )
     rows = site.rows()
-    assert (rows[0]["event"], rows[0]["rank"], rows[-1]["event"]) == ("start", 0, "exit")
-    assert rows[-2]["peak_bytes"] == 508 * MiB
+    assert (rows[0]["event"], rows[0]["rank"], rows[-2]["event"]) == ("start", 0, "exit")
+    assert rows[-3]["peak_bytes"] == 508 * MiB
     assert not list(site.logs.glob("**/*.csv"))
 
     assert site.cli("report", site.logs).stdout == f"{site.logs}/report.html\n"
@@ -50,6 +50,27 @@ def test_a_refused_allocation_is_marked(site):
     assert "Out of memory at" in text and "exited with status 1" in text
 
 
+def test_the_peak_survives_a_kill_right_after_it(site):
+    site.run("take(1); kept = take(300); die()", status=137)
+    text = site.page().text
+    assert "peak 300.00 MiB" in text and "ended abruptly" in text
+
+
+def test_the_message_of_a_shortage_survives_a_kill_right_after_it(site):
+    code = "kept = take(40)\ntry: take(41)\nfinally: die()"
+    site.run(code, "--pool-limit", "64MiB", status=137)
+    (row,) = [row for row in site.rows() if row["event"] == "out_of_memory"]
+    assert row["libraries"] == {"loader": 40 * MiB}
+    assert "could not allocate 41.00 MiB" in row["text"] and row["text"] in site.page().text
+
+
+def test_endless_shortages_do_not_flood_the_timeline(site):
+    code = "for _ in range(3000):\n try: take(100)\n except MemoryError: pass"
+    site.run(code, "--pool-limit", "64MiB")
+    assert 100 <= sum(row["event"] == "out_of_memory" for row in site.rows()) < 300
+    assert "3000 allocations were refused" in site.page().text
+
+
 def test_each_restart_has_a_chart_and_each_run_a_directory(site):
     site.run("take(1)")
     site.run("take(2); sys.exit(3)", "--max-restarts", "1", status=3)
@@ -67,7 +88,8 @@ for _ in range(20):
         ctypes.CDLL(None).exit(0)
     assert os.wait()[1] == 0
 """)
-    assert [row["event"] for row in site.rows() if row["event"] != "sample"] == ["start", "exit"]
+    events = [row["event"] for row in site.rows() if row["event"] != "sample"]
+    assert events == ["start", "exit", "peak"]
 
 
 def test_a_timeline_that_cannot_be_written_costs_one_line(site):
