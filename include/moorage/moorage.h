@@ -1,7 +1,8 @@
 /* moorage's memory pool: one pool per GPU and process, shared by every library that joins it.
  *
  * Every function is thread-safe. None starts CUDA before the first allocation. The pool works in
- * the device's primary context, which is the one that the CUDA runtime uses.
+ * the device's primary context, which is the one that the CUDA runtime uses. Do not reset
+ * that context while the pool holds memory.
  *
  * Stream order: a block may be used at once on the stream it was allocated for, and may be freed
  * while that stream's work on it is still queued. For use on any other stream, order that stream
@@ -78,11 +79,13 @@ MOORAGE_API moorage_status moorage_client_get(moorage_pool* pool, const char* na
                                               moorage_client** client) MOORAGE_NOEXCEPT;
 
 /* Waits for freed blocks, then returns idle pages to the driver until the pool holds at most
- * `keep_bytes` or its configured size, whichever is larger. */
+ * `keep_bytes` or its configured size, whichever is larger. It may synchronise the device, so do
+ * not call it during a capture on a stream that no client holds. */
 MOORAGE_API moorage_status moorage_pool_trim(moorage_pool* pool,
                                              uint64_t keep_bytes) MOORAGE_NOEXCEPT;
 
-/* Lets kernels on the device `peer` use the pool's memory, present and future. */
+/* Lets kernels on the device `peer` use the pool's memory, present and future. Under the
+ * guard, cudaDeviceEnablePeerAccess does this too. */
 MOORAGE_API moorage_status moorage_pool_allow_peer(moorage_pool* pool, int peer) MOORAGE_NOEXCEPT;
 
 /* ---- Blocks ---- */
@@ -136,7 +139,8 @@ MOORAGE_API moorage_status moorage_stream_release(moorage_client* client,
 
 /* ---- Arenas: memory that CUDA graphs can rely on ---- */
 
-/* While an arena is open, its pages stay mapped and serve only that arena. Zero is no arena. */
+/* While an arena is open, its pages stay mapped and serve only that arena. Zero is no arena.
+ * A stream that is used with an arena and destroyed before it closes must be idle by then. */
 typedef uint64_t moorage_arena;
 
 MOORAGE_API moorage_status moorage_arena_open(moorage_pool* pool,
@@ -183,7 +187,7 @@ typedef struct moorage_stats {
   uint64_t driver_returns;  /* Times that memory was unmapped or returned. */
   uint64_t remapped_bytes;  /* Moved to another address under pressure. */
   uint64_t waits;           /* Times that the pool waited for a stream or the device. */
-  uint64_t failures;        /* Allocations refused for lack of memory. */
+  uint64_t failures;        /* Refusals for lack of memory, even if a retry then succeeded. */
 } moorage_stats;
 
 typedef struct moorage_client_stats {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.hpp"
+#include "bindings/gil.hpp"
 
 namespace nb = nanobind;
 
@@ -35,7 +36,7 @@ Buffer::Buffer(moorage_client* client, std::size_t bytes, moorage_stream stream,
   // From here the pool may wait for a stream, and that stream for a callback that needs the GIL.
   moorage_status status = MOORAGE_OK;
   {
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     status = moorage_allocate(client, bytes, stream, &pointer_);
   }
   check_status(status);

@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 
 #include "base/size.hpp"
+#include "bindings/gil.hpp"
 #include "bindings/staging.hpp"
 
 namespace nb = nanobind;
@@ -38,15 +39,15 @@ void bind_engines(nb::module_& module) {
         return Size::parse(text).of(whole);
       },
       nb::arg("text"), nb::arg("whole").none());
-  module.def("open_context", &staging::open_context, nb::call_guard<nb::gil_scoped_release>());
+  module.def("open_context", &staging::open_context, nb::call_guard<WithoutGil>());
   module.def("download", [](std::uintptr_t source, nb::handle target) {
     const HostBytes bytes{target, PyBUF_WRITABLE};
-    const nb::gil_scoped_release released;
+    const WithoutGil released;
     staging::download(source, bytes.span());
   });
   module.def("upload", [](nb::handle source, std::uintptr_t target) {
     const HostBytes bytes{source, PyBUF_SIMPLE};
-    const nb::gil_scoped_release released;
+    const WithoutGil released;
     staging::upload(bytes.span(), target);
   });
 }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "bindings/buffer.hpp"
+#include "bindings/gil.hpp"
 #include "bindings/pool.hpp"
 
 namespace nb = nanobind;
@@ -59,13 +60,13 @@ nb::dict stats(int device) {
 
 void trim(int device, std::uint64_t keep_bytes) {
   moorage_pool* pool = pool_of(device);
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   check_status(moorage_pool_trim(pool, keep_bytes));
 }
 
 std::uint64_t available(int device) {
   moorage_pool* pool = pool_of(device);
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   std::uint64_t bytes = 0;
   check_status(moorage_pool_available(pool, &bytes));
   return bytes;
@@ -76,8 +77,11 @@ void on_shortage(nb::callable relieve) {
   handler = relieve.release();
   moorage_on_shortage([] {
     if (Py_IsInitialized() == 0) return;
-    const nb::gil_scoped_acquire locked;
-    if (!nb::steal(PyObject_CallNoArgs(handler.ptr()))) PyErr_WriteUnraisable(handler.ptr());
+    park_if_python_ends([] {
+      const PyGILState_STATE before = PyGILState_Ensure();
+      if (!nb::steal(PyObject_CallNoArgs(handler.ptr()))) PyErr_WriteUnraisable(handler.ptr());
+      PyGILState_Release(before);
+    });
   });
 }
 

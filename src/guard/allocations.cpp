@@ -6,6 +6,7 @@ namespace moorage::guard {
 namespace {
 
 constinit std::atomic<GuardLink::Yield> pool_yield{};
+constinit std::atomic<GuardLink::PeerListener> peer_listener{};
 constinit thread_local bool is_pool_thread = false;
 
 /// The driver needs a little more than it is asked for: page tables, and rounding.
@@ -39,6 +40,18 @@ std::size_t outside_use(int device, OutsideUse* entries, std::size_t capacity) n
 void set_yield(GuardLink::Yield yield) noexcept { pool_yield = yield; }
 
 bool mark_pool_thread(bool marked) noexcept { return std::exchange(is_pool_thread, marked); }
+
+void set_peer_listener(GuardLink::PeerListener listener) noexcept { peer_listener = listener; }
+
+CUresult enable_peer(Real<CUcontext, unsigned> real, CUcontext owner, unsigned flags) {
+  const CUresult result = pass_on(real, owner, flags);
+  const GuardLink::PeerListener listener = peer_listener;
+  const bool enabled = result == CUDA_SUCCESS || result == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
+  if (enabled && listener != nullptr && !is_pool_thread) {
+    listener(device_of(owner), current_context().device);
+  }
+  return note_result(result);
+}
 
 bool make_room(CUdevice device, std::uint64_t bytes, int attempt) {
   const GuardLink::Yield yield = pool_yield;

@@ -45,7 +45,10 @@ CUresult probe(Real<Arguments...> real, Arguments... arguments) {
 [[nodiscard]] std::size_t outside_use(int device, OutsideUse* entries,
                                       std::size_t capacity) noexcept;
 void set_yield(GuardLink::Yield yield) noexcept;
+void set_peer_listener(GuardLink::PeerListener listener) noexcept;
 bool mark_pool_thread(bool marked) noexcept;
+
+CUresult enable_peer(Real<CUcontext, unsigned> real, CUcontext owner, unsigned flags);
 
 /// Asks the pool for room: on `attempt` 0 for about `bytes`, then for all that it has.
 /// `device` is -1 for the current context's. Returns whether any was freed.

@@ -29,6 +29,8 @@ constinit Query<decltype(cuDeviceGetCount)> ask_count{"cuDeviceGetCount"};
 constinit Query<decltype(cuDevicePrimaryCtxGetState)> ask_state{"cuDevicePrimaryCtxGetState"};
 constinit Query<decltype(cuCtxGetCurrent)> ask_context{"cuCtxGetCurrent"};
 constinit Query<decltype(cuCtxGetDevice)> ask_device{"cuCtxGetDevice"};
+constinit Query<decltype(cuCtxPushCurrent)> push_context{"cuCtxPushCurrent_v2"};
+constinit Query<decltype(cuCtxPopCurrent)> pop_context{"cuCtxPopCurrent_v2"};
 
 }  // namespace
 
@@ -67,6 +69,14 @@ CurrentContext current_context() {
   CurrentContext current;
   if (ask_context(&current.handle) && current.handle != nullptr) ask_device(&current.device);
   return current;
+}
+
+CUdevice device_of(CUcontext context) {
+  CUdevice device = -1;
+  if (!push_context(context)) return device;
+  ask_device(&device);
+  pop_context(&context);
+  return device;
 }
 
 bool driver_is_running() {

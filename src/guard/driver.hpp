@@ -36,6 +36,8 @@ struct CurrentContext {
   CUdevice device = -1;
 };
 [[nodiscard]] CurrentContext current_context();
+/// -1 if the driver does not say.
+[[nodiscard]] CUdevice device_of(CUcontext context);
 
 /// Whether the driver has been initialised, found without initialising it.
 [[nodiscard]] bool driver_is_running();

@@ -29,6 +29,7 @@
   X(cuGreenCtxCreate, 12040, create_green_context)                                      \
   X(cuCtxDestroy_v2, 4000, destroy_context)                                             \
   X(cuGreenCtxDestroy, 12040, destroy_context)                                          \
+  X(cuCtxEnablePeerAccess, 4000, enable_peer)                                           \
   X(cuMemAlloc_v2, 3020, allocate)                                                      \
   X(cuMemAllocPitch_v2, 3020, allocate_pitched)                                         \
   X(cuMemAllocAsync, 11020, allocate_in_order<CUstream>)                                \

@@ -6,6 +6,21 @@
 
 namespace moorage::pool {
 
+Capture capture_on(CUstream stream) {
+  const Cuda& driver = cuda();
+  if (!may_be_capturing(stream)) return {};
+  if (driver.cuStreamGetCaptureInfo == nullptr) {
+    throw Error{"allocating during a capture needs a CUDA 12.3 driver, or an arena"};
+  }
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  cuuint64_t id = 0;
+  CUgraph graph = nullptr;
+  driver.check(
+      driver.cuStreamGetCaptureInfo(stream, &status, &id, &graph, nullptr, nullptr, nullptr),
+      "asking about a stream's capture");
+  return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? Capture{kCaptureArena | id, graph} : Capture{};
+}
+
 std::uint64_t Arenas::open() {
   open_.emplace(++last_, std::make_shared<std::atomic<bool>>(true));
   return last_;
@@ -25,25 +40,13 @@ const ArenaIsOpen& Arenas::state(std::uint64_t arena) const {
 }
 
 std::uint64_t Arenas::of_capture(CUstream stream) {
-  const Cuda& driver = cuda();
-  if (!may_be_capturing(stream)) return 0;
-  if (driver.cuStreamGetCaptureInfo == nullptr) {
-    throw Error{"allocating during a capture needs a CUDA 12.3 driver, or an arena"};
-  }
-  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  cuuint64_t capture = 0;
-  CUgraph graph = nullptr;
-  driver.check(
-      driver.cuStreamGetCaptureInfo(stream, &status, &capture, &graph, nullptr, nullptr, nullptr),
-      "asking about a stream's capture");
-  if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return 0;
-  if (const auto known = by_capture_.find(capture); known != by_capture_.end())
-    return known->second;
+  const auto [arena, graph] = capture_on(stream);
+  if (arena == 0 || open_.contains(arena)) return arena;
 
+  const Cuda& driver = cuda();
   std::erase_if(open_, [](const auto& entry) { return !entry.second->load(); });
-  std::erase_if(by_capture_, [&](const auto& entry) { return !open_.contains(entry.second); });
-  const std::uint64_t arena = open();
-  auto flag = std::make_unique<ArenaIsOpen>(state(arena));
+  const auto is_open_now = std::make_shared<std::atomic<bool>>(true);
+  auto flag = std::make_unique<ArenaIsOpen>(is_open_now);
   // This runs on a driver thread, where CUDA may not be called and our mutex may be taken.
   const auto close_with_graph = [](void* data) {
     const std::unique_ptr<ArenaIsOpen> is_open{static_cast<ArenaIsOpen*>(data)};
@@ -56,7 +59,7 @@ std::uint64_t Arenas::of_capture(CUstream stream) {
   static_cast<void>(flag.release());  // NOLINT(bugprone-unused-return-value): the driver owns it.
   driver.check(driver.cuGraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE),
                "tying memory to a graph");
-  by_capture_.emplace(capture, arena);
+  open_.emplace(arena, is_open_now);
   return arena;
 }
 

@@ -7,6 +7,14 @@
 
 namespace moorage::pool {
 
+struct Capture {
+  std::uint64_t arena = 0;  ///< The number that its arena has or would have; zero for no capture.
+  CUgraph graph = nullptr;
+};
+
+/// Needs a current context.
+[[nodiscard]] Capture capture_on(CUstream stream);
+
 /// The arenas of a pool, by number. Every call needs the pool's mutex.
 class Arenas {
  public:
@@ -21,7 +29,6 @@ class Arenas {
 
  private:
   std::map<std::uint64_t, ArenaIsOpen> open_;
-  std::map<std::uint64_t, std::uint64_t> by_capture_;
   std::uint64_t last_ = 0;
 };
 

@@ -119,7 +119,8 @@ class UnifiedSource final : public ChunkSource {
   }
 
   std::optional<Chunk> allocate(std::uint64_t bytes) override {
-    if (counters_.held == 0) free_before_promises_ = device_.free_bytes();
+    free_before_promises_ =
+        std::max(counters_.held == 0 ? 0 : free_before_promises_, device_.free_bytes());
     const std::uint64_t on_device = std::min(bytes, device_room());
     if (bytes - on_device > host_room()) return std::nullopt;
     std::optional<Chunk> chunk = managed_ ? allocate_managed(bytes) : allocate_system(bytes);
@@ -152,8 +153,9 @@ class UnifiedSource final : public ChunkSource {
   [[nodiscard]] std::uint64_t device_room() const override {
     const std::uint64_t promised = counters_.held;
     std::uint64_t free = device_.free_bytes();
-    // The driver's figure covers what others took; ours covers promises not yet touched.
-    if (promised > 0) free = std::min(free, excess(free_before_promises_, promised));
+    // The driver's figure covers what others took; ours covers promises not yet touched. More free
+    // now than before the promises means that others have left.
+    free = std::min(free, excess(std::max(free, free_before_promises_), promised));
     return round_down(std::min(excess(limit_, promised), excess(free, headroom_)), kSmallestPage);
   }
 

@@ -35,7 +35,7 @@ std::optional<std::vector<Extent>> ChunkStore::take(const std::vector<Extent>& e
   auto taken = take_idle(edges, size, reach);
   if (taken || reach == Reach::idle) return taken;
   if (!add_chunk(size, reach)) {
-    release(0);
+    release(0, 0);
     if (!add_chunk(size, reach)) return std::nullopt;
   }
   return take_idle(edges, size, reach);
@@ -77,7 +77,7 @@ bool ChunkStore::add_chunk(std::uint64_t size, Reach reach) {
   return true;
 }
 
-void ChunkStore::release(std::uint64_t keep_bytes) {
+void ChunkStore::release(std::uint64_t keep_bytes, std::uint64_t least_bytes) {
   std::vector<Chunk> idle;
   for (const auto& [start, chunk] : chunks_) {
     if (idle_.contains(chunk.extent)) idle.push_back(chunk);
@@ -92,7 +92,8 @@ void ChunkStore::release(std::uint64_t keep_bytes) {
       too_large.push_back(chunk);
     }
   }
-  if (counters_.held > keep_bytes && !too_large.empty()) remove(too_large.back());
+  if (counters_.held <= keep_bytes || too_large.empty()) return;
+  if (counters_.held - too_large.back().device_bytes >= least_bytes) remove(too_large.back());
 }
 
 void ChunkStore::remove(const Chunk& chunk) {
@@ -106,13 +107,15 @@ void ChunkStore::remove(const Chunk& chunk) {
 
 /// Freed pages may be scattered over chunks that cannot go back, so they promise nothing.
 std::uint64_t ChunkStore::available(std::uint64_t /*freed*/) const {
-  std::uint64_t largest = room();
+  std::uint64_t largest = 0;
+  std::uint64_t returnable = 0;
   for (const auto& [start, chunk] : chunks_) {
+    if (idle_.contains(chunk.extent)) returnable += chunk.device_bytes;
     for (const Extent& run : idle_.within({start, start + chunk.device_bytes})) {
       largest = std::max(largest, run.size());
     }
   }
-  return largest;
+  return std::max(largest, room() + returnable);
 }
 
 BlockPages ChunkStore::pages_of(Extent block) const {

@@ -19,7 +19,7 @@ class ChunkStore final : public PageStore {
   std::optional<std::vector<Extent>> take(const std::vector<Extent>& edges, std::uint64_t size,
                                           Reach reach) override;
   void give_back(Extent pages) override { idle_.insert(pages); }
-  void release(std::uint64_t keep_bytes) override;
+  void release(std::uint64_t keep_bytes, std::uint64_t least_bytes) override;
 
   [[nodiscard]] std::uint64_t room() const override { return source_->device_room(); }
   [[nodiscard]] std::uint64_t available(std::uint64_t freed) const override;

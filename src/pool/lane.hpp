@@ -25,6 +25,9 @@ class Pool;
 inline constexpr std::uint64_t kLegacyStreamId = UINT64_MAX;
 inline constexpr std::uint64_t kAnyStreamId = UINT64_MAX - 1;
 
+/// Marks the arena of a graph that was captured without one; the rest is the capture's id.
+inline constexpr std::uint64_t kCaptureArena = std::uint64_t{1} << 63;
+
 struct LaneKey {
   std::uint64_t stream_id = kLegacyStreamId;
   std::uint64_t arena = 0;
@@ -54,6 +57,12 @@ struct alignas(64) Lane {
   explicit Lane(Pool& owner) : pool{owner} {}
 
   [[nodiscard]] bool in_open_arena() const { return arena_is_open && arena_is_open->load(); }
+
+  /// Free ranges up to this epoch may leave the lane. Blocks of no stream become free only once the
+  /// device has finished with them.
+  [[nodiscard]] std::uint64_t finished_epoch() const {
+    return key.stream_id == kAnyStreamId && key.arena == 0 ? UINT64_MAX : idle_epoch;
+  }
 
   /// Takes a block out of the index and the figures. The caller returns it to the heap.
   [[gnu::always_inline]] Range* retire(Range*& slot) {

@@ -111,7 +111,7 @@ void MappedStore::give_back(Extent pages) {
   }
 }
 
-void MappedStore::release(std::uint64_t keep_bytes) {
+void MappedStore::release(std::uint64_t keep_bytes, std::uint64_t /*least_bytes*/) {
   mapper_.release_spares();
   unmap(donors(Tier::host, {}), Tier::host, UINT64_MAX);
   unmap(donors(Tier::device, {}), Tier::device, excess(counters_.held, keep_bytes));

@@ -15,7 +15,8 @@ class MappedStore final : public PageStore {
   std::optional<std::vector<Extent>> take(const std::vector<Extent>& edges, std::uint64_t size,
                                           Reach reach) override;
   void give_back(Extent pages) override;
-  void release(std::uint64_t keep_bytes) override;
+  void release(std::uint64_t keep_bytes, std::uint64_t least_bytes) override;
+  [[nodiscard]] bool remaps() const override { return true; }
 
   [[nodiscard]] std::uint64_t room() const override { return mapper_.room(Tier::device); }
   [[nodiscard]] std::uint64_t available(std::uint64_t freed) const override {

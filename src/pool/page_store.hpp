@@ -54,13 +54,16 @@ class PageStore {
                                                                 std::uint64_t size,
                                                                 Reach reach) = 0;
   virtual void give_back(Extent pages) = 0;
-  /// Returns idle pages to the driver, until at most `keep_bytes` of device memory are held.
-  virtual void release(std::uint64_t keep_bytes) = 0;
+  /// Returns idle pages to the driver, until at most `keep_bytes` of device memory are held, but
+  /// never so that fewer than `least_bytes` are.
+  virtual void release(std::uint64_t keep_bytes, std::uint64_t least_bytes) = 0;
 
   /// What `take` could still get from the driver with Reach::device.
   [[nodiscard]] virtual std::uint64_t room() const = 0;
   /// The largest block that `take` could make if `freed` more bytes of pages were idle, at least.
   [[nodiscard]] virtual std::uint64_t available(std::uint64_t freed) const = 0;
+  /// Whether idle pages serve a request wherever they lie.
+  [[nodiscard]] virtual bool remaps() const { return false; }
   /// Whether Reach::host gets more than Reach::device.
   [[nodiscard]] virtual bool spills() const { return false; }
   /// Whether a driver allocation starts at `address`; no block may run across it.

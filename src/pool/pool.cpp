@@ -52,6 +52,16 @@ bool serves(const Lane& lane, CUstream stream) {
   return !is_capturing(stream) && id_of(stream) == lane.key.stream_id;
 }
 
+/// Needs CUDA started.
+void require_device(int ordinal) {
+  int count = 0;
+  cuda().check(cuda().cuDeviceGetCount(&count), "counting the GPUs");
+  if (ordinal < 0 || ordinal >= count) {
+    throw RequestError{
+        fmt::format("there is no GPU {}; give a CUDA ordinal below {}", ordinal, count)};
+  }
+}
+
 }  // namespace
 
 Pool::Pool(PoolSettings settings) : settings_{std::move(settings)} {}
@@ -106,11 +116,11 @@ Client& Pool::client(std::string_view name) {
 std::uint64_t Pool::allocate(const Client& client, std::uint64_t bytes, CUstream stream,
                              std::uint64_t arena) {
   if (bytes == 0) return 0;
-  stream = normalised(stream);
   if (arena == 0) {
     if (const std::uint64_t address = try_allocate_by_id(client, bytes, stream)) return address;
   }
 
+  stream = normalised(stream);
   const Session session{*this};
   if (!stocked_ && !supply_->stock(settings_.size)) refuse(settings_.size, "take its initial");
   stocked_ = true;
@@ -140,7 +150,7 @@ LaneKey Pool::key_for(const Client& client, CUstream stream, std::uint64_t arena
 /// For streams that the client does not hold: a few quick driver calls, but still no shared lock.
 std::uint64_t Pool::try_allocate_by_id(const Client& client, std::uint64_t bytes, CUstream stream) {
   if (!started() || bytes - 1 >= RangeHeap::kMaxSize) return 0;
-  stream = normalised(stream);
+  if (stream == CU_STREAM_LEGACY) return try_allocate(client, bytes, nullptr);
   LaneKey key;
   if (stream == MOORAGE_STREAM_ANY) {
     key.stream_id = kAnyStreamId;
@@ -184,6 +194,7 @@ Pool::LockedBlock::LockedBlock(std::uint64_t address) : lane{page_directory.find
 }
 
 void Pool::free(std::uint64_t address, CUstream stream) {
+  if (stream == CU_STREAM_LEGACY && try_free(address, nullptr)) return;
   stream = normalised(stream);
   LockedBlock block{address};
   Lane& lane = *block.lane;
@@ -192,6 +203,8 @@ void Pool::free(std::uint64_t address, CUstream stream) {
   const Device::Current current{*pool.device_};
   const bool named = stream != MOORAGE_STREAM_ORIGIN && stream != MOORAGE_STREAM_ANY;
   const bool own = named && serves(lane, stream);
+  const bool of_graph = own && (lane.key.arena & kCaptureArena) != 0;
+  const bool only_graph_used_it = of_graph && capture_on(stream).arena == lane.key.arena;
 
   Range* range = lane.retire(*block.slot);
   lane.attached_blocks -= range->has_attachments ? 1 : 0;
@@ -215,9 +228,10 @@ void Pool::free(std::uint64_t address, CUstream stream) {
     return;
   }
   block.lock.lock();
-  lane.heap.release(range, lane.epoch);
+  lane.heap.release_as_of(range, only_graph_used_it ? 0 : lane.epoch);
   // Nobody has promised that this stream will exist later, so mark its end while we can.
-  if (own && key.arena == 0 && lane.holders == 0) record_fence(lane, stream);
+  const bool can_fence = of_graph ? !is_capturing(stream) : own && key.arena == 0;
+  if (can_fence && lane.holders == 0) record_fence(lane, stream);
 }
 
 void Pool::record_stream(std::uint64_t address, CUstream stream, std::optional<int> device) {
@@ -226,6 +240,7 @@ void Pool::record_stream(std::uint64_t address, CUstream stream, std::optional<i
   if (stream == CU_STREAM_PER_THREAD) stream = MOORAGE_STREAM_ANY;
   const LockedBlock block{address};
   Lane& lane = *block.lane;
+  if (device) require_device(*device);
   const int own_device = lane.pool.settings_.device;
   const DeviceStream user{stream, device.value_or(own_device)};
   if (stream == MOORAGE_STREAM_ORIGIN) return;
@@ -297,7 +312,7 @@ void Pool::claim(const Client& client, std::uint64_t arena, std::uint64_t addres
 void Pool::trim(std::uint64_t keep_bytes) {
   if (!started()) return;
   const Session session{*this};
-  supply_->shrink(std::max(keep_bytes, settings_.size));
+  supply_->shrink(std::max(keep_bytes, settings_.size), settings_.size);
 }
 
 std::uint64_t Pool::yield(std::uint64_t bytes) {
@@ -305,14 +320,22 @@ std::uint64_t Pool::yield(std::uint64_t bytes) {
   const Session session{*this};
   const std::uint64_t held = counters_.held;
   const std::uint64_t lacking = excess(bytes, device_->free_bytes());
-  if (lacking > held) return 0;
-  supply_->shrink(excess(held, lacking + kYieldMargin));
+  supply_->shrink(excess(held, lacking + kYieldMargin), 0);
   return held - counters_.held;
 }
 
 void Pool::allow_peer(int ordinal) {
   if (ordinal == settings_.device) return;
   const Session session{*this};
+  require_device(ordinal);
+  int is_peer = 0;
+  cuda().check(cuda().cuDeviceCanAccessPeer(&is_peer, ordinal, settings_.device),
+               "asking whether two GPUs are peers");
+  if (is_peer == 0) {
+    throw RequestError{
+        fmt::format("GPU {} cannot reach the memory of GPU {}; copy the data instead", ordinal,
+                    settings_.device)};
+  }
   supply_->store().allow_peer(ordinal);
 }
 

@@ -65,26 +65,33 @@ void RangeHeap::add(Extent extent, bool join_before, bool join_after) {
     spans_.erase(after);
   }
 
-  std::uint64_t epoch = 0;
+  span_bytes_ += extent.size();
+  release_as_of(range, 0);
+}
+
+void RangeHeap::release_as_of(Range* range, std::uint64_t epoch) {
   for (const Range* neighbour : {range->before, range->after}) {
     if (neighbour->state == Range::State::free) epoch = std::max(epoch, neighbour->epoch);
   }
-  span_bytes_ += extent.size();
   release(range, epoch);
+}
+
+std::vector<Range*> RangeHeap::take_pages(std::uint64_t page_bytes, std::uint64_t epoch) {
+  std::vector<Range*> ranges = ranges_with_pages(page_bytes);
+  std::erase_if(ranges, [&](const Range* range) { return range->epoch > epoch; });
+  for (Range*& range : ranges) range = take_inside(range, whole_pages(*range, page_bytes));
+  return ranges;
 }
 
 std::vector<Extent> RangeHeap::remove_pages(std::uint64_t page_bytes, std::uint64_t epoch) {
   std::vector<Extent> removed;
-  for (Range* range : ranges_with_pages(page_bytes)) {
-    if (range->epoch > epoch) continue;
-    removed.push_back(whole_pages(*range, page_bytes));
-    remove_taken(take_inside(range, removed.back()));
-  }
+  for (Range* range : take_pages(page_bytes, epoch)) removed.push_back(remove(range));
   return removed;
 }
 
 /// Splits the span around `range`, and drops the halves that are empty.
-void RangeHeap::remove_taken(Range* range) {
+Extent RangeHeap::remove(Range* range) {
+  const Extent extent = range->extent();
   const auto entry = std::prev(spans_.upper_bound(range->address));
   const auto [head, tail] = entry->second;
   if (range->after == tail) {
@@ -106,6 +113,7 @@ void RangeHeap::remove_taken(Range* range) {
   }
   span_bytes_ -= range->size;
   recycle(range);
+  return extent;
 }
 
 RangeHeap::FreePages RangeHeap::free_pages(std::uint64_t page_bytes) const {

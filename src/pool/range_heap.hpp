@@ -78,8 +78,15 @@ class RangeHeap {
     list(range);
   }
 
+  /// As `release`, for any epoch.
+  void release_as_of(Range* range, std::uint64_t epoch);
+
   /// Adds free addresses of epoch zero, joined to the spans that they touch where allowed.
   void add(Extent extent, bool join_before = true, bool join_after = true);
+  /// Takes the whole pages in free ranges whose epoch is at most `epoch`. They keep their epochs.
+  std::vector<Range*> take_pages(std::uint64_t page_bytes, std::uint64_t epoch);
+  /// Takes a taken range's addresses out of the heap.
+  Extent remove(Range* range);
   /// Removes and returns the whole pages in free ranges whose epoch is at most `epoch`.
   std::vector<Extent> remove_pages(std::uint64_t page_bytes, std::uint64_t epoch);
 
@@ -206,7 +213,6 @@ class RangeHeap {
   void add_spares();
   Range* new_boundary(std::uint64_t address);
   Range* take_inside(Range* range, Extent extent);
-  void remove_taken(Range* range);
   [[nodiscard]] std::vector<Range*> ranges_with_pages(std::uint64_t page_bytes) const;
 
   std::uint64_t filled_levels_ = 0;

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <cstdio>
 #include <cstdlib>
 
 #include "pool/process_state.hpp"
@@ -23,6 +24,13 @@ std::uint64_t yield(int device, std::uint64_t bytes) noexcept {
   }
 }
 
+void follow_peer(int device, int peer) noexcept try {
+  if (process_state() == ProcessState::running) shared_pool(device).allow_peer(peer);
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "moorage: GPU %d cannot use the pool of GPU %d: %s\n", peer, device,
+               error.what());
+}
+
 void flush_logs() {
   if (process_state() == ProcessState::forked) return;
   for (const std::atomic<Pool*>& pool : pools) {
@@ -39,7 +47,10 @@ Pool& shared_pool(int device) {
   }
   static std::once_flag once;
   std::call_once(once, [] {
-    if (const GuardLink* guard = guard_link()) guard->set_yield(yield);
+    if (const GuardLink* guard = guard_link()) {
+      guard->set_yield(yield);
+      guard->set_peer_listener(follow_peer);
+    }
     std::atexit(flush_logs);
   });
   std::atomic<Pool*>& slot = pools[static_cast<std::size_t>(device)];

@@ -1,11 +1,13 @@
 #include "pool/supply.hpp"
 
 #include <algorithm>
+#include <deque>
 #include <mutex>
 #include <utility>
 
 #include "pool/fence.hpp"
 #include "pool/page_directory.hpp"
+#include "pool/set_aside.hpp"
 
 namespace moorage::pool {
 namespace {
@@ -19,6 +21,8 @@ constexpr std::uint64_t kSmallRequest = 16_MiB;
 constexpr std::uint64_t kBusyLaneReserve = 1_GiB;
 /// Blocks of no stream pile up to this much before the device is synchronised to reuse them.
 constexpr std::uint64_t kStreamlessBatch = 256_MiB;
+/// Pages that vanished streams left unfenced pile up to this share of the capacity, likewise.
+constexpr std::uint64_t kAbandonedShare = 16;
 /// Ranges of nearly the right size to look at before taking more pages.
 constexpr std::size_t kNearFits = 16;
 
@@ -67,6 +71,9 @@ Range* Supply::find_on_device(Lane& lane, const Asker& asker) {
   if (Range* range = place(lane, size, Reach::idle)) return range;
   lane.missed_what_it_lent = lane.has_lent;
   reclaim(Patience::spare, asker);
+  if (abandoned_bytes(lane) >= std::max({size, kStreamlessBatch, capacity_ / kAbandonedShare})) {
+    reclaim(Patience::device, asker);
+  }
   if (Range* range = place(lane, size, Reach::device)) return range;
 
   const std::uint64_t unused =
@@ -112,18 +119,24 @@ Range* Supply::claim(Lane& lane, Extent extent) {
 }
 
 bool Supply::reclaim(Patience patience, const Asker& asker) {
-  bool gained = false;
-  if (patience == Patience::any_stream) gained = waiting_room_.collect(&counters_.waits);
-  if (patience == Patience::device) {
-    const bool had_waiting = waiting_room_.bytes() > 0;
-    const bool worthwhile = had_waiting || std::ranges::any_of(lanes_.all(), [&](Lane& lane) {
-                              return free_pages(lane).bytes > 0;
-                            });
-    gained = worthwhile && synchronize_device(asker);
-    // Blocks that have just left the waiting room took on their lanes' present epochs.
-    if (gained && had_waiting) synchronize_device(asker);
-  }
+  if (patience == Patience::device) return reclaim_after_device(asker);
+  bool gained = patience == Patience::any_stream && waiting_room_.collect(&counters_.waits);
   for (Lane& lane : lanes_.all()) gained = reclaim_from(lane, patience, asker) || gained;
+  return gained;
+}
+
+bool Supply::reclaim_after_device(const Asker& asker) {
+  // Blocks that leave the waiting room take on their lanes' present epochs, so this comes first.
+  bool gained = waiting_room_.bytes() > 0 && synchronize_device(asker);
+  std::deque<SetAside> all;
+  for (Lane& lane : lanes_.all()) {
+    if (!lane.in_open_arena()) all.emplace_back(lane, counters_.page_bytes);
+  }
+  const auto is_in_use = [](const SetAside& pages) {
+    return pages.newest_epoch() > pages.lane().finished_epoch();
+  };
+  if (std::ranges::any_of(all, is_in_use)) synchronize_device(asker);
+  for (SetAside& pages : all) gained = give_back(pages.remove_idle()) || gained;
   return gained;
 }
 
@@ -133,27 +146,49 @@ bool Supply::reclaim_from(Lane& lane, Patience patience, const Asker& asker) {
   if (pages.bytes == 0) return false;
   if (patience == Patience::spare && pages.bytes <= reserve_of(lane, asker)) return false;
 
-  // A graph may be launched on any stream, so an arena's own stream proves nothing.
-  if (lane.key.arena == 0 && lane.key.stream_id != kAnyStreamId) {
-    const bool own = asker.lane != nullptr && asker.lane->key.stream_id == lane.key.stream_id;
+  // A graph may be launched on any stream, so an arena's own stream proves nothing. But the driver
+  // closes a capture's arena only once its launches are over.
+  const bool has_fences = lane.key.arena == 0 || (lane.key.arena & kCaptureArena) != 0;
+  if (has_fences && lane.key.stream_id != kAnyStreamId) {
+    const bool own = asker.lane != nullptr && lane.key.arena == 0 &&
+                     asker.lane->key.stream_id == lane.key.stream_id;
     std::optional<CUstream> stream;
     if (own || lane.holders != 0) stream = own ? asker.stream : lane.stream;
-    const bool may_wait = patience >= (own ? Patience::own_stream : Patience::any_stream);
-    catch_up(lane, pages.newest_epoch, stream, may_wait ? &counters_.waits : nullptr);
+    if (patience >= (own ? Patience::own_stream : Patience::any_stream)) {
+      SetAside waited_for{lane, counters_.page_bytes};
+      catch_up(lane, waited_for.newest_epoch(), stream, &counters_.waits);
+      return give_back(waited_for.remove_idle());
+    }
+    catch_up(lane, pages.newest_epoch, stream, nullptr);
   }
 
   std::unique_lock lock{lane.lock};
-  // Blocks of no stream become free only once the device has finished with them.
-  const bool all_idle = lane.key.stream_id == kAnyStreamId && lane.key.arena == 0;
-  const std::vector<Extent> idle =
-      lane.heap.remove_pages(counters_.page_bytes, all_idle ? UINT64_MAX : lane.idle_epoch);
+  const auto idle = lane.heap.remove_pages(counters_.page_bytes, lane.finished_epoch());
   lock.unlock();
-  for (const Extent& extent : idle) {
+  lane.has_lent = lane.has_lent || (patience == Patience::spare && !idle.empty());
+  return give_back(idle);
+}
+
+bool Supply::give_back(const std::vector<Extent>& pages) {
+  for (const Extent& extent : pages) {
     page_directory.clear(extent);
     store_->give_back(extent);
   }
-  lane.has_lent = lane.has_lent || (patience == Patience::spare && !idle.empty());
-  return !idle.empty();
+  return !pages.empty();
+}
+
+/// Free pages that no event covers, in empty lanes of streams that may be gone.
+std::uint64_t Supply::abandoned_bytes(const Lane& asker) const {
+  std::uint64_t bytes = 0;
+  for (Lane& lane : lanes_.all()) {
+    if (lane.holders != 0 || &lane == &asker || lane.in_open_arena()) continue;
+    const std::lock_guard lock{lane.lock};
+    if (lane.index.size() > 0 || lane.heap.free_bytes() == 0) continue;
+    const RangeHeap::FreePages pages = lane.heap.free_pages(counters_.page_bytes);
+    if (pages.newest_epoch > std::max(lane.finished_epoch(), lane.fence_epoch))
+      bytes += pages.bytes;
+  }
+  return bytes;
 }
 
 /// The idle bytes that `lane` may keep although the pool then has to grow.
@@ -203,16 +238,17 @@ bool Supply::stock(std::uint64_t bytes) {
   return true;
 }
 
-void Supply::shrink(std::uint64_t keep_bytes) {
+void Supply::shrink(std::uint64_t keep_bytes, std::uint64_t least_bytes) {
   waiting_room_.collect(nullptr);
   for (const Patience patience : {Patience::finished, Patience::any_stream, Patience::device}) {
     reclaim(patience, {});
-    store_->release(keep_bytes);
+    store_->release(keep_bytes, least_bytes);
     if (counters_.held <= keep_bytes && counters_.host == 0) return;
   }
 }
 
 std::uint64_t Supply::available() {
+  if (!store_->remaps()) reclaim(Patience::finished, {});
   std::uint64_t freed = waiting_room_.page_bytes(counters_.page_bytes);
   for (Lane& lane : lanes_.all()) freed += lane.key.spill ? 0 : free_pages(lane).bytes;
   return store_->available(freed);

@@ -36,7 +36,8 @@ class Supply {
   /// Takes `bytes` from the driver ahead of need. False if there is no room.
   [[nodiscard]] bool stock(std::uint64_t bytes);
   /// Returns pages to the driver until at most `keep_bytes` are held, if that many are idle.
-  void shrink(std::uint64_t keep_bytes);
+  /// Where they go back only in large pieces, it stops short rather than pass `least_bytes`.
+  void shrink(std::uint64_t keep_bytes, std::uint64_t least_bytes);
   [[nodiscard]] std::uint64_t available();
 
   [[nodiscard]] PageStore& store() { return *store_; }
@@ -61,7 +62,10 @@ class Supply {
   [[nodiscard]] Range* place(Lane& lane, std::uint64_t size, Reach reach);
   /// True if anything became free.
   bool reclaim(Patience patience, const Asker& asker);
+  bool reclaim_after_device(const Asker& asker);
   bool reclaim_from(Lane& lane, Patience patience, const Asker& asker);
+  bool give_back(const std::vector<Extent>& pages);
+  [[nodiscard]] std::uint64_t abandoned_bytes(const Lane& asker) const;
   [[nodiscard]] std::uint64_t reserve_of(Lane& lane, const Asker& asker) const;
   bool synchronize_device(const Asker& asker);
   [[nodiscard]] RangeHeap::FreePages free_pages(Lane& lane) const;

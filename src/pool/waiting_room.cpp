@@ -36,7 +36,7 @@ void WaitingRoom::admit(Lane& lane, Range* range, const std::vector<DeviceStream
   (tied ? for_events_ : for_device_).push_back(std::move(entry));
 }
 
-bool WaitingRoom::record(Entry& entry, DeviceStream user) {
+bool WaitingRoom::record(Entry& entry, DeviceStream user) try {
   EventSource& source = sources_.try_emplace(user.device, user.device).first->second;
   const Device::Current current{source.device};
   // An event recorded in a capture belongs to the graph, and cannot be queried.
@@ -50,6 +50,8 @@ bool WaitingRoom::record(Entry& entry, DeviceStream user) {
   }
   entry.events.push_back({event, &source});
   return cuda().cuEventRecord(event, user.stream) == CUDA_SUCCESS;
+} catch (const CudaError&) {
+  return false;  // The block has left the index already, so it must not be dropped.
 }
 
 bool WaitingRoom::collect(std::atomic<std::uint64_t>* waits) {

@@ -19,6 +19,9 @@ struct GuardLink {
   /// Gives idle pool pages on `device` back to the driver, aiming at `bytes` being free there.
   /// Returns the bytes released. The guard calls it with none of its own locks held.
   using Yield = std::uint64_t (*)(int device, std::uint64_t bytes) noexcept;
+  /// The program has let `peer` reach the memory of `device`. The driver does not apply that to
+  /// mapped pages, so the pool has to.
+  using PeerListener = void (*)(int device, int peer) noexcept;
 
   void (*set_yield)(Yield yield) noexcept;
   /// While a thread is marked, its driver allocations are the pool's own: the guard neither counts
@@ -26,6 +29,7 @@ struct GuardLink {
   bool (*mark_pool_thread)(bool marked) noexcept;
   /// Fills up to `capacity` entries, largest first, and returns how many it filled.
   std::size_t (*outside_use)(int device, OutsideUse* entries, std::size_t capacity) noexcept;
+  void (*set_peer_listener)(PeerListener listener) noexcept;
 };
 
 /// The guard's link, or null if no guard is loaded. The guard exports it as

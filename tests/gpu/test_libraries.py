@@ -127,10 +127,26 @@ def test_numba():
     with pytest.raises(moorage.Error, match="--memory plain"):
         values.get_ipc_handle()
 
-    del values, stream
+
+def close_and_go_on():
+    import numpy
+    from numba import cuda
+
+    _kept = cuda.to_device(numpy.ones(1024))
     cuda.close()
+    assert moorage.stats()["held_bytes"] == 0
     cuda.select_device(0)
     assert cuda.to_device(numpy.arange(4)).copy_to_host().sum() == 6
+
+
+@worker()
+def test_numba_closes_its_context_and_goes_on():
+    close_and_go_on()
+
+
+@worker("--memory", "plain")
+def test_numba_closes_its_context_on_plain_allocations():
+    close_and_go_on()
 
 
 @worker()

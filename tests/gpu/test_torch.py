@@ -189,7 +189,9 @@ def test_a_graph_keeps_its_memory_until_it_is_deleted():
 
     values, graph = torch.ones(32 * MiB, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
+        moorage.Buffer(MiB, stream=moorage._core.ANY_STREAM)  # Only a wait would bring it back.
         total = ((values * 2) + 1).sum()
+        torch.cuda.empty_cache()
     torch.cuda.empty_cache()
     markers = [cupy.full(32 * MiB, 7, "f4") for _ in range(3)]
     values.fill_(0.5)

@@ -94,6 +94,27 @@ TEST_F(PoolTest, APeerMayUseBlocksAndItsStreamsAreWaitedFor) {
   EXPECT_EQ(moorage_sim_range_busy(address_of(earlier), 32_MiB), 0);
 }
 
+TEST_F(PoolTest, ADeviceThatIsNoPeerIsRefusedAndNothingIsLost) {
+  open(32_MiB);
+  EXPECT_EQ(moorage_pool_allow_peer(pool, 99), MOORAGE_INVALID_ARGUMENT);
+  void* block = take(32_MiB);
+  EXPECT_EQ(moorage_record_peer_stream(block, nullptr, 99), MOORAGE_INVALID_ARGUMENT);
+  EXPECT_THAT(moorage_last_error(), HasSubstr("no GPU 99"));
+  EXPECT_DONE(moorage_record_peer_stream(block, nullptr, 1));
+  moorage_sim_fail_nth("cuDevicePrimaryCtxRetain", 1, CUDA_ERROR_OUT_OF_MEMORY);
+  give(block);
+  EXPECT_EQ(take(32_MiB), block);
+}
+
+TEST_F(PoolTest, TheLegacyStreamByNameIsTheDefaultStream) {
+  open(32_MiB);
+  give(take(1_MiB));
+  const std::uint64_t calls = moorage_sim_calls(nullptr);
+  give(take(1_MiB, CU_STREAM_LEGACY), CU_STREAM_LEGACY);
+  EXPECT_NE(moorage_try_allocate(client, 1_MiB, CU_STREAM_LEGACY), nullptr);
+  EXPECT_EQ(moorage_sim_calls(nullptr), calls);
+}
+
 TEST_F(PoolTest, InAForkedChildFreesAreHarmlessAndAllocationsAreRefused) {
   open(64_MiB);
   void* block = take(1_MiB);

@@ -102,4 +102,14 @@ TEST_F(Unified, OverflowLeavesTheHeadroomFree) {
   EXPECT_NE(allocate(64_MiB), 0);
 }
 
+TEST_F(Unified, MemoryThatOthersHaveFreedIsUsedBeforeTheHosts) {
+  start("dgx-1", MOORAGE_MEMORY_MANAGED);
+  CUdeviceptr others = 0;
+  ASSERT_OK(cu.cuMemAlloc(&others, 160_MiB));
+  take(1_MiB);
+  ASSERT_OK(cu.cuMemFree(others));
+  take(128_MiB);
+  EXPECT_EQ(stats().host_bytes, 0);
+}
+
 }  // namespace moorage::testing

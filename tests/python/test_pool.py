@@ -84,6 +84,52 @@ threading.Thread(target=lambda held: time.sleep(60), args=(moorage.Buffer(9),), 
     assert [line for line in done.stderr.splitlines() if "simulated" not in line] == []
 
 
+def test_a_daemon_thread_may_be_allocating_when_python_ends(cli):
+    code = """
+import threading, moorage
+begun = threading.Event()
+def work():
+    while True:
+        moorage.Buffer(256 << 20, stream=moorage._core.ANY_STREAM)  # Never the quick way.
+        begun.set()
+threading.Thread(target=work, daemon=True).start()
+begun.wait()
+"""
+    done = cli.workers("dgx-1", code)
+    assert [line for line in done.stderr.splitlines() if "simulated" not in line] == []
+
+
+def test_an_outside_allocation_can_have_nearly_all_of_an_idle_pool(cli):
+    code = """
+import ctypes, moorage
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+cuda, context = ctypes.CDLL("libcuda.so.1"), c_void_p()
+moorage.Buffer(900 << 20)
+cuda.moorage_sim_set_capacity(0, c_uint64(1024 << 20))
+cuda.cuDevicePrimaryCtxRetain(byref(context), 0), cuda.cuCtxSetCurrent(context)
+print(cuda.cuMemAlloc_v2(byref(c_uint64()), c_size_t(1020 << 20)), moorage.stats()["held_bytes"])
+"""
+    assert cli.workers("dgx-1", code, *ONE).stdout.split() == ["0", "0"]
+
+
+def test_peer_access_that_the_program_enables_covers_the_pool(cli):
+    code = """
+import ctypes, moorage
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+cuda, owner, peer = ctypes.CDLL("libcuda.so.1"), c_void_p(), c_void_p()
+block = moorage.Buffer(64)
+cuda.cuDevicePrimaryCtxRetain(byref(owner), 0), cuda.cuDevicePrimaryCtxRetain(byref(peer), 1)
+cuda.cuCtxSetCurrent(peer)
+def has_access():
+    flags = c_uint64()
+    assert cuda.cuMemGetAccess(byref(flags), (ctypes.c_int * 2)(1, 1), c_uint64(block.ptr)) == 0
+    return flags.value != 0
+print(has_access(), cuda.cuCtxEnablePeerAccess(owner, 0), has_access())
+"""
+    done = cli.workers("dgx-1", code, "--workers", 2, "--visible", "all")
+    assert "[0] False 0 True" in done.stdout
+
+
 def test_an_allocation_log_replays(cli, tmp_path):
     code = "import moorage; kept = moorage.Buffer(1000); moorage.Buffer(3000); kept.free()"
     cli.workers("dgx-1", code, *ONE, env={"MOORAGE_ALLOCATION_LOG": tmp_path / "logs"})

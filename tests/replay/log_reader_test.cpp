@@ -96,9 +96,9 @@ TEST(LogReader, NamesTheLineAndValueOfADamagedRow) {
 }
 
 TEST(LogReader, SaysWhatItLeftOut) {
-  EXPECT_THAT(summary(log_of("1,0,free,0x10,1,0\n")), HasSubstr("1 frees of blocks"));
+  EXPECT_THAT(summary(log_of("1,0,free,0x10,1,0\n")), HasSubstr("never allocated: 1"));
   EXPECT_THAT(summary(log_of("1,0,allocate failure,(nil),5,0\n")),
-              HasSubstr("1 allocations that failed"));
+              HasSubstr("failed when the log was made: 1"));
   EXPECT_EQ(summary(log_of("1,0,allocate,0x10,5,0\n1,0,allocate,0x20,12")),
             "0:5@0 left out line 3, which is cut short");
 }

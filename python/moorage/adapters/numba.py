@@ -1,6 +1,7 @@
 """Numba: an external memory manager."""
 
 import ctypes
+import functools
 import gc
 import os
 import sys
@@ -24,6 +25,10 @@ def _out_of_memory(reason: str) -> Exception:
 class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
     interface_version = 1
 
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._buffers: set[_core.Buffer] = set()
+
     def initialize(self) -> None:
         """The pool starts at the first allocation."""
 
@@ -36,8 +41,9 @@ class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):  # 
                 buffer = self._take(size)
             except MemoryError as error:
                 raise _out_of_memory(str(error)) from None
-        pointer = ctypes.c_void_p(buffer.ptr)
-        return cuda.MemoryPointer(weakref.proxy(self.context), pointer, size, finalizer=buffer.free)
+        self._buffers.add(buffer)
+        pointer, free = ctypes.c_void_p(buffer.ptr), functools.partial(self._free, buffer)
+        return cuda.MemoryPointer(weakref.proxy(self.context), pointer, size, finalizer=free)
 
     def get_memory_info(self) -> Any:
         total = cuda.cudadrv.driver.driver.cuMemGetInfo()[1]
@@ -49,13 +55,20 @@ class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):  # 
         return super().get_ipc_handle(memory)
 
     def reset(self) -> None:
+        """`cuda.close()` ends the context next, so the pool should hold nothing of it."""
         super().reset()
+        while self._buffers:
+            self._buffers.pop().free()
         if self.context is not None:
             _core.pool_trim(self._device, 0)
 
     @property
     def _device(self) -> int:
         return int(self.context.device.id)
+
+    def _free(self, buffer: _core.Buffer) -> None:
+        self._buffers.discard(buffer)
+        buffer.free()
 
     def _take(self, size: int) -> _core.Buffer:
         # Numba does not say which stream will use the memory.

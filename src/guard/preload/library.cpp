@@ -13,7 +13,8 @@ extern "C" {
 
 [[gnu::visibility("default")]] extern const moorage::GuardLink moorage_guard_link_v1;
 const moorage::GuardLink moorage_guard_link_v1{
-    moorage::guard::set_yield, moorage::guard::mark_pool_thread, moorage::guard::outside_use};
+    moorage::guard::set_yield, moorage::guard::mark_pool_thread, moorage::guard::outside_use,
+    moorage::guard::set_peer_listener};
 
 /// AddressSanitizer refuses to run after any preloaded library, in case that replaces malloc.
 /// A program's own default options take the place of these.

@@ -94,6 +94,7 @@ const std::vector<EntryPoint>& entry_points() {
       MOORAGE_SINCE(10020, cuMemMap),
       MOORAGE_SINCE(10020, cuMemUnmap),
       MOORAGE_SINCE(10020, cuMemSetAccess),
+      MOORAGE_SINCE(10020, cuMemGetAccess),
       MOORAGE_SINCE(10020, cuMemExportToShareableHandle),
       MOORAGE_SINCE(10020, cuMemImportFromShareableHandle),
       MOORAGE_SINCE(4010, cuIpcGetMemHandle),

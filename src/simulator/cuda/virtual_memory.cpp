@@ -185,6 +185,19 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc
   });
 }
 
+CUresult cuMemGetAccess(unsigned long long* flags, const CUmemLocation* location,
+                        CUdeviceptr address) {
+  return virtual_memory_entry(__func__, [&](Driver& state) {
+    const auto after = state.mappings.upper_bound(address);
+    require(flags != nullptr && location != nullptr && after != state.mappings.begin());
+    const auto& [start, mapping] = *std::prev(after);
+    require(address - start < mapping.bytes && location->type == CU_MEM_LOCATION_TYPE_DEVICE);
+    *flags = mapping.writers.contains(location->id)   ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+             : mapping.readers.contains(location->id) ? CU_MEM_ACCESS_FLAGS_PROT_READ
+                                                      : CU_MEM_ACCESS_FLAGS_PROT_NONE;
+  });
+}
+
 CUresult cuMemExportToShareableHandle(void* shareable, CUmemGenericAllocationHandle handle,
                                       CUmemAllocationHandleType type, unsigned long long flags) {
   return virtual_memory_entry(__func__, [&](Driver& state) {

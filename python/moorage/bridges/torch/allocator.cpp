@@ -98,6 +98,12 @@ class Allocator final : public caching::CUDAAllocator {
 
   void emptyCache(MempoolId_t id) override {
     native_.emptyCache(id);
+    // Trimming may wait for the device, which would ruin a capture.
+    const auto is_routing = [](const auto& memory) { return memory->private_pools.is_routing(); };
+    if (std::ranges::any_of(devices_, is_routing) &&
+        c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None) {
+      return;
+    }
     for (const auto& memory : devices_) {
       memory->statistics.sample(memory->pool);
       check(moorage_pool_trim(memory->pool, 0));

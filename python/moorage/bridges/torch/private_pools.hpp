@@ -32,6 +32,8 @@ class PrivatePools {
     return {};
   }
 
+  [[nodiscard]] bool is_routing() const { return routing_; }
+
   void retain(c10::MempoolId_t id, bool foreign = false) {
     const std::lock_guard lock{mutex_};
     retain_locked(id, foreign);
