@@ -22,6 +22,7 @@ setup:
 	@$(MAKE) --no-print-directory -s $(VENV)/.can-build
 
 test-setup: setup
+	@tools/apt.sh default-jre-headless openssl
 	@$(MAKE) --no-print-directory -s $(VENV)/.can-test
 
 $(VENV)/.can-build: tools/requirements-build.txt

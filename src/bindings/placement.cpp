@@ -6,8 +6,10 @@
 
 #include "base/affinity.hpp"
 #include "bindings/attach.hpp"
+#include "bindings/gil.hpp"
 #include "discover/nvidia.hpp"
 #include "discover/survey.hpp"
+#include "launch/installation.hpp"
 #include "launch/supervisor.hpp"
 #include "plan/selection.hpp"
 
@@ -35,9 +37,15 @@ OptionValues from_dict(const nb::dict& options) {
   return values;
 }
 
+nb::dict to_dict(const Environment& environment) {
+  nb::dict variables;
+  for (const auto& [name, value] : environment) variables[to_bytes(name)] = to_bytes(value);
+  return variables;
+}
+
 std::string devices(nb::handle machine) {
   const std::optional<std::string> name = from_optional_bytes(machine);
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   const Survey found = survey(Detail::full, name);
   return to_json(found.inventory,
                  usable_devices(found.inventory, found.constraints.environment).devices);
@@ -46,7 +54,7 @@ std::string devices(nb::handle machine) {
 Plan plan(const nb::dict& options, nb::handle machine) {
   const Request request = parse_request(from_dict(options));
   const std::optional<std::string> name = from_optional_bytes(machine);
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   return plan_workers(survey_gpus(Detail::full, name), request);
 }
 
@@ -59,10 +67,8 @@ std::vector<Placement> placements(const Plan& plan) {
   return list;
 }
 
-Placement placement(const Plan& plan, std::size_t local_rank, const nb::dict& variables) {
-  Environment inherited;
-  for (const auto& [name, value] : variables) inherited[from_bytes(name)] = from_bytes(value);
-  return place_worker(plan.workers.at(local_rank), plan.simulated, inherited);
+Placement placement(const Plan& plan, std::size_t local_rank, const nb::dict& inherited) {
+  return place_worker(plan.workers.at(local_rank), plan.simulated, from_dict(inherited));
 }
 
 Outcome run(const nb::list& words, const nb::dict& options, bool takes_signals) {
@@ -73,7 +79,7 @@ Outcome run(const nb::list& words, const nb::dict& options, bool takes_signals) 
                      request.supervision, free_device_memory);
   job.takes_signals = takes_signals;
   // Not sooner: until here the environment is read, which other Python threads may change.
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   try {
     return supervise(std::move(job));
   } catch (const CommandError& error) {
@@ -98,13 +104,7 @@ void bind_worker_placement(nb::module_& module) {
   nb::class_<Placement>(module, "Placement")
       .def_prop_ro("cpus", [=](const Placement& self) { return listed(self.cpus); })
       .def_prop_ro("memory_nodes", [=](const Placement& self) { return listed(self.memory_nodes); })
-      .def_prop_ro("environment",
-                   [](const Placement& self) {
-                     nb::dict variables;
-                     for (const auto& [name, value] : self.environment)
-                       variables[to_bytes(name)] = to_bytes(value);
-                     return variables;
-                   })
+      .def_prop_ro("environment", [](const Placement& self) { return to_dict(self.environment); })
       .def("bind_thread", [](const Placement& self) {
         ThreadBinding before;
         bind_this_thread(self);
@@ -129,6 +129,12 @@ void bind_placement(nb::module_& module) {
 
   module.def("devices", &devices, nb::arg("machine").none());
   module.def("plan", &plan, nb::arg("options"), nb::arg("machine").none());
+  module.def("check_worker_options", [](const nb::dict& options) {
+    (void)parse_request(from_dict(options), Scope::worker);
+  });
+  module.def("with_installation", [](const nb::dict& variables) {
+    return to_dict(with_installation(from_dict(variables)));
+  });
   module.def("run", &run, nb::arg("command"), nb::arg("options"), nb::arg("takes_signals"));
   module.def(
       "attach",

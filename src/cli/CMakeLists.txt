@@ -15,3 +15,7 @@ target_link_libraries(moorage_cli PRIVATE
 add_dependencies(moorage_cli moorage_keeper moorage_cuda_order moorage_simulated_nvml)
 add_dependencies(moorage_cli moorage_guard_preload moorage_simulated_cuda)
 install(TARGETS moorage_cli RUNTIME DESTINATION ${MOORAGE_INSTALL_BIN})
+
+add_executable(moorage_spark_gpus spark/discovery_main.cpp)
+target_link_libraries(moorage_spark_gpus PRIVATE moorage_discover moorage_plan)
+moorage_ship_program(moorage_spark_gpus spark-gpus)

@@ -43,7 +43,9 @@ class Command:
         variables = {
             name: value for name, value in os.environ.items() if not PLACING.fullmatch(name)
         }
-        variables["PATH"] = os.pathsep.join([os.path.dirname(self.path), variables["PATH"]])
+        variables["PATH"] = os.pathsep.join(
+            [*map(os.path.dirname, (self.path, sys.executable)), variables["PATH"]]
+        )
         if "PYTHONPATH" in variables:  # So that a test may change directory.
             folders = variables["PYTHONPATH"].split(os.pathsep)
             variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders))

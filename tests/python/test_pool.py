@@ -40,7 +40,8 @@ print([moorage.stats(device)["held_bytes"] >> 20 for device in (0, 1)], flush=Tr
 subprocess.run([sys.executable, "-c", "import moorage; print(moorage.stats()['held_bytes'])"])
 """
     flags = ("--visible", "all", "--pool-size", "64MiB", "--pool-limit", "1GiB", "--guard", "off")
-    assert cli.workers("dgx-1", code, *ONE, *flags).stdout == "[64, 2]\n0\n"
+    done = cli.workers("dgx-1", code, "--workers", 2, *flags)
+    assert [line for line in done.stdout.splitlines() if "[0]" in line] == ["[0] [64, 2]", "[0] 0"]
 
 
 def test_errors_name_the_value(cli):

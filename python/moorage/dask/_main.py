@@ -5,9 +5,19 @@ import sys
 
 from moorage._sharing import notice
 
+_HELP_WITHOUT_DASK = """\
+Join a Dask scheduler with one placed worker per GPU. It takes the flags of `dask cuda worker`,
+and lists them here once Dask is installed: pip install "moorage[dask]"
+
+Example:
+  moorage dask-worker tcp://scheduler:8786 --rmm-pool-size 20GB"""
+
 
 def main() -> int:
     if importlib.util.find_spec("distributed") is None:
+        if {"-h", "--help"} & set(sys.argv[1:]):
+            print(_HELP_WITHOUT_DASK)
+            return 0
         notice(f'{sys.executable} has no Dask; run `pip install "moorage[dask]"`')
         return 1
 

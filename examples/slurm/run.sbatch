@@ -1,0 +1,14 @@
+#!/bin/bash
+# Slurm starts one `moorage run` on each node, which supervises that node's workers.
+#   sbatch run.sbatch python train.py
+#SBATCH --nodes=2
+#SBATCH --gpus-per-node=4
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+
+MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+export MASTER_ADDR
+
+# The quotes leave SLURM_NODEID for each node's own shell.
+srun --cpu-bind=none --kill-on-bad-exit bash -c \
+  'exec moorage run --nnodes "$SLURM_JOB_NUM_NODES" --node-rank "$SLURM_NODEID" -- "$@"' - "$@"

@@ -1,0 +1,57 @@
+"""Placing a worker that Spark or Ray has already started, once the engine says which GPU is its."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from moorage import _core
+from moorage._options import as_flags
+from moorage._placement import attach
+
+_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+def as_text(options: Mapping[str, object]) -> dict[str, str]:
+    """Worker options as words that survive any channel. Raises `RequestError` for a bad one."""
+    flags = as_flags(options)
+    _core.check_worker_options(flags)
+    return {os.fsdecode(name).replace("-", "_"): os.fsdecode(word) for name, word in flags.items()}
+
+
+def with_guard(environment: Mapping[str, str], guard: str | None) -> dict[str, str]:
+    """`environment` for a process that should start with the guard, unless that is "off"."""
+    before = {os.fsencode(name): os.fsencode(value) for name, value in environment.items()}
+    switches = {b"MOORAGE_SHARE": b"none", b"MOORAGE_GUARD": os.fsencode(guard or "warn")}
+    after = _core.with_installation(before | switches)
+    loader = {name: value for name, value in after.items() if name.startswith(b"LD_")}
+    return {os.fsdecode(name): os.fsdecode(value) for name, value in (before | loader).items()}
+
+
+def take(devices: Sequence[str], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Attach to the first of `devices`, with the others in sight, and return that device."""
+    shown: dict[str, str] = {}
+    if len(devices) > 1:
+        # The guard knows one GPU as a worker's own, and one GPU's CPUs may be far from another.
+        options = {**options, "guard": "off", "bind": "none"}
+        plan = _core.plan(as_flags({"devices": devices, "visible": "rotated"}), None)
+        planned = json.loads(plan.json())["workers"][0]["env"]
+        shown = {n: v for n, v in planned.items() if n.endswith("_VISIBLE_DEVICES") and v}
+    threads = {name: os.environ.get(name) for name in _THREADS}
+    device = attach(devices[0], **options)
+    restore(threads)  # The engine counts the task's CPUs, and sets these itself.
+    os.environ.update(shown)
+    # The engine decides who shares a GPU, and keeps idle workers, so the guard compares no two.
+    os.environ["MOORAGE_JOB"] = f"worker-{uuid.uuid4().hex}"
+    return device
+
+
+def restore(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

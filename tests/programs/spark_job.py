@@ -1,0 +1,95 @@
+"""Real Spark sessions for test_spark.py."""
+
+import os
+import sys
+from operator import itemgetter
+
+import moorage.spark
+from engine_support import perform, whereabouts
+from pyspark import TaskContext
+from pyspark.sql import SparkSession
+
+LOOPBACK_ONLY = {
+    "spark.driver.host": "127.0.0.1",
+    "spark.driver.bindAddress": "127.0.0.1",
+    "spark.ui.enabled": "false",
+    "spark.ui.showConsoleProgress": "false",
+    "spark.local.dir": os.getcwd(),
+    # These jobs are over before an optimising compiler would pay.
+    "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1",
+    "spark.executor.extraJavaOptions": "-XX:TieredStopAtLevel=1",
+}
+
+
+def session(*settings):
+    os.environ["PYSPARK_PYTHON"] = sys.executable
+    builder = SparkSession.builder.config(map=LOOPBACK_ONLY)
+    for more in settings:
+        builder = builder.config(map=more)
+    return builder.getOrCreate()
+
+
+class Eager:
+    """Uses the GPU while it is being unpickled, which is before the task's function is called."""
+
+    def __reduce__(self):
+        return whereabouts, ()
+
+
+def look(context, partitions, table):
+    early = Eager()
+
+    def task(rows):
+        gpu = TaskContext.get().resources().get("gpu")
+        total = sum(table.value[row] for row in rows)
+        more = {"early": early["contexts"], "assigned": gpu and gpu.addresses, "total": total}
+        yield whereabouts() | more | {"bound": moorage.spark.bind()["uuid"]}
+
+    return context.parallelize(range(30000), partitions).mapPartitions(task).collect()
+
+
+def failure_of(job):
+    try:
+        job()
+    except Exception as error:
+        return str(error)
+
+
+def local():
+    ours = moorage.spark.settings("local[1]", pool_limit="1GiB")
+    with session(ours, {"spark.rapids.ml.uvm.enabled": "true"}) as spark:
+        context = spark.sparkContext
+        table = context.broadcast(list(range(0, 60000, 2)))
+        found = {"tasks": look(context, 3, table), "again": look(context, 1, table)}
+        found["same"] = look(context, 1, table)
+
+        spark.conf.set("spark.rapids.ml.uvm.enabled", "false")
+        spark.conf.set("spark.rapids.ml.sam.enabled", "TRUE")
+        spark.conf.set("spark.rapids.ml.sam.headroom", "2g")
+        names = itemgetter("MOORAGE_MEMORY", "MOORAGE_HEADROOM", "CUPY_ENABLE_UMP")
+        memory = spark.udf.register("memory", lambda _: " ".join(names(whereabouts()["env"])))
+        frame = spark.range(1, numPartitions=1).select(memory("id"))
+        found["udf"] = frame.collect()[0][0]
+
+        context.setLocalProperty("spark.rapids.ml.sam.enabled", "true")
+        found["both"] = failure_of(lambda: look(context, 1, table))
+        return found
+
+
+def local_cluster():
+    ours = moorage.spark.settings(
+        "local-cluster[1,4,1024]", gpus_per_executor=2, workers_per_gpu=2, guard="strict"
+    )
+    theirs = {
+        "spark.rapids.ml.sam.enabled": "true",
+        "spark.rapids.ml.sam.headroom": "512m",
+        "spark.io.encryption.enabled": "true",  # Broadcasts then have no file to read again.
+    }
+    with session(ours, theirs) as spark:
+        context = spark.sparkContext
+        table = context.broadcast(list(range(0, 60000, 2)))
+        return {"tasks": look(context, 8, table)}
+
+
+if __name__ == "__main__":
+    perform(globals())

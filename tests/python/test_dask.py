@@ -1,0 +1,97 @@
+"""Real Dask schedulers and workers, on simulated machines."""
+
+import contextlib
+import signal
+import subprocess
+import sys
+
+import moorage
+import pytest
+from distributed import Client, Security
+from engine_support import MIB, cpus_near, play, start, stop, two_sockets, uuids
+from moorage.dask import DuplicateDeviceError, verify
+
+GPUS = uuids("dgx-1")
+LOOPBACK_ONLY = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+
+
+def test_workers_are_placed_at_every_start(cli, machine_file, tmp_path):
+    found = play(cli, machine_file(change=two_sockets), "dask_job.py", "placement", tmp_path)
+
+    half = moorage.devices("dgx-1")[0]["memory_bytes"] // 2
+    for stage, indices in [("first", {6, 1}), ("restarted", {6, 1}), ("scaled", {6, 1, 4})]:
+        assert set(map(int, found[stage])) == indices
+        for name, worker in found[stage].items():
+            assert worker["contexts"] == worker["sees"][:1] == [GPUS[int(name)][4:]]
+            assert len(worker["sees"]) == 3
+            assert worker["cpus"] == cpus_near(int(name))
+            assert (worker["held"], worker["limit"]) == (64 * MIB, half)
+            assert worker["guarded"] and "RANK" not in worker["env"]
+
+    assert found["restarted"]["6"]["pid"] != found["first"]["6"]["pid"]
+    assert found["restarted"]["1"]["pid"] == found["first"]["1"]["pid"]
+    assert found["total"] == 256 * (1 + 2 + 3 + 4 + 9)
+    assert {w["name"]: w["device"] for w in found["verified"]} == {n: GPUS[n] for n in (6, 1, 4)}
+    assert "4 workers are more than the 3" in found["too many"]
+
+
+def test_results_spill_to_the_host_and_to_disk_and_come_back(cli, tmp_path):
+    found = play(cli, "dgx-1", "dask_job.py", "spilling", tmp_path)
+    assert found["stored"] == [[4, 4, 4], 8 * MIB]
+    assert found["totals"] == [512 * byte for byte in range(12)]
+    assert "from device to host" in found["output"] and "from disk to device" in found["output"]
+    assert [name.endswith(".csv") for name in found["logs"]] == [True]
+
+
+def certificate(folder):
+    key, cert = str(folder / "key.pem"), str(folder / "cert.pem")
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=localhost"
+    subprocess.run(
+        [*request.split(), "-keyout", key, "-out", cert], check=True, capture_output=True
+    )
+    return key, cert
+
+
+def test_two_hosts_join_over_tls_and_a_planted_duplicate_is_caught(cli, tmp_path):
+    key, cert = certificate(tmp_path)
+    address = tmp_path / "scheduler.json"
+    common = ["--scheduler-file", address, "--protocol", "tls", *LOOPBACK_ONLY]
+    common += ["--tls-ca-file", cert, "--tls-cert", cert, "--tls-key", key]
+    dask = [sys.executable, "-m", "dask"]
+    security = Security(tls_ca_file=cert, tls_client_cert=cert, tls_client_key=key)
+
+    with contextlib.ExitStack() as stack:
+
+        def launch(name, machine, *command, visible=None):
+            env = {"CUDA_VISIBLE_DEVICES": visible, "DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False"}
+            process = start(cli, machine, *command, *common, log=tmp_path / name, env=env)
+            stack.callback(stop, process)
+            return process
+
+        launch("scheduler", "dgx-1", *dask, "scheduler", "--port", "0")
+        ours = ["--name", "a", "--devices", "2,5", "--pid-file", "a.pid", "--resources", "GPU=1"]
+        first = launch("a", "dgx-1", "moorage", "dask-worker", *ours)
+        launch("b", "polaris", *dask, "cuda", "worker", "--name", "b", visible="3")
+        client = stack.enter_context(Client(scheduler_file=address, security=security, timeout=90))
+        client.wait_for_workers(3, timeout=90)
+
+        workers = verify(client)
+        assert all(address.startswith("tls://127.0.0.1:") for address in workers)
+        wanted = {"a-0": [GPUS[2]], "a-1": [GPUS[5]], "b": [uuids("polaris")[3]]}
+        assert {worker["name"]: worker["contexts"] for worker in workers.values()} == wanted
+        held = client.submit(lambda: moorage.Buffer(MIB).nbytes, resources={"GPU": 1})
+        assert held.result(60) == MIB
+
+        # One of Dask's own workers, which knows nothing of moorage.
+        launch("c", "dgx-1", *dask, "worker", "--no-nanny", "--name", "stranger", visible="5")
+        client.wait_for_workers(4, timeout=90)
+        with pytest.raises(DuplicateDeviceError, match=f"share {GPUS[5]}") as caught:
+            verify(client)
+        assert all(name in str(caught.value) for name in ("'a-1'", "'stranger'"))
+        assert "'a-0'" not in str(caught.value)
+        assert len(verify(client, workers_per_gpu=2)) == 4
+
+        assert int((tmp_path / "a.pid").read_text()) == first.pid
+        first.send_signal(signal.SIGTERM)
+        assert first.wait(60) == 0
+        assert not (tmp_path / "a.pid").exists()

@@ -1,0 +1,116 @@
+"""What dask-cuda's options become, and which are refused. No worker is started."""
+
+import inspect
+import json
+import re
+from pathlib import Path
+
+import moorage
+import pytest
+from moorage.dask import CUDAWorker, LocalCUDACluster, _commands
+
+GIB = 1 << 30
+WHOLE = moorage.devices("dgx-1")[0]["memory_bytes"]
+
+# Each case prints what the nanny of GPU 4 would be given, or the refusal.
+PROGRAM = """
+import asyncio, json, sys
+import moorage
+from moorage.dask import LocalCUDACluster
+
+async def outcome(options):
+    try:
+        cluster = LocalCUDACluster(asynchronous=True, host="127.0.0.1", **options)
+    except moorage.RequestError as error:
+        return str(error)
+    keywords = cluster._nanny_keywords[4]
+    await cluster.close()
+    variables = keywords["seat"].worker["env"]
+    return {name.removeprefix("MOORAGE_"): value for name, value in variables.items()} | {
+        "spills at": keywords["data"][1]["device_limit"],
+        "keeps": keywords["plugins"][0].release_threshold,
+        "imports": keywords["plugins"][0].modules,
+    }
+
+print(json.dumps([asyncio.run(outcome(options)) for options in json.loads(sys.argv[1])]))
+"""
+
+TAKEN = [
+    ({}, {"spills at": int(WHOLE * 0.8), "MEMORY": "device"}),
+    ({"CUDA_VISIBLE_DEVICES": [1, 4, 6]}, {"CUDA_VISIBLE_DEVICES": "4,6,1"}),
+    ({"device_memory_limit": "auto"}, {"spills at": WHOLE}),
+    ({"device_memory_limit": 0}, {"spills at": None}),
+    ({"device_memory_limit": 1}, {"spills at": 1}),
+    ({"device_memory_limit": 1.0}, {"spills at": WHOLE}),
+    ({"device_memory_limit": "0.25"}, {"spills at": WHOLE // 4}),
+    ({"device_memory_limit": "5 gb"}, {"spills at": 5 * 10**9}),
+    ({"device_memory_limit": 1e9}, {"spills at": 10**9}),
+    ({"rmm_pool_size": "2GiB"}, {"POOL_SIZE": str(2 * GIB)}),
+    ({"rmm_maximum_pool_size": "10Gi"}, {"POOL_LIMIT": str(10 * GIB), "spills at": 8 * GIB}),
+    ({"rmm_managed_memory": True}, {"MEMORY": "managed"}),
+    ({"rmm_async": True, "rmm_release_threshold": "1GiB"}, {"keeps": GIB}),
+    ({"rmm_allocator_external_lib_list": "torch, cupy"}, {"SHARE": "torch,cupy,rmm"}),
+    ({"rmm_allocator_external_lib_list": ["cupy"]}, {"SHARE": "cupy,rmm"}),
+    ({"pre_import": "json,csv"}, {"imports": ["json", "csv"]}),
+]
+REFUSED = [
+    ({"rmm_pool_size": "GB"}, "rmm_pool_size: 'GB'"),
+    ({"rmm_pool_size": "-1GB"}, "rmm_pool_size: '-1GB'"),
+    ({"rmm_pool_size": "2GB", "rmm_maximum_pool_size": "1GB"}, "rmm_maximum_pool_size"),
+    ({"device_memory_limit": "1,000"}, "device_memory_limit: '1,000'"),
+    ({"memory_limit": "lots"}, "memory_limit: 'lots'"),
+    ({"rmm_async": True, "rmm_managed_memory": True}, "does not go with rmm_async"),
+    ({"rmm_release_threshold": "1GB"}, "needs rmm_async"),
+    ({"rmm_allocator_external_lib_list": "torch,keras"}, "'keras' is not known"),
+    ({"enable_cudf_spill": True}, "enable_cudf_spill needs cudf"),
+    ({"enable_nvlink": True}, "enable_nvlink needs distributed-ucxx"),
+    ({"enable_infiniband": True, "protocol": "tcp"}, "needs protocol 'ucx'"),
+    ({"processes": False}, "processes=False"),
+    ({"n_workers": 9}, "9 workers are more than the 8"),
+    ({"threads_per_worker": 0}, "threads_per_worker is 0"),
+    ({"CUDA_VISIBLE_DEVICES": "4,9"}, "CUDA_VISIBLE_DEVICES"),
+    ({"env": {"CUDA_VISIBLE_DEVICES": "0"}}, "env sets CUDA_VISIBLE_DEVICES"),
+    ({"data": {}, "device_memory_limit": "1GB"}, "data replaces the store"),
+]
+
+
+def outcomes(cli, cases):
+    printed = cli.python("dgx-1", PROGRAM, json.dumps([options for options, _ in cases])).stdout
+    return zip(cases, json.loads(printed), strict=True)
+
+
+def test_options_map_onto_the_pool(cli):
+    for (options, wanted), found in outcomes(cli, TAKEN):
+        assert isinstance(found, dict), (options, found)
+        assert {name: found[name] for name in wanted} == wanted, options
+
+
+def test_an_option_that_cannot_be_honoured_is_refused_by_name(cli):
+    for (options, wanted), found in outcomes(cli, REFUSED):
+        assert isinstance(found, str) and wanted in found, (options, found)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "no scheduler is named"),
+        ("127.0.0.1:1 --rmm-pool-size lots", "--rmm-pool-size: 'lots'"),
+        ("127.0.0.1:1 --rmm-pool 1GB", "'--rmm-pool' is not an option"),
+        (f"127.0.0.1:1 --tls-cert {__file__}", "TLS needs both --tls-ca-file and --tls-cert"),
+        ("127.0.0.1:1 --worker-port 9000:9003", "give 9000:9007"),
+    ],
+    ids=["scheduler", "size", "flag", "tls", "ports"],
+)
+def test_the_command_names_a_bad_flag(cli, flags, message):
+    printed = cli.on("dgx-1", "dask-worker", *flags.split(), status=2).stderr
+    (line,) = [line for line in printed.splitlines() if "simulated" not in line]
+    assert message in line
+
+
+def test_the_migration_page_has_every_option():
+    page = (Path(__file__).resolve().parents[2] / "docs/dask-cuda.md").read_text()
+    named = {word.replace("-", "_") for word in re.findall(r"`(?:--)?([\w-]+)", page)}
+    keywords = {*inspect.signature(LocalCUDACluster).parameters}
+    keywords |= {*inspect.signature(CUDAWorker).parameters}
+    flags = {option.opts[0].lstrip("-").replace("-", "_") for option in _commands.worker.params}
+    assert (keywords | flags) - named == {"kwargs"}

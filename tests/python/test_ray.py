@@ -1,0 +1,76 @@
+"""A real Ray node on a simulated machine."""
+
+import json
+
+import moorage
+import moorage.ray
+import pytest
+from engine_support import cpus_near, play, two_sockets, uuids
+
+GIB = 1 << 30
+GPUS = [name[4:] for name in uuids("dgx-1")]
+NOT_PERMITTED = 800
+
+
+def loopback_only(home):
+    # Even with reporting off, Ray asks the clouds' metadata servers unless it finds this file.
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return {
+        "HOME": home,
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # "No cluster": Ray takes 127.0.0.1 instead of looking for a route to the internet.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_ADDRESS": None,
+        "RAY_DEDUP_LOGS": "0",
+        "RAY_memory_monitor_refresh_ms": "0",
+    }
+
+
+def test_tasks_and_actors_get_the_gpu_that_ray_assigned(cli, machine_file, tmp_path):
+    env = loopback_only(tmp_path) | {"CUDA_VISIBLE_DEVICES": "6,1,4"}
+    found = play(cli, machine_file(change=two_sockets), "ray_job.py", "node", tmp_path, env)
+
+    alone = [found["actor"], found["task"], *found["parts"], *found["reused"]]
+    for worker in [*alone, found["wide"]]:
+        (index,) = map(int, worker["assigned"])
+        assert worker["contexts"] == worker["early"] == [GPUS[index]]
+        assert worker["cpus"] == cpus_near(index)
+        assert worker["guarded"]
+    assert all(worker["sees"] == worker["contexts"] for worker in alone)
+    assert found["actor"]["contexts"] != found["task"]["contexts"]
+    assert "MOORAGE_DEVICE_UUID" not in found["no gpu"]
+
+    assert found["actor"]["limit"] == found["task"]["limit"] == 8 * GIB
+    assert [part["limit"] for part in found["parts"]] == [2 * GIB, 6 * GIB]
+    assert [worker["limit"] for worker in found["reused"]] == [8 * GIB, 4 * GIB]
+
+    pair = found["pair"]
+    assert sorted(pair["sees"]) == sorted(GPUS[int(index)] for index in pair["assigned"])
+    assert pair["peer"] == 0
+
+    assert found["wide"]["sees"] == [GPUS[6], GPUS[1], GPUS[4]]
+    assert found["wide"]["stray"] == NOT_PERMITTED
+    assert "CUDA_VISIBLE_DEVICES" not in found["output"]
+
+
+def test_the_users_runtime_environment_is_kept():
+    base = {"pip": ["emoji"], "env_vars": {"A": "1", "LD_PRELOAD": "libmine.so"}}
+    made = moorage.ray.runtime_env(base, share=["torch", "cupy"])
+    assert (made["pip"], made["env_vars"]["A"]) == (["emoji"], "1")
+    assert made["env_vars"]["LD_PRELOAD"].endswith("/libmoorage_guard.so:libmine.so")
+    assert base["env_vars"]["LD_PRELOAD"] == "libmine.so"
+    assert "moorage_guard" not in json.dumps(moorage.ray.runtime_env(guard="off"))
+
+
+@pytest.mark.parametrize(
+    ("base", "options", "message"),
+    [
+        ({}, {"pool_limit": "lots"}, "'lots' is not a size"),
+        ({}, {"tp": 2}, "tp"),
+        ({}, {"workers_per_gpu": 2}, "num_gpus=0.5"),
+        ({"worker_process_setup_hook": "mine.setup"}, {}, r"call moorage\.ray\.setup\(\) from it"),
+    ],
+)
+def test_a_bad_request_is_refused_on_the_driver(base, options, message):
+    with pytest.raises(moorage.RequestError, match=message):
+        moorage.ray.runtime_env(base, **options)
