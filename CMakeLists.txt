@@ -4,6 +4,7 @@ project(moorage VERSION 0.1.0 LANGUAGES C CXX)
 option(MOORAGE_PYTHON "Build the Python package" ON)
 option(MOORAGE_TESTS "Build the tests" OFF)
 option(MOORAGE_BENCHMARKS "Build the benchmarks" OFF)
+option(MOORAGE_UNITY "Compile each layer as one unit, which takes half the time" ON)
 option(MOORAGE_WERROR "Treat warnings as errors" OFF)
 set(MOORAGE_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
 
@@ -21,6 +22,14 @@ file(GLOB layers CONFIGURE_DEPENDS src/*/CMakeLists.txt)
 foreach(layer IN LISTS layers)
   cmake_path(GET layer PARENT_PATH folder)
   add_subdirectory(${folder})
+endforeach()
+
+# Headers cost more to compile than these layers' own code does.
+foreach(target moorage_machine moorage_plan moorage_discover moorage_status moorage_pool
+               moorage_replay moorage_guard moorage_launch moorage_view moorage_cli _core)
+  if(MOORAGE_UNITY AND TARGET ${target})
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  endif()
 endforeach()
 
 # What runs once for a job gains nothing from -O2, which would make `pip install` much slower.

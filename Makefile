@@ -31,8 +31,8 @@ $(VENV)/.can-build: tools/requirements-build.txt
 	touch $@
 
 $(VENV)/.can-test: tools/requirements.txt
-	echo "Installing the libraries that the tests use (several gigabytes)"
-	$(VENV)/bin/pip install -q -r tools/requirements-build.txt -r $<
+	@echo "Installing the libraries that the tests use (several gigabytes)"
+	$(VENV)/bin/pip install -q --no-compile -r tools/requirements-build.txt -r $<
 	touch $@
 
 install: setup
@@ -90,7 +90,7 @@ gpu-test: release
 	status=0; export $(FROM_RELEASE); \
 	driver_test --gtest_brief=1 || status=1; \
 	pool_contract_test --gtest_brief=1 || status=1; \
-	$(GPU_PYTHON) -m pytest -q --tb=short tests/gpu -m 'not whole_gpu' -n 12 || status=1; \
+	$(GPU_PYTHON) -m pytest -q --tb=short tests/gpu -m 'not whole_gpu' -n 12 -p no:benchmark || status=1; \
 	$(GPU_PYTHON) -m pytest -q --tb=short tests/gpu -m whole_gpu || status=1; \
 	exit $$status
 

@@ -17,6 +17,16 @@ from pathlib import Path
 
 Measure = Callable[[list[str]], float]
 
+# It times itself, because tearing CUDA down takes long and varies.
+FIRST_TENSOR = """
+import os, time
+began = time.perf_counter()
+import torch
+torch.ones(1, device="cuda").item()
+print((time.perf_counter() - began) * 1000, flush=True)
+os._exit(0)
+"""
+
 
 def printed(command: list[str]) -> float:
     return float(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
@@ -56,14 +66,14 @@ def main() -> None:
         torch = [sys.executable, "-c", "import torch"]
         compare("`import torch`, ms", milliseconds, prefix, torch, options.runs)
         return
-    torch = [sys.executable, "-c", "import torch; torch.ones(1, device='cuda').item()"]
-    compare("`import torch` and a first tensor, ms", milliseconds, prefix, torch, options.runs)
     with tempfile.TemporaryDirectory() as folder:
         program = f"{folder}/launches"
         source = Path(__file__).parent / "workloads/launches.cu"
         nvcc = shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
         subprocess.run([nvcc, "-O2", "-arch=native", source, "-o", program], check=True)
         compare("Kernel launch, ns", printed, prefix, [program], options.runs)
+    torch = [sys.executable, "-c", FIRST_TENSOR]
+    compare("`import torch` and a first tensor, ms", printed, prefix, torch, options.runs)
 
 
 if __name__ == "__main__":

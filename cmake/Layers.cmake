@@ -39,6 +39,5 @@ function(moorage_ship_program target name)
   set_target_properties(${target} PROPERTIES
     OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY ${MOORAGE_BUILD_HOME}/libexec)
   target_link_libraries(${target} PRIVATE moorage_warnings)
-  target_link_options(${target} PRIVATE LINKER:--as-needed)
   install(TARGETS ${target} RUNTIME DESTINATION ${MOORAGE_INSTALL_HOME}/libexec)
 endfunction()

@@ -7,8 +7,6 @@ if(NOT SKBUILD)
   target_link_libraries(moorage_hwloc INTERFACE PkgConfig::hwloc)
   return()
 endif()
-add_compile_options(-ffunction-sections -fdata-sections)
-add_link_options(LINKER:--as-needed,--gc-sections)
 
 # Distributions ship no static fmt, and its header-only form is slow to compile in every file.
 # So one file keeps all of its functions for the rest, with the versions where that is known to link.

@@ -10,6 +10,10 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
+# A program that needs one function of a layer does not carry the rest.
+add_compile_options(-ffunction-sections -fdata-sections)
+add_link_options(LINKER:--as-needed,--gc-sections)
+
 # -O3 only makes the build slower: the pool's common path is inlined by hand.
 string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 

@@ -112,6 +112,7 @@ void measure_threads(std::string_view variant, unsigned count, bool frees_elsewh
   for (const auto length : {150ms, 300ms}) {  // The first round warms up.
     const auto start = Clock::now();
     std::vector<std::jthread> threads;
+    threads.reserve(count);
     for (unsigned i = 0; i < count; ++i) {
       threads.emplace_back([&, i] {
         enter_context();

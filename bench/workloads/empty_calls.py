@@ -1,4 +1,4 @@
-"""The time of `torch.empty` and `cupy.empty`, with the free that follows. `rmm` uses RMM's hooks."""
+"""The time of `torch.empty` and `cupy.empty`, each with its free. `rmm` uses RMM's hooks."""
 
 import json
 import sys

@@ -58,7 +58,7 @@ nb::dict stats(int device) {
   return result;
 }
 
-void trim(int device, std::uint64_t keep_bytes) {
+void trim_pool(int device, std::uint64_t keep_bytes) {
   moorage_pool* pool = pool_of(device);
   const WithoutGil unlocked;
   check_status(moorage_pool_trim(pool, keep_bytes));
@@ -164,7 +164,7 @@ void bind_pool(nb::module_& module) {
       .def("allocate", &CupyAllocator::allocate);
 
   module.def("pool_stats", stats);
-  module.def("pool_trim", trim);
+  module.def("pool_trim", trim_pool);
   module.def("pool_available", available);
   module.def("on_shortage", on_shortage);
 }

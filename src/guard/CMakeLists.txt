@@ -18,9 +18,9 @@ target_link_libraries(moorage_guard_preload PRIVATE
 # With a fixed separator, fmt leaves out the C++ library's locales.
 target_compile_definitions(moorage_guard_preload PRIVATE "FMT_STATIC_THOUSANDS_SEPARATOR=','")
 target_compile_options(moorage_guard_preload PRIVATE
-  -fno-sanitize=all -ffunction-sections -fdata-sections -ftls-model=initial-exec)
+  -fno-sanitize=all -ftls-model=initial-exec)
 target_link_options(moorage_guard_preload PRIVATE
   -fno-sanitize=all -static-libstdc++ -static-libgcc
-  LINKER:--as-needed,--gc-sections,-Bsymbolic,-z,nodelete,-z,defs
+  LINKER:-Bsymbolic,-z,nodelete,-z,defs
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/preload/exports.map)
 moorage_ship(moorage_guard_preload lib)

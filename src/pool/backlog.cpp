@@ -15,7 +15,7 @@ void Backlog::push(Lane& lane, std::uint64_t address) {
   empty_ = false;
   const unsigned oldest = next_++ % kDepth;
   const unsigned halfway = (oldest + kDepth / 2) % kDepth;
-  prefetch(&lane.index.bucket(address));
+  prefetch(static_cast<const void*>(&lane.index.bucket(address)));
   prefetch(lane.index.bucket(addresses_[halfway]));
 
   Range* unindexed = nullptr;

@@ -140,7 +140,8 @@ moorage_status moorage_pool_create(const moorage_pool_options* options,
                                    moorage_pool** pool) noexcept {
   return to_status([=] {
     moorage_pool*& result = required(pool);
-    result = wrap(*new Pool{moorage::pool::PoolSettings::from_options(required(options))});
+    const auto settings = moorage::pool::PoolSettings::from_options(required(options));
+    result = wrap(*std::make_unique<Pool>(settings).release());
   });
 }
 

@@ -29,9 +29,8 @@ std::optional<std::uint64_t> bytes_variable(const char* name) {
   const std::string_view text = variable(name);
   if (text.empty()) return std::nullopt;
   std::uint64_t bytes = 0;
-  const char* last = text.data() + text.size();
-  const auto [end, error] = std::from_chars(text.data(), last, bytes);
-  if (error != std::errc{} || end != last) {
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), bytes);
+  if (error != std::errc{} || end != text.end()) {
     throw RequestError{fmt::format(
         "{} is '{}', not a whole number of bytes; give sizes with units to `moorage run` instead",
         name, text)};

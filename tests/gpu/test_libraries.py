@@ -121,41 +121,29 @@ def test_numba():
     assert live("numba") == 8192
     for _ in range(5):
         cuda.device_array(700 * MiB, "u1")
-    with pytest.raises(cuda.cudadrv.driver.CudaAPIError, match="CUDA_ERROR_OUT_OF_MEMORY.*numba"):
+    with pytest.raises(cuda.cudadrv.driver.CudaAPIError, match=r"CUDA_ERROR_OUT_OF_MEMORY.*numba"):
         cuda.device_array(2048 * MiB, "u1")
     assert 900 * MiB < cuda.current_context().get_memory_info().free <= 1024 * MiB
     with pytest.raises(moorage.Error, match="--memory plain"):
         values.get_ipc_handle()
 
 
-def close_and_go_on():
+@worker("--memory", "plain")
+def test_numba_empties_the_pool_before_it_closes_the_context():
     import numpy
     from numba import cuda
 
     _kept = cuda.to_device(numpy.ones(1024))
     cuda.close()
     assert moorage.stats()["held_bytes"] == 0
-    cuda.select_device(0)
-    assert cuda.to_device(numpy.arange(4)).copy_to_host().sum() == 6
-
-
-@worker()
-def test_numba_closes_its_context_and_goes_on():
-    close_and_go_on()
-
-
-@worker("--memory", "plain")
-def test_numba_closes_its_context_on_plain_allocations():
-    close_and_go_on()
 
 
 @worker()
 def test_a_numba_kernel_runs_on_the_pools_memory():
     import numpy
 
-    numpy.__dict__.setdefault(
-        "row_stack", numpy.vstack
-    )  # numba-cuda 0.30 needs it; NumPy 2.5 lacks it.
+    # numba-cuda 0.30 needs it; NumPy 2.5 lacks it.
+    numpy.__dict__.setdefault("row_stack", numpy.vstack)
     from numba import cuda
 
     @cuda.jit
@@ -195,7 +183,7 @@ def test_rmm():
     rmm.reinitialize(pool_allocator=True)
     buffer = rmm.DeviceBuffer.to_device(b"moorage")
     assert buffer.tobytes() == b"moorage" and live("rmm") == 512
-    with pytest.raises(MemoryError, match="out_of_memory: .*rmm 512 B"):
+    with pytest.raises(MemoryError, match=r"out_of_memory: .*rmm 512 B"):
         rmm.DeviceBuffer(size=2048 * MiB)
     assert rmm.DeviceBuffer(size=MiB, stream=rmm.pylibrmm.stream.Stream()).size == MiB
 

@@ -120,6 +120,7 @@ TEST_P(Stress, NothingOverlapsOrIsReusedEarlyAndEverythingComesBack) {
     SCOPED_TRACE(::testing::Message{} << "seed " << seed);
     start(memory, seed);
     std::vector<std::jthread> threads;
+    threads.reserve(static_cast<std::size_t>(thread_count));
     for (int i = 0; i < thread_count; ++i) {
       threads.emplace_back(
           [this, steps = 2400 / thread_count, own_seed = seed * 100 + static_cast<unsigned>(i)] {

@@ -81,7 +81,7 @@ TEST_P(EitherMemory, MisuseIsReportedAndHarmsNothing) {
   open(64_MiB, GetParam());
   char* block = static_cast<char*>(take(1_MiB));
   EXPECT_EQ(moorage_free(block + 512, nullptr), MOORAGE_INVALID_ARGUMENT);
-  EXPECT_EQ(moorage_free(&block, nullptr), MOORAGE_INVALID_ARGUMENT);
+  EXPECT_EQ(moorage_free(&options, nullptr), MOORAGE_INVALID_ARGUMENT);
   give(block);
   EXPECT_EQ(moorage_free(block, nullptr), MOORAGE_INVALID_ARGUMENT);
   EXPECT_THAT(moorage_last_error(), HasSubstr("freed already"));
@@ -94,6 +94,7 @@ TEST_P(EitherMemory, ThreadsFreeEachOthersBlocks) {
   open(512_MiB, GetParam());
   std::array<std::atomic<void*>, 16> mailboxes{};
   std::vector<std::jthread> threads;
+  threads.reserve(4);
   for (unsigned seed = 0; seed < 4; ++seed) {
     threads.emplace_back([&, seed, stream = held_stream()] {
       std::mt19937 random{seed};

@@ -56,7 +56,7 @@ class PoolTest : public DriverTest {
   }
 
   bool is_refused(std::uint64_t bytes, CUstream stream = nullptr) {
-    void* pointer = &pointer;
+    void* pointer = this;
     return moorage_allocate(client, bytes, stream, &pointer) == MOORAGE_OUT_OF_MEMORY &&
            pointer == nullptr;
   }

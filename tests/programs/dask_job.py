@@ -1,5 +1,6 @@
 """Real Dask clusters for test_dask.py."""
 
+# ruff: noqa: E402
 import ctypes
 
 # As `import spacy` does. Each worker runs this line again, before any of Dask's code.

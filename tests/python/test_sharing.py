@@ -1,4 +1,4 @@
-"""How libraries get onto the pool. The real ones are imported; only RMM can run on the simulator."""
+"""How libraries get onto the pool. The real ones are imported; only RMM runs on the simulator."""
 
 import os
 import subprocess
@@ -61,7 +61,8 @@ def test_the_real_libraries_attach_without_starting_cuda(cli):
 import torch, cupy, rmm
 from numba import cuda
 assert "/torch-" in open("/proc/self/maps").read()
-print(type(cupy.get_default_memory_pool()).__module__, cuda.cudadrv.driver._memory_manager.__module__)
+manager = cuda.cudadrv.driver._memory_manager
+print(type(cupy.get_default_memory_pool()).__module__, manager.__module__)
 print(type(rmm.mr.get_per_device_resource(0)).__module__, calls(b"cuInit"))
 """
     done = cli.workers("dgx-1", code, *ONE)
@@ -164,7 +165,8 @@ def test_system_memory_sets_cupy_and_numpy_up_to_share(cli):
 import os, cupy, numpy
 arrays = [numpy.zeros(size, "u1") for size in range(1, 40)]
 arrays[0].resize(5000, refcheck=False)
-print(os.environ["CUPY_ENABLE_UMP"], {array.ctypes.data % 256 + array.sum() for array in arrays} == {0})
+faults = {array.ctypes.data % 256 + array.sum() for array in arrays}
+print(os.environ["CUPY_ENABLE_UMP"], faults == {0})
 """
     assert cli.workers("azure-nd-h100-v5", code, *ONE, "--memory", "auto").stdout == "1 True\n"
 

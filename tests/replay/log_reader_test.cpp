@@ -69,7 +69,8 @@ TEST(LogReader, ReadsALogHoweverItWasSaved) {
                                  [](char c) { return static_cast<char>(std::toupper(c)); });
         text += fmt::format("{0}{1}{0}{2}{3}", quotes, cell, one_of({"", " "}), separator);
       }
-      text += ending + (random() % 4 == 0 ? separator + ending : "");
+      text += ending;
+      if (random() % 4 == 0) text += separator + ending;
     }
     if (trial % 3 == 1) text.insert(0, "\xEF\xBB\xBF");
     if (trial % 3 == 2) {

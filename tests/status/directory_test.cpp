@@ -36,7 +36,7 @@ TEST(Record, ReadsBackAsItWasWritten) { EXPECT_EQ(decode(encode(full_record())),
 TEST(Record, OneThatIsCutShortIsRefusedAndDamageDoesNoHarm) {
   const std::string text = encode(full_record());
   for (std::size_t size = 0; size < text.size(); ++size) EXPECT_FALSE(decode(text.substr(0, size)));
-  std::mt19937 random{1};  // NOLINT(bugprone-random-generator-seed): the test must repeat.
+  std::mt19937 random{1};
   for (int round = 0; round < 300; ++round) {
     std::string damaged = text;
     damaged.insert(random() % text.size(), round % 2 == 0 ? "99999999999" : "\n");

@@ -122,8 +122,8 @@ def _restore_broadcasts() -> None:
     kind = importlib.import_module("pyspark.core.broadcast").Broadcast
     while _carried:
         number, saved = _carried.popitem()
-        is_file = isinstance(saved, str)
-        _broadcasts()[number] = kind(path=saved) if is_file else kind(sock_file=io.BytesIO(saved))
+        source = {"path": saved} if isinstance(saved, str) else {"sock_file": io.BytesIO(saved)}
+        _broadcasts()[number] = kind(**source)
 
 
 def _resume(state: int, argument: str) -> None:

@@ -56,7 +56,7 @@ class Faults {
 
   std::map<std::string, Record, std::less<>> records_;
   std::uint64_t total_ = 0;
-  std::mt19937_64 random_{0};  // NOLINT(bugprone-random-generator-seed): runs must repeat.
+  std::mt19937_64 random_{0};
 };
 
 }  // namespace moorage::simulated

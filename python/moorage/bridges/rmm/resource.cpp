@@ -13,12 +13,14 @@ class Resource : public moorage::resource {
  public:
   explicit Resource(int device) : resource{"rmm", device} {}
 
+  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): resources are used by value.
   void* allocate(cuda::stream_ref stream, std::size_t bytes, std::size_t alignment) const {
     return translated([&] { return resource::allocate(stream, bytes, alignment); });
   }
   void* allocate_sync(std::size_t bytes, std::size_t alignment) const {
     return translated([&] { return resource::allocate_sync(bytes, alignment); });
   }
+  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
  private:
   template <typename Allocate>

@@ -134,8 +134,10 @@ class Allocator final : public caching::CUDAAllocator {
     observers_.push_back(std::move(observer));
   }
   /// The pool never refuses ahead of a real shortage, so there is nothing to observe.
-  void attachOomRejectionObserver(  // NOLINT(modernize-use-override,performance-*)
-      std::function<void(std::int64_t, std::size_t, std::size_t, std::size_t)> /*observer*/) {}
+  using RejectionObserver =
+      std::function<void(std::int64_t, std::size_t, std::size_t, std::size_t)>;
+  // NOLINTNEXTLINE(modernize-use-override,performance-*)
+  void attachOomRejectionObserver(RejectionObserver /*observer*/) {}
 
   // Snapshots and history.
 
