@@ -25,7 +25,9 @@ CONTENDERS = {
 }
 THREADS = {
     "1 thread": "threads:1",
+    "8 threads": "threads:8",
     "16 threads": "threads:16",
+    "32 threads": "threads:32",
     "16, freed by another": "handoff:16",
 }
 BLOCKS = [10_000, 100_000, 1_000_000]

@@ -31,6 +31,7 @@ if(MOORAGE_HWLOC_ARCHIVE)
   list(TRANSFORM renames REPLACE ".+" "--redefine-sym=\\0=moorage_hwloc_\\0")
   execute_process(COMMAND ${CMAKE_OBJCOPY} ${renames} ${MOORAGE_HWLOC_ARCHIVE} ${archive})
   try_compile(MOORAGE_HWLOC_LINKS ${PROJECT_BINARY_DIR}/hwloc-check ${imports}
+    COMPILE_DEFINITIONS -fPIC
     LINK_OPTIONS -shared -Wl,-z,defs,--exclude-libs,ALL,-u,hwloc_topology_load
     LINK_LIBRARIES ${archive} m Threads::Threads ${CMAKE_DL_LIBS})
 endif()
