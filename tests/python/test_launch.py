@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -156,14 +157,20 @@ def test_the_master_port_moves_only_if_nobody_chose_it(cli):
         assert by_rank(cli.on("dgx-1", "run", "--master-port", 29500, *show)) == ["29500"] * 2
 
 
+LOOPBACK_UP = """
+import fcntl, os, socket, struct, sys
+fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS: IFF_UP
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+
+
 def test_a_torchrun_script_runs_unchanged_over_gloo(cli):
-    python = os.environ.get("TORCH_PYTHON")
-    if not python:
-        pytest.importorskip(
-            "torch", reason="install PyTorch, or name an interpreter in TORCH_PYTHON"
-        )
+    # PyTorch's store listens on every address and asks DNS, so it gets a network of its own.
+    apart = ["unshare", "--map-root-user", "--net", sys.executable, "-c", LOOPBACK_UP]
+    if subprocess.run([*apart, "/bin/true"], capture_output=True).returncode != 0:
+        pytest.skip("this system allows no network namespace")
     script = Path(__file__).parents[1] / "programs/all_reduce.py"
-    flags = ["--workers", 2, "--share", "none", "--guard", "off"]
-    done = cli.on("dgx-1", "run", *flags, "--", python or sys.executable, script, "gloo")
+    job = [cli.path, "run", "--workers", 2, "--share", "none", "--guard", "off", "--"]
+    done = cli("simulate", "dgx-1", "--", *apart, *job, sys.executable, script, "gloo")
     lines = sorted(line for line in done.stdout.splitlines() if " sum " in line)
     assert lines == ["[0] rank 0 of 2: sum 3", "[1] rank 1 of 2: sum 3"]
