@@ -65,8 +65,8 @@ typedef struct moorage_pool_options {
    MOORAGE_DEFAULT,               \
    MOORAGE_DEFAULT}
 
-/* The process's shared pool for a CUDA ordinal, set up as `moorage run` asked. It lives for ever.
- */
+/* The process's shared pool for a CUDA ordinal, which lives for ever. Its first allocation fixes
+ * its settings, to those that `moorage run` or `moorage.attach` asked for. */
 MOORAGE_API moorage_status moorage_pool_get(int device, moorage_pool** pool) MOORAGE_NOEXCEPT;
 
 /* A separate pool. Destroying it waits for the device, and ends its blocks and clients. */

@@ -13,10 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 from moorage import _core, _sharing
 from moorage._options import JobOptions, PathName, WorkerOptions, as_flags, as_word
+from moorage._pool import stats
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_POOL_SETTINGS = {
+    b"MOORAGE_" + name for name in b"POOL_SIZE POOL_LIMIT HEADROOM HOST_LIMIT MEMORY".split()
+}
 _attaching = threading.RLock()
 
 
@@ -69,6 +73,8 @@ def attach(device: int | str | None = None, **options: Unpack[WorkerOptions]) ->
                 os.environb.pop(name, None)
             else:
                 os.environb[name] = value
+        if _POOL_SETTINGS.intersection(changes) and stats()["driver_takes"]:
+            notices.append("the pool is in use and keeps its settings; call attach before that")
         for notice in notices:
             _sharing.notice(notice)
         shared = os.environ.get("MOORAGE_SHARE", "none")

@@ -38,6 +38,16 @@ def _ordinal(device: int | None) -> int:
     return int(os.environ.get("LOCAL_RANK", "0")) if "MOORAGE_DEVICE_UUID" in os.environ else 0
 
 
+def _count(size: Any, verb: str) -> int:
+    """A number of bytes, which may be written as 1e9."""
+    whole = int(size) if isinstance(size, float) and size.is_integer() else size
+    if not hasattr(whole, "__index__") or not 0 <= whole < 1 << 64:
+        raise _core.RequestError(
+            f"cannot {verb} {size!r} bytes; give a whole number from 0 to 2**64 - 1"
+        )
+    return int(whole)
+
+
 def _handle(stream: Any) -> int:
     """The CUstream of an integer, or of any library's stream object."""
     if isinstance(stream, int):
@@ -57,7 +67,7 @@ def stats(device: int | None = None) -> Stats:
 
 def trim(keep_bytes: int = 0, device: int | None = None) -> None:
     """Return idle memory to the driver, down to `keep_bytes` or the pool's configured size."""
-    _core.pool_trim(_ordinal(device), keep_bytes)
+    _core.pool_trim(_ordinal(device), _count(keep_bytes, "keep"))
 
 
 class Buffer(_core.Buffer):
@@ -69,10 +79,11 @@ class Buffer(_core.Buffer):
     def __init__(
         self, nbytes: int, *, library: str = "python", device: int | None = None, stream: Any = 0
     ) -> None:
-        if not 0 <= nbytes < 1 << 64:
-            raise _core.RequestError(f"cannot allocate {nbytes} bytes; give 0 to 2**64 - 1")
         owner = None if isinstance(stream, int) else stream
-        super().__init__(nbytes, library, _ordinal(device), _handle(stream), owner)
+        super().__init__(
+            _count(nbytes, "allocate"), library, _ordinal(device), _handle(stream), owner
+        )
+        self.library = library
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

@@ -71,6 +71,8 @@ class _Placer:
         self._show_accelerators = show_accelerators
         self._options = options
         self._placed: tuple[list[str], float] | None = None
+        self._cpus = os.sched_getaffinity(0)
+        self._replaced: dict[str, str | None] = {}  # What placing changed, as it was before.
 
     def __call__(self) -> dict[str, str | None]:
         """Returns the variables for Ray to put back after the task."""
@@ -94,14 +96,24 @@ class _Placer:
     def _place(self, gpus: list[str], share: float) -> None:
         if self._placed == (gpus, share):
             return
-        if self._placed is not None:
+        if self._placed is not None and _core.cuda_has_started():
             # CUDA cannot move to another GPU. Ray retries the task, as after any worker's exit.
             notice(
                 f"this worker is on GPU {','.join(self._placed[0])} and its next task has "
                 f"{share:g} of GPU {','.join(gpus)}, so it ends and Ray will start another; "
-                "max_calls=1 on the function avoids this"
+                "@ray.remote(max_calls=1) on the function avoids this"
             )
             os._exit(1)
+        if self._placed is not None:
+            _assignment.restore(self._replaced)
+            os.sched_setaffinity(0, self._cpus)
+        before = dict(os.environ)
+        self._take(gpus, share)
+        self._placed = gpus, share
+        names = {*before, *os.environ}
+        self._replaced = {n: before.get(n) for n in names if before.get(n) != os.environ.get(n)}
+
+    def _take(self, gpus: list[str], share: float) -> None:
         inherited = {name: os.environ.get(name) for name in _VISIBILITY}
         visible = [device["uuid"] for device in devices()]
         options = {"pool_limit": "100%"} | self._options if share < 1 else self._options
@@ -113,7 +125,6 @@ class _Placer:
             _assignment.restore(inherited | {"LOCAL_RANK": str(visible.index(own["uuid"]))})
             if inherited["CUDA_VISIBLE_DEVICES"] is None:
                 os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # The order of Ray's numbers.
-        self._placed = gpus, share
 
 
 def _device_of(gpu: str, visible: list[str]) -> str:

@@ -6,6 +6,7 @@
 #include "base/size.hpp"
 #include "bindings/gil.hpp"
 #include "bindings/staging.hpp"
+#include "discover/cuda_order.hpp"
 
 namespace nb = nanobind;
 
@@ -39,6 +40,7 @@ void bind_engines(nb::module_& module) {
         return Size::parse(text).of(whole);
       },
       nb::arg("text"), nb::arg("whole").none());
+  module.def("cuda_has_started", [] { return started_cuda_devices().has_value(); });
   module.def("open_context", &staging::open_context, nb::call_guard<WithoutGil>());
   module.def("download", [](std::uintptr_t source, nb::handle target) {
     const HostBytes bytes{target, PyBUF_WRITABLE};

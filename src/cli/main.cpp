@@ -95,6 +95,12 @@ int run_subcommand(const Subcommand& subcommand, const std::vector<std::string>&
 
   std::vector<std::string>& command = arguments.command;
   command = parser.remaining();
+  // The parser would give "--log-dir=$UNSET" the next word as its value.
+  for (auto word = words.begin(); word < dashes - std::ssize(command); ++word) {
+    if (word->starts_with("--") && word->find('=') == word->size() - 1) {
+      throw refuse(fmt::format("{} has no value; give one or leave it out", quote(*word)));
+    }
+  }
   if (!command.empty() && command.front().starts_with('-')) {
     throw refuse(fmt::format("{} is not an option of {}", quote(command.front()), subcommand.name));
   }

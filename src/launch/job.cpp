@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 
 #include <algorithm>
 
@@ -15,9 +16,19 @@
 namespace moorage {
 namespace {
 
+/// Tells other launchers that `port` is spoken for, since rank 0 may take many seconds to listen.
+/// The name of an abstract socket has the scope of a port, and goes when its process does.
+bool claim_port(std::uint16_t port, Descriptor& claim) {
+  claim = Descriptor{socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0)};
+  sockaddr_un address{.sun_family = AF_UNIX};
+  fmt::format_to(&address.sun_path[1], "moorage-port-{}", port);
+  return bind(claim.get(), reinterpret_cast<sockaddr*>(&address), sizeof address) == 0 ||
+         errno != EADDRINUSE;
+}
+
 /// `wanted` if rank 0 could listen there, else a port that is free now. Nothing listens here.
-std::string free_port(const std::string& wanted) {
-  for (const int port : {std::stoi(wanted), 0}) {
+std::string free_port(const std::string& wanted, Descriptor& claim) {
+  for (const int port : {std::stoi(wanted), 0, 0}) {
     const Descriptor probe{socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)};
     const int yes = 1;
     setsockopt(probe.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
@@ -26,7 +37,8 @@ std::string free_port(const std::string& wanted) {
                         .sin_addr = {htonl(INADDR_LOOPBACK)}};
     auto* const generic = reinterpret_cast<sockaddr*>(&address);
     socklen_t size = sizeof address;
-    if (bind(probe.get(), generic, size) == 0 && getsockname(probe.get(), generic, &size) == 0) {
+    if (bind(probe.get(), generic, size) == 0 && getsockname(probe.get(), generic, &size) == 0 &&
+        claim_port(ntohs(address.sin_port), claim)) {
       return std::to_string(ntohs(address.sin_port));
     }
   }
@@ -86,7 +98,8 @@ Job make_job(const Plan& plan, Command command, const Supervision& supervision,
   }
   if (auto guard = guard_observer(plan)) job.observers.push_back(std::move(guard));
   if (plan.any_port) {
-    const std::string port = free_port(job.workers.front().placement.environment.at("MASTER_PORT"));
+    const std::string port =
+        free_port(job.workers.front().placement.environment.at("MASTER_PORT"), job.port_claim);
     for (JobWorker& worker : job.workers) worker.placement.environment["MASTER_PORT"] = port;
   }
   return job;

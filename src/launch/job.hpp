@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "base/descriptor.hpp"
 #include "launch/observer.hpp"
 #include "launch/process.hpp"
 #include "plan/plan.hpp"
@@ -37,6 +38,7 @@ struct Job {
   std::vector<JobDevice> devices;
   FreeMemory free_memory;  ///< Needed if there are devices.
   std::vector<std::unique_ptr<Observer>> observers;
+  Descriptor port_claim;  ///< Keeps other jobs off MASTER_PORT while it is open.
   /// Whether to catch this process's signals, for the workers, while the job runs.
   bool takes_signals = true;
 };

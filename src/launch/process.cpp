@@ -22,10 +22,13 @@ std::string describe(const std::string& program, int error_number) {
   const std::string reason = error_number == ENOENT
                                  ? "it or its interpreter was not found"
                                  : lower(std::generic_category().message(error_number));
-  return fmt::format("cannot run {}: {}; {}", quote(program), reason,
-                     program.ends_with(".py") ? "put `python` before it"
-                     : error_number == ENOENT ? "check the name and PATH"
-                                              : "give an executable file");
+  const char* remedy =
+      error_number == ENOENT ? "check the name and PATH" : "give an executable file";
+  if (program.ends_with(".py")) remedy = "put `python` before it";
+  if (error_number == ENOENT && program.find(' ') != std::string::npos) {
+    remedy = "if that is a command with arguments, leave out the quotes";
+  }
+  return fmt::format("cannot run {}: {}; {}", quote(program), reason, remedy);
 }
 
 }  // namespace

@@ -87,6 +87,10 @@ PoolPlan size_pool(const Request& request, const Device& device, Bytes part, boo
   if (pool.limit_bytes == 0U) {
     throw refuse("pool-limit", *request.pool_limit, "allows nothing; leave it out for no limit");
   }
+  if (pool.limit_bytes && *pool.limit_bytes < 2_MiB && !uses_host_memory(pool.memory)) {
+    throw refuse("pool-limit", *request.pool_limit,
+                 "is less than one page of 2 MiB; give a unit, as in 24GiB or 80%");
+  }
   if (pool.limit_bytes && pool.size_bytes > pool.limit_bytes) {
     throw refuse("pool-size", *request.pool_size,
                  fmt::format("is more than --pool-limit {}; lower one or raise the other",

@@ -239,7 +239,7 @@ moorage_status moorage_visit_pools(void (*visit)(int, moorage_pool*, void*),
                                    void* context) noexcept {
   return to_status([=] {
     for (Pool* pool : moorage::pool::shared_pools()) {
-      required(visit)(pool->settings().device, wrap(*pool), context);
+      required(visit)(pool->ordinal(), wrap(*pool), context);
     }
   });
 }

@@ -28,7 +28,7 @@ std::unique_ptr<PageStore> PageStore::open(const Device& device, const PoolSetti
 
 void announce_overflow(const Device& device, std::uint64_t held_bytes, std::uint64_t host_limit) {
   const std::string notice = fmt::format(
-      "moorage: the pool is full at {} on GPU {}; further data goes to host memory, up to {}. "
+      "moorage: the pool is full at {} on cuda:{}; further data goes to host memory, up to {}. "
       "Kernels reach it over the host link, which on PCIe is some 60 times slower.\n",
       format_bytes(held_bytes), device.ordinal(), format_bytes(host_limit));
   std::fputs(notice.c_str(), stderr);

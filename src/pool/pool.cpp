@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/text.hpp"
 #include "pool/exports.hpp"
 #include "pool/fence.hpp"
 #include "pool/process_state.hpp"
@@ -79,6 +80,7 @@ Pool::~Pool() {
 
 const Device& Pool::start() {
   if (started()) return *device_;
+  if (settings_.follow_environment) reread_settings();
   if (!device_) device_.emplace(settings_.device);
   const Device::Scope scope{*device_};
   watch_process_state();
@@ -92,11 +94,28 @@ const Device& Pool::start() {
   return *device_;
 }
 
+void Pool::follow_environment() {
+  if (started()) return;
+  const std::unique_lock lock{mutex_, std::try_to_lock};  // Whoever has it is starting the pool.
+  if (lock && !started()) reread_settings();
+}
+
+void Pool::reread_settings() {
+  PoolSettings now = PoolSettings::from_environment(settings_.device);
+  settings_.memory = now.memory;
+  settings_.size = now.size;
+  limit_ = settings_.limit = now.limit;
+  settings_.headroom = now.headroom;
+  settings_.host_limit = now.host_limit;
+  settings_.own_uuid = std::move(now.own_uuid);
+}
+
 Client& Pool::client(std::string_view name) {
   const auto is_plain = [](char c) { return c > ' ' && c <= '~'; };
   if (name.empty() || name.size() > kLongestName || !std::ranges::all_of(name, is_plain)) {
     throw RequestError{fmt::format(
-        "a client's name must be 1 to {} printable ASCII characters, with no space", kLongestName)};
+        "{} cannot name a library in the pool; use 1 to {} ASCII characters, with no space",
+        quote(name), kLongestName)};
   }
   const std::lock_guard lock{clients_mutex_};
   for (unsigned account = 1; account < client_count_; ++account) {

@@ -89,6 +89,8 @@ class Pool {
   void close_arena(std::uint64_t arena);
   void claim(const Client& client, std::uint64_t arena, std::uint64_t address, std::uint64_t bytes);
 
+  /// Before the pool has started, takes up changes that `moorage.attach` made to the environment.
+  void follow_environment();
   void trim(std::uint64_t keep_bytes);
   /// Returns idle pages so that the driver has `bytes` free; gives the bytes returned.
   std::uint64_t yield(std::uint64_t bytes);
@@ -102,7 +104,7 @@ class Pool {
   void reset_peaks();
   [[nodiscard]] std::uint64_t available();
   [[nodiscard]] std::vector<moorage_block> blocks();
-  [[nodiscard]] const PoolSettings& settings() const { return settings_; }
+  [[nodiscard]] int ordinal() const { return settings_.device; }
 
  private:
   /// The pool's mutex and a Device::Scope. Making one starts CUDA if it has not started.
@@ -143,13 +145,16 @@ class Pool {
   }
 
   const Device& start();
+  void reread_settings();
   [[nodiscard]] bool started() const { return started_.load(std::memory_order_acquire); }
   [[nodiscard]] LaneKey key_for(const Client& client, CUstream stream, std::uint64_t arena);
   std::uint64_t finish(Lane& lane, Range* range, const Client& client, std::uint64_t bytes);
   [[nodiscard]] moorage_block block_of(const Lane& lane, const Range& range);
   [[noreturn]] void refuse(std::uint64_t bytes, std::string_view purpose);
 
+  /// Until the pool starts, all but the device and the log may change, under `mutex_`.
   PoolSettings settings_;
+  std::atomic<std::uint64_t> limit_{settings_.limit};  ///< For readers without the mutex.
   Ledger ledger_;
   LaneTable lanes_{*this, ledger_};
 

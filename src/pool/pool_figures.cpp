@@ -24,7 +24,7 @@ moorage_stats Pool::stats() {
           .peak_held_bytes = counters_.peak_held,
           .host_bytes = counters_.host,
           .waiting_bytes = started() ? supply_->waiting_room().bytes() : 0,
-          .limit_bytes = settings_.limit,
+          .limit_bytes = limit_,
           .page_bytes = counters_.page_bytes,
           .driver_takes = counters_.takes,
           .driver_returns = counters_.returns,
@@ -133,7 +133,7 @@ void Pool::refuse(std::uint64_t bytes, std::string_view purpose) {
   add_part("stranded between live blocks", unused - usable);
 
   std::string text =
-      fmt::format("moorage could not {} {} on GPU {}. The pool holds {}", purpose,
+      fmt::format("moorage could not {} {} on cuda:{}. The pool holds {}", purpose,
                   format_bytes(bytes), settings_.device, format_bytes(now.held_bytes));
   if (settings_.limit != UINT64_MAX) text += " of its limit of " + format_bytes(settings_.limit);
   if (supply_->store().spills()) {
@@ -157,7 +157,9 @@ void Pool::refuse(std::uint64_t bytes, std::string_view purpose) {
   add_part("contexts and other processes", unexplained);
   text += parts.empty() ? "." : "; outside the pool: " + listed(parts) + ".";
 
-  if (supply_->store().spills()) {
+  if (!stocked_) {
+    text += " Lower --pool-size.";
+  } else if (supply_->store().spills()) {
     text += " Free some data, or raise --host-limit.";
   } else {
     text += settings_.limit < now.held_bytes + free ? " Free some data, raise --pool-limit,"

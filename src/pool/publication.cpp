@@ -62,7 +62,7 @@ class Bell {
 PoolFigures figures_of(Pool& pool) {
   const std::lock_guard lock{reading_mutex};
   const moorage_stats stats = pool.stats();
-  PoolFigures figures{.ordinal = static_cast<std::uint64_t>(pool.settings().device),
+  PoolFigures figures{.ordinal = static_cast<std::uint64_t>(pool.ordinal()),
                       .live_bytes = stats.live_bytes,
                       .peak_bytes = stats.peak_bytes,
                       .held_bytes = stats.held_bytes,

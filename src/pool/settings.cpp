@@ -69,7 +69,8 @@ PoolSettings PoolSettings::from_environment(int device) {
                   .headroom = bytes_variable("MOORAGE_HEADROOM"),
                   .host_limit = bytes_variable("MOORAGE_HOST_LIMIT"),
                   .own_uuid = std::string{variable("MOORAGE_DEVICE_UUID")},
-                  .log_path = std::string{variable("MOORAGE_ALLOCATION_LOG")}});
+                  .log_path = std::string{variable("MOORAGE_ALLOCATION_LOG")},
+                  .follow_environment = true});
 }
 
 PoolSettings PoolSettings::from_options(const moorage_pool_options& options) {

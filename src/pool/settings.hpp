@@ -21,6 +21,9 @@ struct PoolSettings {
   /// Where to write an allocation log, if anywhere.
   std::string log_path;
 
+  /// Whether they came from the environment, and so follow it until the pool starts.
+  bool follow_environment = false;
+
   /// Both throw `RequestError`.
   [[nodiscard]] static PoolSettings from_environment(int device);
   [[nodiscard]] static PoolSettings from_options(const moorage_pool_options& options);

@@ -59,6 +59,7 @@ Pool& shared_pool(int device) {
     auto fresh = std::make_unique<Pool>(PoolSettings::from_environment(device));
     if (slot.compare_exchange_strong(pool, fresh.get())) pool = fresh.release();
   }
+  pool->follow_environment();
   publish_shared_pools();
   return *pool;
 }

@@ -22,6 +22,9 @@ ByteSource open_log(const std::string& path, std::function<void(double)> progres
   auto file = std::make_shared<Descriptor>(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   struct stat status{};
   if (!*file || fstat(file->get(), &status) != 0) cannot_read();
+  if (S_ISDIR(status.st_mode)) {
+    throw RequestError{"it is a folder; name one log, such as run-*/allocations-*.csv within it"};
+  }
   return [file, progress = std::move(progress), size = status.st_size, done = 0.0](
              char* buffer, std::size_t capacity) mutable {
     const ssize_t bytes = read(file->get(), buffer, capacity);

@@ -38,7 +38,7 @@ TEST_P(EitherMemory, AShortageSaysWhoHoldsWhatAndLeavesThePoolUsable) {
   take(32_MiB, nullptr, client_named("second"));
   take(16_MiB);
   EXPECT_TRUE(is_refused(32_MiB));
-  EXPECT_THAT(moorage_last_error(), HasSubstr("could not allocate 32.00 MiB on GPU 0"));
+  EXPECT_THAT(moorage_last_error(), HasSubstr("could not allocate 32.00 MiB on cuda:0"));
   EXPECT_THAT(moorage_last_error(),
               HasSubstr("limit of 64.00 MiB: second 32.00 MiB, first 16.00 MiB"));
   EXPECT_TRUE(is_refused(SIZE_MAX));

@@ -31,9 +31,14 @@ def test_tables_show_the_placement_and_say_simulated(cli):
     assert "simulated dgx-1" in cli.on("dgx-1", "run", "--", "true").stderr
 
 
+def test_a_quoted_command_and_a_folder_for_a_log_get_their_remedies(cli, tmp_path):
+    assert "leave out the quotes" in cli.on("wsl2", "run", "python job.py", status=127).stderr
+    assert "allocations-*.csv" in cli("replay", tmp_path, status=2).stderr
+
+
 @pytest.mark.parametrize("dashes", [["--"], []])
 def test_the_command_is_passed_as_it_is(cli, dashes):
-    words = ["--help", "--", "", "a b", "$HOME", "--workers", "[1,2]"]
+    words = ["--grace=", "--help", "--", "", "a b", "$HOME", "--workers", "[1,2]", "--log-dir="]
     done = cli.on("wsl2", "run", "--guard=off", *dashes, "printf", "%s\\n", *words)
     assert done.stdout.splitlines() == words
 
@@ -56,6 +61,8 @@ def test_the_command_is_passed_as_it_is(cli, dashes):
         (["--grace", "nan"], "'nan'", "give seconds"),
         (["--memory", "system"], "HMM", "--memory auto"),
         (["--log-dir", "/dev/null/logs"], "'/dev/null/logs'", "choose a folder"),
+        (["--pool-limit", "80"], "'80'", "give a unit"),
+        (["--log-dir=", "--max-restarts=3"], "'--log-dir='", "leave it out"),
         (["--pool", "1GB"], "'--pool'", "moorage run --help"),
     ],
 )

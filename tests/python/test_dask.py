@@ -43,6 +43,26 @@ def test_results_spill_to_the_host_and_to_disk_and_come_back(cli, tmp_path):
     assert [name.endswith(".csv") for name in found["logs"]] == [True]
 
 
+def test_a_spilled_result_keeps_its_library_or_says_why_it_cannot_return(cli, tmp_path):
+    code = """
+import sys, moorage
+from moorage.dask._store import SpillStore
+class Awkward(Exception):
+    def __init__(self, first, second):
+        super().__init__(first)
+store = SpillStore(sys.argv[1], device_limit=1, host_limit=None)
+store["good"] = moorage.Buffer(512, library="loader")
+store["bad"] = [moorage.Buffer(512), Awkward(1, 2)]
+assert store.host == {"good", "bad"}
+kept = store["good"]
+print(moorage.stats()["libraries"]["loader"]["live_bytes"])
+store["bad"]
+"""
+    done = cli.python("dgx-1", code, tmp_path, status=1)
+    assert done.stdout == "512\n"
+    assert "'bad' was spilled, but holds an object that cannot be unpickled" in done.stderr
+
+
 def certificate(folder):
     key, cert = str(folder / "key.pem"), str(folder / "cert.pem")
     request = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=localhost"

@@ -47,6 +47,7 @@ TAKEN = [
     ({"device_memory_limit": 1e9}, {"spills at": 10**9}),
     ({"rmm_pool_size": "2GiB"}, {"POOL_SIZE": str(2 * GIB)}),
     ({"rmm_maximum_pool_size": "10Gi"}, {"POOL_LIMIT": str(10 * GIB), "spills at": 8 * GIB}),
+    ({"headroom": "10GiB"}, {"spills at": int((WHOLE - 10 * GIB) * 0.8)}),
     ({"rmm_managed_memory": True}, {"MEMORY": "managed"}),
     ({"rmm_async": True, "rmm_release_threshold": "1GiB"}, {"keeps": GIB}),
     ({"rmm_allocator_external_lib_list": "torch, cupy"}, {"SHARE": "torch,cupy,rmm"}),
@@ -65,6 +66,10 @@ REFUSED = [
     ({"enable_cudf_spill": True}, "enable_cudf_spill needs cudf"),
     ({"enable_nvlink": True}, "enable_nvlink needs distributed-ucxx"),
     ({"enable_infiniband": True, "protocol": "tcp"}, "needs protocol 'ucx'"),
+    ({"pool_limit": "1GiB"}, "called rmm_maximum_pool_size"),
+    ({"worker_class": "os.path"}, "give a Worker or Nanny class"),
+    ({"local_directory": "/dev/null/x"}, "local_directory: cannot write in '/dev/null/x'"),
+    ({"rmm_log_directory": "/proc"}, "rmm_log_directory: cannot write in '/proc'"),
     ({"processes": False}, "processes=False"),
     ({"n_workers": 9}, "9 workers are more than the 8"),
     ({"threads_per_worker": 0}, "threads_per_worker is 0"),
@@ -85,6 +90,15 @@ def test_options_map_onto_the_pool(cli):
         assert {name: found[name] for name in wanted} == wanted, options
 
 
+def test_a_threshold_that_the_pool_cannot_reach_gets_a_notice(cli):
+    options = {
+        "CUDA_VISIBLE_DEVICES": "4",
+        "device_memory_limit": "2GB",
+        "rmm_maximum_pool_size": "1GB",
+    }
+    assert "results will not spill" in cli.python("dgx-1", PROGRAM, json.dumps([options])).stderr
+
+
 def test_an_option_that_cannot_be_honoured_is_refused_by_name(cli):
     for (options, wanted), found in outcomes(cli, REFUSED):
         assert isinstance(found, str) and wanted in found, (options, found)
@@ -98,8 +112,10 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(cli):
         ("127.0.0.1:1 --rmm-pool 1GB", "'--rmm-pool' is not an option"),
         (f"127.0.0.1:1 --tls-cert {__file__}", "TLS needs both --tls-ca-file and --tls-cert"),
         ("127.0.0.1:1 --worker-port 9000:9003", "give 9000:9007"),
+        ("127.0.0.1:1 --device-memory-limit 1.5", " --device-memory-limit: '1.5'"),
+        ("127.0.0.1:1 --devices 9", " --devices: "),
     ],
-    ids=["scheduler", "size", "flag", "tls", "ports"],
+    ids=["scheduler", "size", "flag", "tls", "ports", "limit", "devices"],
 )
 def test_the_command_names_a_bad_flag(cli, flags, message):
     printed = cli.on("dgx-1", "dask-worker", *flags.split(), status=2).stderr

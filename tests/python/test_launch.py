@@ -157,6 +157,12 @@ def test_the_master_port_moves_only_if_nobody_chose_it(cli):
         assert by_rank(cli.on("dgx-1", "run", "--master-port", 29500, *show)) == ["29500"] * 2
 
 
+def test_two_jobs_that_do_not_listen_yet_get_different_ports(cli):
+    inner = "env -u MASTER_PORT moorage run --workers 1 -- printenv MASTER_PORT"
+    done = cli.on("dgx-1", "run", "--workers", 1, "--", "sh", "-c", f"echo $MASTER_PORT; {inner}")
+    assert len(set(done.stdout.split())) == 2
+
+
 LOOPBACK_UP = """
 import fcntl, os, socket, struct, sys
 fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 1))  # SIOCSIFFLAGS: IFF_UP

@@ -44,12 +44,36 @@ subprocess.run([sys.executable, "-c", "import moorage; print(moorage.stats()['he
     assert [line for line in done.stdout.splitlines() if "[0]" in line] == ["[0] [64, 2]", "[0] 0"]
 
 
+def test_settings_are_fixed_only_by_the_first_allocation(cli):
+    code = """
+import moorage
+moorage.stats(), moorage.trim()
+moorage.attach(2, pool_limit="1GiB")
+print(moorage.stats()["limit_bytes"] >> 30)
+moorage.attach(pool_limit="2GiB")
+moorage.Buffer(2 << 30)
+moorage.attach(pool_limit="3GiB")
+print(moorage.stats()["limit_bytes"] >> 30)
+"""
+    done = cli.python("dgx-1", code)
+    assert done.stdout.split() == ["1", "2"]
+    assert done.stderr.count("keeps its settings") == 1
+
+
+def test_a_size_that_does_not_fit_names_its_option(cli):
+    code = "import moorage; moorage.Buffer(1)"
+    done = cli.workers("dgx-1", code, *ONE, "--pool-size", "100%", status=1)
+    assert "Lower --pool-size." in done.stderr
+
+
 def test_errors_name_the_value(cli):
     code = """
 import moorage
 for attempt in (
     lambda: moorage.Buffer(2 << 30),
     lambda: moorage.Buffer(-1),
+    lambda: moorage.Buffer(1e3).nbytes == 1000 and moorage.trim("1GiB"),
+    lambda: moorage.Buffer(1, library="my loader"),
     lambda: moorage.Buffer(1, stream="fast"),
     lambda: moorage.Buffer(1, device=7),
     lambda: moorage.record_stream([], 0),
@@ -61,8 +85,10 @@ for attempt in (
 """
     lines = cli.workers("dgx-1", code, *ONE, "--pool-limit", "1GiB").stdout.splitlines()
     starts = [
-        "MemoryError moorage could not allocate 2.00 GiB on GPU 0",
+        "MemoryError moorage could not allocate 2.00 GiB on cuda:0",
         "RequestError cannot allocate -1 bytes",
+        "RequestError cannot keep '1GiB' bytes",
+        "RequestError 'my loader' cannot name a library",
         "RequestError 'fast' is not a CUDA stream",
         "Error finding GPU 7 failed",
         "RequestError this list does not own memory of the pool",

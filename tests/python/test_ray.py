@@ -5,7 +5,7 @@ import json
 import moorage
 import moorage.ray
 import pytest
-from engine_support import cpus_near, play, two_sockets, uuids
+from engine_support import HERE, cpus_near, play, two_sockets, uuids
 
 GIB = 1 << 30
 GPUS = [name[4:] for name in uuids("dgx-1")]
@@ -51,6 +51,24 @@ def test_tasks_and_actors_get_the_gpu_that_ray_assigned(cli, machine_file, tmp_p
     assert found["wide"]["sees"] == [GPUS[6], GPUS[1], GPUS[4]]
     assert found["wide"]["stray"] == NOT_PERMITTED
     assert "CUDA_VISIBLE_DEVICES" not in found["output"]
+
+
+def test_a_reused_worker_moves_while_it_has_not_started_cuda(cli, machine_file):
+    code = """
+import json, os, sys, moorage.ray
+sys.path.append(sys.argv[1])
+from engine_support import whereabouts
+placer = moorage.ray._Placer(dict, {})
+for gpus, share in [(["6"], 0.5), (["1", "4"], 1.0), (["4"], 1.0), (["1"], 0.25)]:
+    placer._place(gpus, share)
+    moorage.stats()
+print(json.dumps(whereabouts()))
+"""
+    env = {"CUDA_VISIBLE_DEVICES": "6,1,4"}
+    found = json.loads(cli.python(machine_file(change=two_sockets), code, HERE, env=env).stdout)
+    assert found["sees"] == found["contexts"] == [GPUS[1]]
+    assert found["cpus"] == cpus_near(1)
+    assert found["limit"] == moorage.devices("dgx-1")[1]["memory_bytes"] // 4
 
 
 def test_the_users_runtime_environment_is_kept():

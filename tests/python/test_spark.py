@@ -128,7 +128,7 @@ def test_a_bad_setting_is_named(bad):
 
 @pytest.mark.parametrize("tasks", range(1, 40))
 def test_the_share_gives_spark_and_the_worker_the_same_count(tasks):
-    share = moorage.spark.settings(workers_per_gpu=tasks)["spark.task.resource.gpu.amount"]
+    share = moorage.spark.settings("yarn", workers_per_gpu=tasks)["spark.task.resource.gpu.amount"]
     assert int(1 / float(share)) == tasks
 
 

@@ -58,12 +58,13 @@ def _span(shape: Sequence[int], strides: Sequence[int], item: int) -> int | None
 
 def reduce_buffer(buffer: moorage.Buffer) -> Reduced:
     size = buffer.nbytes if buffer.ptr else 0
-    return _rebuild_buffer, (type(buffer), _download(buffer.ptr, size)), vars(buffer) or None
+    parts = (type(buffer), _download(buffer.ptr, size), buffer.library)
+    return _rebuild_buffer, parts, vars(buffer)
 
 
-def _rebuild_buffer(kind: type[moorage.Buffer], host: Any) -> moorage.Buffer:
+def _rebuild_buffer(kind: type[moorage.Buffer], host: Any, library: str) -> moorage.Buffer:
     buffer = kind.__new__(kind)
-    moorage.Buffer.__init__(buffer, memoryview(host).nbytes)
+    moorage.Buffer.__init__(buffer, memoryview(host).nbytes, library=library)
     _upload(host, buffer.ptr)
     return buffer
 

@@ -268,6 +268,8 @@ def _nanny_class(worker_class: Any) -> tuple[type[PlacedNanny], dict[str, Any]]:
             ) from None
     if worker_class in (None, Nanny):
         return PlacedNanny, {}
+    if not callable(worker_class):
+        raise RequestError(f"worker_class is {worker_class!r}; give a Worker or Nanny class")
     if isinstance(worker_class, type) and issubclass(worker_class, Nanny):
         return type(worker_class.__name__, (PlacedNanny, worker_class), {}), {}
     # LocalCluster keeps the keyword `worker_class` for itself, so it travels with each spec.

@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import importlib.util
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -108,9 +109,10 @@ def _one_message(parameters: list[click.Parameter]) -> Iterator[None]:
         while cause.__cause__ is not None and not isinstance(cause, Error | TimeoutError):
             cause = cause.__cause__
         text = str(cause) or "the scheduler did not answer in time"
-        for parameter in parameters:
-            if isinstance(cause, RequestError) and "_" in str(parameter.name):
-                text = text.replace(str(parameter.name), parameter.opts[0])
+        if isinstance(cause, RequestError):
+            flags = {str(one.name): one.opts[0] for one in parameters if "_" in str(one.name)}
+            text = re.sub(r"\w+", lambda word: flags.get(word[0], word[0]), text)
+            text = re.sub(r"^CUDA_VISIBLE_DEVICES:", "--devices:", text)
         notice(text)
         sys.exit(2 if isinstance(cause, RequestError) else 1)
 

@@ -8,12 +8,14 @@ import json
 import logging
 import os
 import re
+import tempfile
 import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 import dask.config
+from dask.utils import format_bytes
 from distributed.worker_memory import parse_memory_limit
 
 from moorage import _core
@@ -58,6 +60,7 @@ class Settings:
     rmm_release_threshold: Size | None
     rmm_log_directory: PathName | None
     pre_import: str | Iterable[str] | None
+    local_directory: PathName | None
     log_spilling: bool = False
 
     @classmethod
@@ -72,6 +75,8 @@ class Settings:
         for name in ("enable_cudf_spill", "cudf_spill_stats"):
             if getattr(self, name):
                 _require("cudf", name)
+        if self.local_directory:
+            _writable_folder(self.local_directory, "local_directory")
         method = dask.config.get("distributed.worker.multiprocessing-method")
         if method != "spawn":
             raise RequestError(
@@ -87,6 +92,9 @@ class Settings:
 
     def seats(self, devices: Listing | None, keywords: dict[str, Any]) -> list[Seat]:
         """Plan a worker on each device. Takes moorage's own options out of `keywords`."""
+        for name, keyword in [("pool_size", "--pool-size"), ("pool_limit", "--pool-limit")]:
+            if name in keywords:
+                raise RequestError(f"{name} is called {_KEYWORDS[keyword]} here; use that")
         options = {name: keywords.pop(name, None) for name in OWN_OPTIONS}
         if options["visible"] == "all":
             raise RequestError("visible='all' would put every worker on GPU 0; use rotated or own")
@@ -120,7 +128,9 @@ class Settings:
                 raise RequestError(f"env sets {name}, which each worker gets from us; leave it out")
         variables |= {"RAPIDS_NO_INITIALIZE": "True", "MOORAGE_JOB": self._job}
         if self.rmm_log_directory is not None:
-            variables["MOORAGE_ALLOCATION_LOG"] = _log_folder(self.rmm_log_directory)
+            variables["MOORAGE_ALLOCATION_LOG"] = _writable_folder(
+                self.rmm_log_directory, "rmm_log_directory"
+            )
         setup = WorkerSetup(
             has_cuda=seat.has_cuda,
             reserves=bool(seat.worker["pool"]["size_bytes"]),
@@ -189,17 +199,22 @@ class Settings:
     def _device_limit(self, seat: Seat) -> int | None:
         limit, device = self.device_memory_limit, seat.worker["device"]
         whole = _own_memory(seat) if seat.has_cuda else None
+        pool = seat.worker["pool"]
+        room = whole and min(whole - (pool["headroom_bytes"] or 0), pool["limit_bytes"] or whole)
         if limit in ("default", "auto"):
-            if whole is None:
-                return None
-            room = min(whole, seat.worker["pool"]["limit_bytes"] or whole)
-            return room if limit == "auto" else int(room * _DEFAULT_SHARE)
+            return room and (room if limit == "auto" else int(room * _DEFAULT_SHARE))
         if whole is None and _size_text(limit, "device_memory_limit"):
             fault = "has no memory of its own" if seat.has_cuda else "has no CUDA"
             raise RequestError(
                 f"device_memory_limit is {limit!r}, but GPU {device['label']} {fault}; leave it out"
             )
-        return _bytes(limit, "device_memory_limit", seat)
+        size = _bytes(limit, "device_memory_limit", seat)
+        if size and room and size > room and pool["memory"] in ("device", "plain"):
+            notice(
+                f"device_memory_limit is {limit!r}, more than the {format_bytes(room)} that the "
+                f"pool may take of GPU {device['label']}, so results will not spill; lower it"
+            )
+        return size
 
 
 def host_limit(memory_limit: Size | None, workers: int) -> int | None:
@@ -256,12 +271,13 @@ def _names(value: object, keyword: str) -> list[str]:
     return [name.strip() for name in map(str, names) if name.strip()]
 
 
-def _log_folder(folder: PathName) -> str:
+def _writable_folder(folder: PathName, keyword: str) -> str:
     try:
         os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise RequestError(
-            f"rmm_log_directory: cannot make {os.fspath(folder)!r} ({error.strerror}); "
+            f"{keyword}: cannot write in {os.fspath(folder)!r} ({error.strerror}); "
             "choose another folder"
         ) from None
     return os.path.abspath(folder)

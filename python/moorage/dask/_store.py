@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import pickle
 import sys
 import time
 from collections import OrderedDict
@@ -92,7 +93,13 @@ class SpillStore(MutableMapping[Key, object]):
         assert isinstance(stored, Spilled)
         self._make_room(stored.device_bytes)
         began = time.perf_counter()
-        value = stored.restore()
+        try:
+            value = stored.restore()
+        except (TypeError, AttributeError, pickle.UnpicklingError) as error:
+            raise moorage.Error(
+                f"{key!r} was spilled, but holds an object that cannot be unpickled ({error!r}); "
+                "make that object's class picklable, or set device_memory_limit=0"
+            ) from error
         del self[key]
         self._admit(key, value, stored.device_bytes)
         self._log(key, stored.device_bytes, "disk" if on_disk else "host", "device", began)

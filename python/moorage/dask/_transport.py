@@ -29,8 +29,8 @@ def register() -> None:
 
 def _pickle_buffer(buffer: moorage.Buffer) -> Any:
     # As bytes, because the protocol in use is not known here, and only the newest takes buffers.
-    rebuild, (kind, host), state = reduce_buffer(buffer)
-    return rebuild, (kind, bytes(host)), state
+    rebuild, (kind, host, library), state = reduce_buffer(buffer)
+    return rebuild, (kind, bytes(host), library), state
 
 
 def _register_cupy() -> None:

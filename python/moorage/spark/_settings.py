@@ -20,9 +20,9 @@ def discovery_script() -> str:
 
 
 def settings(
-    master: str | None = None, *, gpus_per_executor: int = 1, **options: Unpack[WorkerOptions]
+    master: str, *, gpus_per_executor: int = 1, **options: Unpack[WorkerOptions]
 ) -> dict[str, str]:
-    """The settings for a session on `master`, or with None on whatever cluster is configured.
+    """The settings for a session on `master`, such as "local[8]", "yarn" or "spark://host:7077".
 
     Options are those of `moorage.attach`; `workers_per_gpu` tasks run on each GPU at once.
     """
@@ -35,10 +35,9 @@ def settings(
         "spark.python.use.daemon": "true",
         "spark.python.daemon.module": "moorage.spark._daemon",
         "spark.python.worker.module": Orders.template(words),
+        "spark.master": master,
     }
-    if master is not None:
-        found["spark.master"] = master
-    if not _can_assign_gpus(master or ""):
+    if not _can_assign_gpus(master):
         if gpus_per_executor != 1:
             raise _core.RequestError(
                 f"Spark assigns no GPUs on {master}, where tasks take all of them in turn; leave "
@@ -50,7 +49,7 @@ def settings(
         "spark.executor.resource.gpu.amount": str(gpus_per_executor),
         "spark.task.resource.gpu.amount": _share(int(words.get("workers_per_gpu", 1))),
     }
-    if (master or "").startswith("local-cluster"):
+    if master.startswith("local-cluster"):
         found["spark.worker.resource.gpu.discoveryScript"] = discovery_script()
         found["spark.worker.resource.gpu.amount"] = str(gpus_per_executor)
     return found
