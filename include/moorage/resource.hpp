@@ -21,6 +21,7 @@ namespace moorage {
 /// Its message says who holds the memory.
 class out_of_memory : public std::bad_alloc {
  public:
+  // NOLINTNEXTLINE(bugprone-throw-keyword-missing): the member only keeps the text.
   explicit out_of_memory(const char* message) : message_{message} {}
   [[nodiscard]] const char* what() const noexcept override { return message_.what(); }
 

@@ -182,6 +182,7 @@ moorage_status moorage_arena_close(moorage_pool* pool, moorage_arena arena) noex
   return unless_too_late([=] { unwrap(pool).close_arena(arena); });
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): `allocate` runs only within to_status.
 moorage_status moorage_arena_allocate(moorage_client* client, moorage_arena arena, size_t bytes,
                                       moorage_stream stream, void** pointer) noexcept {
   const auto allocate = [=] {
