@@ -136,6 +136,8 @@ class GuardObserver final : public Observer {
   /// A helper program that ran unguarded is not worth a line if its worker's CUDA calls were seen.
   void report_unknown(JobControl& job, const std::vector<status::Process>& processes) const {
     const status::Sightings sightings = status::read_sightings(folder_->path());
+    // A program that was stopped while it loaded looks just like one that had no guard.
+    const bool cannot_tell = failed_ || job.has_stopped_workers();
     std::map<std::string, std::vector<status::Process>> workers_by_reason;
     for (const unsigned rank : ranks_) {
       const auto blind = std::ranges::find_if(
@@ -144,7 +146,7 @@ class GuardObserver final : public Observer {
       std::string reason;
       if (blind != processes.end()) {
         reason = printable(blind->blind);
-      } else if (std::ranges::count(processes, rank, &status::Process::rank) > 0 || failed_) {
+      } else if (std::ranges::count(processes, rank, &status::Process::rank) > 0 || cannot_tell) {
         continue;
       } else if (unseen != sightings.unseen.end()) {
         reason = status::unseen_text(unseen->program);

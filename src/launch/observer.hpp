@@ -20,6 +20,8 @@ class JobControl {
   /// Stops the workers and rules out a restart. Unless a worker failed first, `reason` is given as
   /// the cause and the job's status is 1. It may be called from `Observer::finish`.
   virtual void fail(std::string reason) = 0;
+  /// Whether a worker has been told to stop, in this attempt or an earlier one.
+  [[nodiscard]] virtual bool has_stopped_workers() const = 0;
 
  protected:
   ~JobControl() = default;

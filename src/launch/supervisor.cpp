@@ -90,6 +90,7 @@ class Supervisor final : public JobControl {
     for (const auto& observer : job_.observers) observer->heard(finding_kind, message);
   }
   void fail(std::string reason) override { fail_for_good(1, std::move(reason)); }
+  [[nodiscard]] bool has_stopped_workers() const override { return has_stopped_workers_; }
 
  private:
   void run_attempt(unsigned restarts) {
@@ -154,6 +155,7 @@ class Supervisor final : public JobControl {
   void stop(int signal) {
     if (!keeper_) return;
     keeper_->signal(signal);
+    has_stopped_workers_ = has_stopped_workers_ || running_ > 0;
     if (std::exchange(stopping_, true)) return;
     loop_.cancel(deadline_);
     deadline_ = loop_.after(job_.supervision.grace, [this] {
@@ -295,6 +297,7 @@ class Supervisor final : public JobControl {
   bool started_ = false;
   bool is_final_ = false;  // No further attempt will be made.
   bool reader_is_late_ = false;
+  bool has_stopped_workers_ = false;
 
   // Of the current attempt.
   std::optional<Keeper> keeper_;

@@ -150,6 +150,13 @@ def test_a_worker_that_escapes_the_guard_is_unknown(shop):
     assert "the guard's answer for ranks 0 and 1 is unknown" in done.stderr
 
 
+def test_a_worker_that_was_stopped_is_not_blamed_for_lacking_the_guard(cli):
+    # Rank 1 stands for one that TERM reaches before the guard has loaded.
+    script = '[ "$RANK" = 0 ] && { sleep 0.3; exit 3; }; exec env -u LD_PRELOAD sleep 60'
+    done = cli.on("dgx-1", "run", "--workers", 2, "--", "sh", "-c", script, status=3)
+    assert "unknown" not in done.stderr
+
+
 def test_a_program_without_cuda_gets_no_message(shop):
     assert messages(shop.run(["sh", "-c", "true | cat"])) == []
 
