@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -20,6 +21,9 @@ namespace moorage {
 
 /// The whole of `text` as digits, or nothing.
 [[nodiscard]] std::optional<std::uint64_t> parse_unsigned(std::string_view text, int base = 10);
+
+/// A device's UUID as nvidia-smi writes it, without the "GPU-" or "MIG-".
+[[nodiscard]] std::string format_uuid(std::span<const char, 16> bytes);
 
 /// Valid UTF-8 that cannot steer a terminal: control characters and stray bytes become `\xNN`.
 [[nodiscard]] std::string printable(std::string_view text);

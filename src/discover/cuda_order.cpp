@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
-#include <fmt/core.h>
 #include <poll.h>
 #include <spawn.h>
 #include <sys/wait.h>
@@ -22,15 +21,6 @@ namespace moorage {
 namespace {
 
 constexpr int patience_ms = 30'000;  // Starting CUDA on idle GPUs can take many seconds.
-
-std::string format_uuid(const CUuuid& uuid) {
-  std::string text;
-  for (std::size_t at = 0; at < sizeof uuid.bytes; ++at) {
-    if (at == 4 || at == 6 || at == 8 || at == 10) text += '-';
-    text += fmt::format("{:02x}", static_cast<unsigned char>(uuid.bytes[at]));
-  }
-  return text;
-}
 
 /// What the program prints, or nothing if it cannot start or falls silent.
 std::string output_of(const std::string& program, const Environment& environment) {
@@ -85,7 +75,7 @@ std::optional<std::vector<StartedDevice>> started_cuda_devices() {
       driver.cuDeviceGetUuid(&uuid, device);
       driver.cuDevicePrimaryCtxGetState(device, &flags, &active);
     }
-    devices.push_back({format_uuid(uuid), active != 0});
+    devices.push_back({format_uuid(uuid.bytes), active != 0});
   }
   return devices;
 }

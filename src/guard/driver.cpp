@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "base/text.hpp"
 #include "status/files.hpp"
 #include "status/process.hpp"
 
@@ -40,14 +41,7 @@ std::string device_uuid(CUdevice device) {
   std::array<char, 256> name{};
   ask_name(name.data(), static_cast<int>(name.size() - 1), device);
   const bool slice = std::string_view{name.data()}.find(" MIG ") != std::string_view::npos;
-  std::string text = slice ? "MIG-" : "GPU-";
-  constexpr std::string_view digits = "0123456789abcdef";
-  for (std::size_t index = 0; index < sizeof uuid.bytes; ++index) {
-    if (index == 4 || index == 6 || index == 8 || index == 10) text += '-';
-    const auto byte = static_cast<unsigned char>(uuid.bytes[index]);
-    text += {digits[byte >> 4], digits[byte & 15]};
-  }
-  return text;
+  return (slice ? "MIG-" : "GPU-") + format_uuid(uuid.bytes);
 }
 
 bool is_visible(std::string_view uuid) {

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "base/text.hpp"
 #include "status/guard_link.hpp"
 
 namespace moorage::pool {
@@ -39,12 +40,7 @@ int Device::attribute(CUdevice_attribute which, int fallback) const {
 std::string Device::uuid() const {
   CUuuid id{};
   cuda().check(cuda().cuDeviceGetUuid(&id, handle_), "reading the GPU's UUID");
-  std::string text;
-  for (int i = 0; i < 16; ++i) {
-    if (i == 4 || i == 6 || i == 8 || i == 10) text += '-';
-    text += fmt::format("{:02x}", static_cast<unsigned char>(id.bytes[i]));
-  }
-  return text;
+  return format_uuid(id.bytes);
 }
 
 Device::Scope::Scope(const Device& device) {

@@ -12,6 +12,7 @@
 #include <map>
 #include <thread>
 
+#include "base/text.hpp"
 #include "pool/process_state.hpp"
 #include "pool/shared_pools.hpp"
 #include "status/directory.hpp"
@@ -90,12 +91,7 @@ std::string uuid_of(std::uint64_t ordinal) {
       cuda().cuDeviceGetUuid(&id, device) != CUDA_SUCCESS) {
     return "";
   }
-  std::string text = "GPU";
-  for (int i = 0; i < 16; ++i) {
-    if (i == 0 || i == 4 || i == 6 || i == 8 || i == 10) text += '-';
-    text += fmt::format("{:02x}", static_cast<unsigned char>(id.bytes[i]));
-  }
-  return text;
+  return "GPU-" + format_uuid(id.bytes);
 }
 
 /// Never destroyed, like the pools.

@@ -5,13 +5,13 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cstdlib>
 #include <string_view>
 
 #include "base/bytes.hpp"
 #include "base/cgroup.hpp"
 #include "base/error.hpp"
+#include "base/text.hpp"
 
 namespace moorage::pool {
 namespace {
@@ -28,9 +28,8 @@ std::string_view variable(const char* name) {
 std::optional<std::uint64_t> bytes_variable(const char* name) {
   const std::string_view text = variable(name);
   if (text.empty()) return std::nullopt;
-  std::uint64_t bytes = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), bytes);
-  if (error != std::errc{} || end != text.end()) {
+  const auto bytes = parse_unsigned(text);
+  if (!bytes) {
     throw RequestError{fmt::format(
         "{} is '{}', not a whole number of bytes; give sizes with units to `moorage run` instead",
         name, text)};

@@ -7,12 +7,12 @@ import textwrap
 from pathlib import Path
 
 import moorage
+from engine_support import uuids
 
 LIBRARIES = Path(moorage.__file__).absolute().parent / "lib"
 GUARD = LIBRARIES / "libmoorage_guard.so"
 SIMULATED_DRIVER = LIBRARIES / "simulator/libcuda.so.1"
-MACHINES = Path(__file__).resolve().parents[2] / "machines"
-DGX_UUIDS = [gpu["uuid"] for gpu in json.loads((MACHINES / "dgx-1.json").read_text())["gpus"]]
+DGX_UUIDS = uuids("dgx-1")
 
 # Installed packages: a GPU library, and two that reach it while they are imported.
 PACKAGES = {
