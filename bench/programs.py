@@ -1,6 +1,7 @@
 """Unchanged Python programs with and without moorage. Name parts to run only those."""
 
 import sys
+from itertools import combinations, product
 from statistics import median
 
 from harness import Player, print_table, result_of, workload
@@ -39,24 +40,28 @@ def calls() -> None:
         player.close()
 
 
+def _difference(base: Player, other: Player) -> float:
+    """The largest relative difference between the results of their first rounds."""
+    pairs = zip(base.rounds[0]["results"], other.rounds[0]["results"], strict=True)
+    return max(abs(a - b) / abs(a) for a, b in pairs)
+
+
 def _compare(name: str, base: Player, other: Player) -> list[object]:
     """Takes turns; the first two rounds of each warm up."""
     while len(other.rounds) < 9:
         for player in (base, other):
             player.play()
     base_s, other_s = (median(r["step_s"] for r in p.rounds[-7:]) for p in (base, other))
-    pairs = zip(base.rounds[0]["results"], other.rounds[0]["results"], strict=True)
-    difference = max(abs(a - b) / abs(a) for a, b in pairs)
     growths = other.rounds[-1]["driver_calls"] - other.rounds[-8]["driver_calls"]
     times = [f"{seconds * 1000:.2f}" for seconds in (base_s, other_s)]
-    return [name, *times, f"{other_s / base_s:.3f}", f"{difference:.1g}", growths]
+    return [name, *times, f"{other_s / base_s:.3f}", f"{_difference(base, other):.2g}", growths]
 
 
 COMPARISON = ["Ratio", "Results differ by", "Mapping calls in 7 warm rounds"]
 
 
 def models() -> None:
-    jobs = ["gpt2_train", "gpt2_generate", "resnet50", "gpt2_compiled"]
+    jobs = ["gpt2_train", "gpt2_generate", "resnet50", "resnet50_deterministic", "gpt2_compiled"]
     pairs = {job: [Player(workload("models", job, flags=f)) for f in (None, [])] for job in jobs}
     # Compiling takes a minute of CPU, so both do it at once, before anything is timed.
     for step in (Player.begin, Player.finish):
@@ -71,14 +76,28 @@ def models() -> None:
 
 
 def noise() -> None:
-    """cuDNN picks its algorithms by timing them, so ResNet-50 differs from run to run by itself."""
-    first, second, ours = (
-        Player(workload("models", "resnet50", flags=f)) for f in (None, None, [])
+    """How far ResNet-50's losses vary by themselves, when cuDNN may pick any algorithm."""
+    native, ours = (
+        [Player(workload("models", "resnet50", flags=f)) for _ in range(4)] for f in (None, [])
     )
-    rows = [_compare("native again", first, second), _compare("moorage", first, ours)]
-    print_table("ResNet-50: milliseconds a step", ["", "Native", "Other", *COMPARISON], rows)
-    for player in (first, second, ours):
-        player.close()
+    # One at a time: a rival on the GPU would disturb cuDNN's timing, and so add to the noise.
+    for pair in zip(native, ours, strict=True):
+        for player in pair:
+            player.play()
+            player.close()
+    groups = {
+        "native and native": list(combinations(native, 2)),
+        "native and moorage": list(product(native, ours)),
+        "moorage and moorage": list(combinations(ours, 2)),
+    }
+    rows = []
+    for name, pairs in groups.items():
+        differences = [_difference(*pair) for pair in pairs]
+        rows.append(
+            [name, len(pairs), *(f"{pick(differences):.2%}" for pick in (min, median, max))]
+        )
+    heading = ["Runs", "Pairs", "Least", "Median", "Most"]
+    print_table("ResNet-50: the largest difference in ten losses", heading, rows)
 
 
 def tight() -> None:

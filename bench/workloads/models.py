@@ -36,9 +36,13 @@ def training(
     return lambda: [step(size) for size in order.sample(sizes, len(sizes))]
 
 
-def gpt2(layers: int = 12) -> torch.nn.Module:
+def be_deterministic() -> None:
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False
+
+
+def gpt2(layers: int = 12) -> torch.nn.Module:
+    be_deterministic()
     config = transformers.GPT2Config(n_layer=layers, use_cache=False)
     return transformers.GPT2LMHeadModel(config).cuda()
 
@@ -78,8 +82,7 @@ def gpt2_generate() -> Round:
     return generate
 
 
-def resnet50() -> Round:
-    torch.backends.cudnn.benchmark = True
+def resnet50_training() -> Round:
     config = transformers.ResNetConfig(num_labels=1000)
     model = transformers.ResNetForImageClassification(config).cuda()
 
@@ -90,11 +93,20 @@ def resnet50() -> Round:
     return training(model, loss_of, [96] * 10)
 
 
+def resnet50() -> Round:
+    torch.backends.cudnn.benchmark = True
+    return resnet50_training()
+
+
+def resnet50_deterministic() -> Round:
+    be_deterministic()
+    return resnet50_training()
+
+
 def main() -> None:
     torch.manual_seed(0)
-    run_round = {job.__name__: job for job in (gpt2_train, gpt2_compiled, gpt2_generate, resnet50)}[
-        sys.argv[1]
-    ]()
+    jobs = (gpt2_train, gpt2_compiled, gpt2_generate, resnet50, resnet50_deterministic)
+    run_round = {job.__name__: job for job in jobs}[sys.argv[1]]()
     for _ in sys.stdin:
         torch.cuda.synchronize()
         start = time.perf_counter()
