@@ -1,4 +1,3 @@
-#include "base/bytes.hpp"
 #include "guard/behaviours.hpp"
 #include "guard/call_site.hpp"
 
@@ -9,8 +8,6 @@ constinit std::atomic<GuardLink::Yield> pool_yield{};
 constinit std::atomic<GuardLink::PeerListener> peer_listener{};
 constinit thread_local bool is_pool_thread = false;
 
-/// The driver needs a little more than it is asked for: page tables, and rounding.
-constexpr std::uint64_t spare_bytes = 64_MiB;
 constexpr std::uint64_t more_than_any_device = std::uint64_t{1} << 50;
 
 /// Gives the ledger to `update`, unless the call failed or is the pool's own.
@@ -58,7 +55,7 @@ bool make_room(CUdevice device, std::uint64_t bytes, int attempt) {
   if (yield == nullptr || is_pool_thread || bytes > more_than_any_device) return false;
   if (device < 0) device = current_context().device;
   return device >= 0 &&
-         yield(device, attempt == 0 ? bytes + spare_bytes : more_than_any_device) > 0;
+         yield(device, attempt == 0 ? bytes : more_than_any_device) > 0;
 }
 
 void note_allocation(CUdeviceptr address, std::uint64_t bytes, const char* library) {

@@ -17,7 +17,8 @@ struct OutsideUse {
 /// talk to each other. `device` is a CUDA ordinal of this process.
 struct GuardLink {
   /// Gives idle pool pages on `device` back to the driver, aiming at `bytes` being free there.
-  /// Returns the bytes released. The guard calls it with none of its own locks held.
+  /// The pool adds the driver's overhead itself. Returns the bytes released. The guard calls it
+  /// with none of its own locks held.
   using Yield = std::uint64_t (*)(int device, std::uint64_t bytes) noexcept;
   /// The program has let `peer` reach the memory of `device`. The driver does not apply that to
   /// mapped pages, so the pool has to.
