@@ -27,9 +27,9 @@ add_library(moorage_warnings INTERFACE)
 target_compile_options(moorage_warnings INTERFACE
   -Wall -Wextra -Wshadow -Wconversion -Wno-missing-field-initializers
   $<$<BOOL:${MOORAGE_WERROR}>:-Werror>)
-# g++ 13 reports bounds faults in fmt 9 that are not there.
+# g++ 13 reports bounds faults in fmt 9 that are not there (fmtlib/fmt#3533).
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
-  target_compile_options(moorage_warnings INTERFACE -Wno-array-bounds)
+  target_compile_options(moorage_warnings INTERFACE -Wno-array-bounds -Wno-stringop-overflow)
 endif()
 
 if(MOORAGE_SANITIZE)
