@@ -4,9 +4,10 @@ import contextlib
 import json
 import subprocess
 import sys
-import time
 from html.parser import HTMLParser
 from pathlib import Path
+
+from waiting import eventually
 
 MiB = 1 << 20
 DATA = Path(__file__).resolve().parents[1] / "data"
@@ -27,15 +28,6 @@ def stay():
 
 def python(code):
     return [sys.executable, "-c", PRELUDE + code]
-
-
-def eventually(look):
-    """The first true result of `look`."""
-    deadline = time.monotonic() + 60
-    while not (result := look()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
-    return result
 
 
 class Site:

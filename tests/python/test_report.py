@@ -4,7 +4,8 @@ import json
 import shutil
 
 import pytest
-from monitoring_support import DATA, MiB, Page, Site, eventually, python
+from monitoring_support import DATA, MiB, Page, Site, python
+from waiting import eventually
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 
 import pytest
+from waiting import eventually
 
 # Leaves its session, outlives its parent and ignores TERM.
 STUBBORN = """setsid -f sh -c 'trap "" TERM INT HUP; echo stray $$; exec sleep 600'"""
@@ -32,13 +33,6 @@ def state(pid):
     except OSError:
         return None
     return None if letter in "ZX" else letter
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def read_pids(job, count):

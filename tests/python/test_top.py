@@ -12,7 +12,8 @@ import struct
 import termios
 
 import pytest
-from monitoring_support import MiB, Site, eventually, python
+from monitoring_support import MiB, Site, python
+from waiting import eventually
 
 HOLD = "kept = take(64), take(32, 'trainer'); stay()"
 

@@ -1,0 +1,12 @@
+"""Waiting for what another process does."""
+
+import time
+
+
+def eventually(look):
+    """The first true result of `look`."""
+    deadline = time.monotonic() + 60
+    while not (result := look()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
