@@ -21,22 +21,29 @@ def pipeline() -> None:
 
 
 def calls() -> None:
-    players = {
-        "native": Player(workload("empty_calls")),
-        "moorage": Player(workload("empty_calls", flags=[])),
-        "RMM's hooks": Player(workload("empty_calls", "rmm")),
+    """One process can be faster than the next all its life, so each allocator gets several."""
+    commands = {
+        "native": workload("empty_calls"),
+        "moorage": workload("empty_calls", flags=[]),
+        "RMM's hooks": workload("empty_calls", "rmm"),
     }
-    for _ in range(21):
-        for player in players.values():
+    teams = {name: [Player(command) for _ in range(5)] for name, command in commands.items()}
+    order = [player for rivals in zip(*teams.values(), strict=True) for player in rivals]
+    for _ in range(11):
+        for player in order:
             player.play()
 
-    def cell(player: Player, library: str) -> str:
-        time, native = (median(r[library] for r in p.rounds) for p in (player, players["native"]))
-        return f"{time:.0f} ns ({time / native:.2f})"
+    def times(name: str, library: str) -> list[float]:
+        return [median(r[library] for r in player.rounds) for player in teams[name]]
 
-    rows = [[name, cell(player, "torch"), cell(player, "cupy")] for name, player in players.items()]
+    def cell(name: str, library: str) -> str:
+        own = times(name, library)
+        ratio = median(own) / median(times("native", library))
+        return f"{median(own):.0f} ns ({ratio:.2f}); {min(own):.0f} to {max(own):.0f}"
+
+    rows = [[name, cell(name, "torch"), cell(name, "cupy")] for name in teams]
     print_table("One call and its free", ["", "torch.empty", "cupy.empty"], rows)
-    for player in players.values():
+    for player in order:
         player.close()
 
 
