@@ -2,7 +2,8 @@
  *
  * Every function is thread-safe. None starts CUDA before the first allocation. The pool works in
  * the device's primary context, which is the one that the CUDA runtime uses. Do not reset
- * that context while the pool holds memory.
+ * that context while the pool holds memory. Like cudaMalloc, an allocation that makes GPU 0's
+ * shared pool grow leaves that context current in a thread that had none.
  *
  * Stream order: a block may be used at once on the stream it was allocated for, and may be freed
  * while that stream's work on it is still queued. For use on any other stream, order that stream

@@ -18,6 +18,13 @@ Device::Device(int ordinal) : ordinal_{ordinal} {
 
 Device::~Device() { cuda().cuDevicePrimaryCtxRelease(handle_); }
 
+void Device::adopt_thread() const {
+  CUcontext current = nullptr;
+  if (ordinal_ == 0 && cuda().cuCtxGetCurrent(&current) == CUDA_SUCCESS && current == nullptr) {
+    cuda().cuCtxSetCurrent(context_);
+  }
+}
+
 CUmemLocation Device::location() const {
   CUmemLocation location{};
   location.type = CU_MEM_LOCATION_TYPE_DEVICE;

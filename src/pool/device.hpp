@@ -41,6 +41,11 @@ class Device {
     bool pushed_ = false;
   };
 
+  /// Gives the context to a thread that has none, as cudaMalloc would: programs go on to call the
+  /// driver, and without one cudaGetDevice is many times slower. Only GPU 0 does so, since that is
+  /// the runtime's device in such a thread, and another's context would change it. Not in a Scope.
+  void adopt_thread() const;
+
   [[nodiscard]] int ordinal() const { return ordinal_; }
   [[nodiscard]] CUcontext context() const { return context_; }
   [[nodiscard]] std::uint64_t total_bytes() const { return total_bytes_; }

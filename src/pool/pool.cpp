@@ -139,7 +139,14 @@ std::uint64_t Pool::allocate(const Client& client, std::uint64_t bytes, CUstream
     if (const std::uint64_t address = try_allocate_by_id(client, bytes, stream)) return address;
   }
 
-  stream = normalised(stream);
+  const std::uint64_t address = allocate_from_supply(client, bytes, normalised(stream), arena);
+  // Only the shared pools follow the environment. Another may end, and its context with it.
+  if (settings_.follow_environment) device_->adopt_thread();
+  return address;
+}
+
+std::uint64_t Pool::allocate_from_supply(const Client& client, std::uint64_t bytes, CUstream stream,
+                                         std::uint64_t arena) {
   const Session session{*this};
   if (!stocked_ && !supply_->stock(settings_.size)) refuse(settings_.size, "take its initial");
   stocked_ = true;

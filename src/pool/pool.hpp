@@ -147,6 +147,8 @@ class Pool {
   const Device& start();
   void reread_settings();
   [[nodiscard]] bool started() const { return started_.load(std::memory_order_acquire); }
+  [[nodiscard]] std::uint64_t allocate_from_supply(const Client& client, std::uint64_t bytes,
+                                                   CUstream stream, std::uint64_t arena);
   [[nodiscard]] LaneKey key_for(const Client& client, CUstream stream, std::uint64_t arena);
   std::uint64_t finish(Lane& lane, Range* range, const Client& client, std::uint64_t bytes);
   [[nodiscard]] moorage_block block_of(const Lane& lane, const Range& range);

@@ -189,6 +189,29 @@ def test_rmm():
 
 
 @worker()
+def test_a_first_allocation_leaves_the_context_current_for_driver_calls():
+    import ctypes
+
+    import cupy
+    import rmm
+    import torch
+
+    driver, kept = ctypes.CDLL("libcuda.so.1"), []
+
+    def synchronize_after(allocate):
+        kept.append(allocate())
+        return driver.cuCtxSynchronize()
+
+    for allocate in (
+        lambda: cupy.empty(64 * MiB, "u1"),
+        lambda: torch.empty(64 * MiB, dtype=torch.uint8, device="cuda"),
+        lambda: rmm.DeviceBuffer(size=64 * MiB),
+    ):
+        with ThreadPoolExecutor(1) as new_thread:
+            assert new_thread.submit(synchronize_after, allocate).result() == 0
+
+
+@worker()
 def test_buffers_cross_libraries_with_no_copy():
     import cupy
     import jax

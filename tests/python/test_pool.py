@@ -44,6 +44,28 @@ subprocess.run([sys.executable, "-c", "import moorage; print(moorage.stats()['he
     assert [line for line in done.stdout.splitlines() if "[0]" in line] == ["[0] [64, 2]", "[0] 0"]
 
 
+def test_growth_leaves_a_context_current_as_cuda_malloc_does_but_never_changes_the_device(cli):
+    code = """
+import ctypes, threading, moorage
+driver, kept = ctypes.CDLL("libcuda.so.1"), []
+
+def allocate(device, selected):
+    context, current = ctypes.c_void_p(), ctypes.c_int(-1)
+    if selected is not None:
+        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), selected)
+        driver.cuCtxSetCurrent(context)
+    kept.append(moorage.Buffer(64 << 20, device=device))
+    driver.cuCtxGetDevice(ctypes.byref(current))
+    print(current.value)
+
+for arguments in (0, None), (0, None), (1, None), (0, 1):
+    thread = threading.Thread(target=allocate, args=arguments)
+    thread.start()
+    thread.join()
+"""
+    assert cli.python("dgx-1", code).stdout.split() == ["0", "0", "-1", "1"]
+
+
 def test_settings_are_fixed_only_by_the_first_allocation(cli):
     code = """
 import moorage
