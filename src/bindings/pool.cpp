@@ -90,21 +90,25 @@ class CupyAllocator {
  public:
   /// `on_shortage(size, message)` frees what it can, or raises when it is given a message.
   CupyAllocator(const nb::module_& cuda, nb::callable on_shortage)
-      : current_device_{cuda.attr("runtime").attr("getDevice")},
+      : count_devices_{cuda.attr("runtime").attr("getDeviceCount")},
+        current_device_{cuda.attr("runtime").attr("getDevice")},
         current_stream_{cuda.attr("get_current_stream")},
         stream_type_{cuda.attr("Stream")},
+        null_stream_{stream_type_.attr("null")},
         memory_type_{cuda.attr("UnownedMemory")},
         pointer_type_{cuda.attr("MemoryPointer")},
         on_shortage_{std::move(on_shortage)} {}
 
   nb::object allocate(nb::handle size) {
-    const nb::object device = current_device_();
+    // Counting starts CUDA, so it waits until now. With one GPU, there is no need to ask which.
+    if (clients_.empty()) clients_.resize(nb::cast<std::size_t>(count_devices_()));
+    const nb::object device = clients_.size() == 1 ? zero_ : current_device_();
     const nb::object stream = current_stream_(device);
     for (bool is_retry = false;; is_retry = true) {
       try {
         Buffer buffer = take(nb::cast<std::size_t>(size), nb::cast<std::size_t>(device), stream);
         const std::uintptr_t address = buffer.address();
-        return pointer_type_(memory_type_(address, size, std::move(buffer), device), 0);
+        return pointer_type_(memory_type_(address, size, std::move(buffer), device), zero_);
       } catch (nb::python_error& error) {
         if (!error.matches(PyExc_MemoryError)) throw;
         on_shortage_(size, is_retry ? nb::object{nb::str(error.value())} : nb::none());
@@ -114,21 +118,25 @@ class CupyAllocator {
 
  private:
   Buffer take(std::size_t bytes, std::size_t device, const nb::object& stream) {
-    if (device >= clients_.size()) clients_.resize(device + 1);
-    if (clients_[device] == nullptr) clients_[device] = client_of("cupy", static_cast<int>(device));
+    moorage_client*& client = clients_.at(device);
+    if (client == nullptr) client = client_of("cupy", static_cast<int>(device));
+    if (stream.is(null_stream_)) return {client, bytes, nullptr};
     const auto handle = nb::cast<std::uintptr_t>(stream.attr(ptr_name_));
     // Handles up to 2 are the default streams. An ExternalStream does not keep its stream alive.
     const bool is_owner = handle > 2 && stream.type().is(stream_type_);
-    return {clients_[device], bytes, reinterpret_cast<moorage_stream>(handle),
+    return {client, bytes, reinterpret_cast<moorage_stream>(handle),
             is_owner ? stream : nb::object{}};
   }
 
+  nb::object count_devices_;
   nb::object current_device_;
   nb::object current_stream_;
   nb::object stream_type_;
+  nb::object null_stream_;
   nb::object memory_type_;
   nb::object pointer_type_;
   nb::callable on_shortage_;
+  nb::object zero_ = nb::int_(0);
   nb::object ptr_name_ = nb::steal(PyUnicode_InternFromString("ptr"));
   std::vector<moorage_client*> clients_;  ///< By CUDA ordinal.
 };

@@ -54,8 +54,7 @@ bool make_room(CUdevice device, std::uint64_t bytes, int attempt) {
   const GuardLink::Yield yield = pool_yield;
   if (yield == nullptr || is_pool_thread || bytes > more_than_any_device) return false;
   if (device < 0) device = current_context().device;
-  return device >= 0 &&
-         yield(device, attempt == 0 ? bytes : more_than_any_device) > 0;
+  return device >= 0 && yield(device, attempt == 0 ? bytes : more_than_any_device) > 0;
 }
 
 void note_allocation(CUdeviceptr address, std::uint64_t bytes, const char* library) {

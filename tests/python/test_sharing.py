@@ -73,6 +73,24 @@ print(type(rmm.mr.get_per_device_resource(0)).__module__, calls(b"cuInit"))
     assert "keeps its own" not in done.stderr and "through Python" not in done.stderr
 
 
+@pytest.mark.parametrize("devices", [1, 2])
+def test_cupys_allocator_follows_the_current_device_and_stream(cli, devices):
+    code = f"""
+import types, cupy, moorage
+from cupy.cuda import MemoryPointer, Stream, UnownedMemory
+runtime = types.SimpleNamespace(getDevice=lambda: device, getDeviceCount=lambda: {devices})
+get_current_stream = lambda asked: stream if asked == device else None
+# CUDA's runtime does not run on the simulator, so this module stands in for cupy.cuda.
+allocate = moorage._core.CupyAllocator(__import__("__main__"), print).allocate
+for device in range({devices}):
+    for stream in Stream.null, Stream.ptds, Stream.null:
+        pointer = allocate(1000)
+        assert (pointer.device_id, pointer.mem.size) == (device, 1000)
+        print(pointer.mem._owner.stream, moorage.stats(device)["live_bytes"])
+"""
+    assert cli.python("dgx-1", code).stdout == "0 1024\n2 1024\n0 1024\n" * devices
+
+
 def test_eight_workers_build_the_bridge_once(cli, tmp_path):
     compiler = tmp_path / "c++"
     compiler.write_text(f'#!/bin/sh\necho run >> "{tmp_path}/runs"\nexec c++ "$@" -O0\n')
