@@ -225,6 +225,11 @@ MOORAGE_API moorage_status moorage_pool_available(moorage_pool* pool,
 /* Describes the live block that starts at `pointer`. */
 MOORAGE_API moorage_status moorage_block_get(const void* pointer, moorage_block* block,
                                              size_t struct_size) MOORAGE_NOEXCEPT;
+/* moorage_block_get and moorage_free on MOORAGE_STREAM_ORIGIN in one quicker step, for a caller
+ * that keeps statistics but not sizes. It gives zero, with nothing changed, for anything but a
+ * simple free: use the two calls then. */
+MOORAGE_API int moorage_try_free(void* pointer, moorage_block* block,
+                                 size_t struct_size) MOORAGE_NOEXCEPT;
 
 /* Each calls `visit` for every entry of a snapshot, with no lock held. Blocks come by address. */
 MOORAGE_API moorage_status moorage_visit_pools(void (*visit)(int device, moorage_pool*, void*),

@@ -236,6 +236,14 @@ moorage_status moorage_block_get(const void* pointer, moorage_block* block,
   return to_status([=] { copy_out(Pool::describe(address_of(pointer)), block, struct_size); });
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): as for moorage_free.
+int moorage_try_free(void* pointer, moorage_block* block, size_t struct_size) noexcept {
+  // A caller built against another version of the structure takes the longer way.
+  return static_cast<int>(block != nullptr && struct_size == sizeof *block &&
+                          process_state() == ProcessState::running &&
+                          Pool::try_describe_and_free(address_of(pointer), *block));
+}
+
 moorage_status moorage_visit_pools(void (*visit)(int, moorage_pool*, void*),
                                    void* context) noexcept {
   return to_status([=] {

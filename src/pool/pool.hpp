@@ -82,6 +82,7 @@ class Pool {
   static void free(std::uint64_t address, CUstream stream);
   static void record_stream(std::uint64_t address, CUstream stream, std::optional<int> device = {});
   [[nodiscard]] static moorage_block describe(std::uint64_t address);
+  [[nodiscard]] static bool try_describe_and_free(std::uint64_t address, moorage_block& block);
   [[nodiscard]] static moorage_ticket export_block(std::uint64_t address);
 
   void hold(const Client& client, CUstream stream, bool holds);

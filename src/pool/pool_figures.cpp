@@ -87,6 +87,17 @@ moorage_block Pool::describe(std::uint64_t address) {
   return block.lane->pool.block_of(*block.lane, **block.slot);
 }
 
+bool Pool::try_describe_and_free(std::uint64_t address, moorage_block& block) {
+  Lane* lane = page_directory.find(address);
+  if (lane == nullptr) return false;
+  const auto lock = lane->lock_settled();
+  Range*& slot = lane->index.find(address);
+  if (slot == nullptr || slot->has_attachments) return false;
+  block = lane->pool.block_of(*lane, *slot);
+  lane->heap.release(lane->retire(slot), lane->epoch);
+  return true;
+}
+
 std::vector<moorage_block> Pool::blocks() {
   std::vector<moorage_block> all;
   if (!started()) return all;

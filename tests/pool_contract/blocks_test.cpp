@@ -194,6 +194,28 @@ TEST_F(PoolTest, OverflowGoesToTheHostAndComesBack) {
   EXPECT_EQ(stats().host_bytes, 0);
 }
 
+TEST_F(PoolTest, TryFreeDescribesWhatItFreesAndLeavesAllElseAlone) {
+  open(64_MiB);
+  void* plain = take(1000);
+  void* shared = take(1_MiB);
+  EXPECT_DONE(moorage_record_stream(shared, new_stream()));
+  moorage_block block{};
+  for (void* declined : {shared, static_cast<void*>(&block), static_cast<void*>(nullptr)}) {
+    EXPECT_EQ(moorage_try_free(declined, &block, sizeof block), 0);
+  }
+  EXPECT_EQ(moorage_try_free(plain, nullptr, sizeof block), 0);
+  EXPECT_EQ(moorage_try_free(plain, &block, sizeof block.pointer), 0);
+  EXPECT_EQ(stats().live_bytes, 1_MiB + 1024);
+
+  ASSERT_NE(moorage_try_free(plain, &block, sizeof block), 0);
+  EXPECT_EQ(block.pointer, plain);
+  EXPECT_EQ(block.bytes, 1024);
+  EXPECT_EQ(block.requested_bytes, 1000);
+  EXPECT_EQ(block.client, client);
+  EXPECT_EQ(stats().live_bytes, 1_MiB);
+  EXPECT_EQ(moorage_try_free(plain, &block, sizeof block), 0);
+}
+
 TEST_F(PoolTest, ATicketReachesTheSameBytesWhileTheBlockLives) {
   open(512_MiB);
   take(1000);

@@ -46,10 +46,11 @@ class Allocator final : public caching::CUDAAllocator {
   c10::DataPtr allocate(std::size_t bytes) override {
     const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
     DeviceMemory& memory = on(stream.device_index());
-    const PrivatePools::Route route = memory.private_pools.route(stream.stream());
+    cudaStream_t handle = stream.stream();
+    const PrivatePools::Route route = memory.private_pools.route(handle);
     if (route.foreign || !enabled_.load(std::memory_order_relaxed)) return native_.allocate(bytes);
     // An external stream's id is its address, which is even; those of PyTorch's own are odd.
-    void* pointer = take(memory, bytes, stream.stream(), (stream.id() & 1) != 0, route.arena);
+    void* pointer = take(memory, bytes, handle, (stream.id() & 1) != 0, route.arena);
     return {pointer, pointer, delete_block, stream.device()};
   }
   void* raw_alloc(std::size_t bytes) override {
@@ -64,7 +65,10 @@ class Allocator final : public caching::CUDAAllocator {
   void raw_delete(void* pointer) override {
     if (pointer == nullptr || forked) return;
     moorage_block block;
-    if (moorage_block_get(pointer, &block, sizeof block) == MOORAGE_OK) [[likely]] {
+    if (!is_watched() && moorage_try_free(pointer, &block, sizeof block) != 0) [[likely]] {
+      on(static_cast<DeviceIndex>(block.device))
+          .statistics.freed(block.bytes, block.requested_bytes);
+    } else if (moorage_block_get(pointer, &block, sizeof block) == MOORAGE_OK) {
       on(static_cast<DeviceIndex>(block.device)).free(block);
     } else {
       native_.raw_delete(pointer);
@@ -272,9 +276,18 @@ class Allocator final : public caching::CUDAAllocator {
 
  private:
   DeviceMemory& on(DeviceIndex device) {
-    TORCH_CHECK(device >= 0 && static_cast<std::size_t>(device) < devices_.size(),
-                "Invalid device argument ", static_cast<int>(device), ": did you call init?");
+    if (device < 0 || static_cast<std::size_t>(device) >= devices_.size()) reject(device);
     return *devices_[static_cast<std::size_t>(device)];
+  }
+  /// Apart, so that `on` is small enough to be inlined.
+  [[noreturn, gnu::noinline]] static void reject(int device) {
+    TORCH_CHECK(false, "Invalid device argument ", device, ": did you call init?");
+  }
+
+  /// Whoever watches must hear of a free before another thread can be given the same address.
+  [[nodiscard]] bool is_watched() const {
+    return history_.is_wanted() || c10::impl::GPUTrace::get_trace() != nullptr ||
+           c10::memoryProfilingEnabled();
   }
 
   bool is_foreign(DeviceIndex device, MempoolId_t id) {

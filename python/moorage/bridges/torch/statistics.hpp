@@ -1,7 +1,9 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
+#include <thread>
 
 #include "pool_access.hpp"
 
@@ -82,10 +84,11 @@ class Statistics {
 
   void reset_accumulated(moorage_pool* pool) {
     sample(pool);
+    const moorage_stats now = stats_of(pool);
     const std::lock_guard lock{mutex_};
     for_each_stat([](Stat& stat) { stat.reset_accumulated(); });
     stats_.num_alloc_retries = stats_.num_ooms = 0;
-    at_reset_ = stats_of(pool);
+    at_reset_ = now;
   }
 
   std::size_t allocated_bytes() {
@@ -121,7 +124,19 @@ class Statistics {
     }
   }
 
-  std::mutex mutex_;
+  /// Every tensor takes it twice, and only for arithmetic. A std::mutex costs twice as much.
+  class BriefLock {
+   public:
+    void lock() {
+      while (taken_.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
+    }
+    void unlock() { taken_.store(false, std::memory_order_release); }
+
+   private:
+    std::atomic<bool> taken_{false};
+  };
+
+  BriefLock mutex_;
   caching::DeviceStats stats_;
   moorage_stats at_reset_{};
 };
