@@ -124,9 +124,9 @@ def test_suspending_the_launcher_suspends_the_workers(start):
     job = start(shell("echo $$; exec sleep 600"))
     pids = [job.pid, *read_pids(job, 2)]
     job.send_signal(signal.SIGTSTP)
-    eventually(lambda: [state(pid) for pid in pids] == ["T"] * 3)
+    eventually(lambda: [state(pid) for pid in pids] == ["T"] * 3, seconds=30)
     job.send_signal(signal.SIGCONT)
-    eventually(lambda: [state(pid) for pid in pids] == ["S"] * 3)
+    eventually(lambda: [state(pid) for pid in pids] == ["S"] * 3, seconds=30)
 
 
 def test_term_becomes_kill_after_the_grace(start):
@@ -151,7 +151,7 @@ def test_no_descendant_outlives_the_job(start, ending):
         job.send_signal(getattr(signal, names[ending]))
     assert job.wait() == {"success": 0, "failure": 4, "term": 143}.get(ending, -9)
     if ending.startswith("kill"):
-        eventually(lambda: not any(map(state, pids)))
+        eventually(lambda: not any(map(state, pids)), seconds=30)
     assert not any(map(state, pids))
 
 
@@ -167,7 +167,7 @@ def test_workers_do_not_outlive_their_keeper(start):
     keeper, worker = read_pids(job, 2)
     os.kill(keeper, signal.SIGKILL)
     assert job.wait() == 1
-    eventually(lambda: not state(worker))
+    eventually(lambda: not state(worker), seconds=30)
 
 
 def test_a_child_that_the_launcher_inherited_is_left_alone(cli):
@@ -185,7 +185,7 @@ def test_the_launcher_sleeps_while_nothing_happens(start):
         status = Path(f"/proc/{job.pid}/status").read_text()
         return sum(map(int, re.findall(r"ctxt_switches:\s*(\d+)", status)))
 
-    eventually(lambda: state(job.pid) == "S")
+    eventually(lambda: state(job.pid) == "S", seconds=30)
     before = wakes()
     time.sleep(1.1)
     assert wakes() - before <= 1

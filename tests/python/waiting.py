@@ -3,9 +3,9 @@
 import time
 
 
-def eventually(look):
+def eventually(look, seconds=60):
     """The first true result of `look`."""
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + seconds
     while not (result := look()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
