@@ -91,10 +91,7 @@ def observers():
 
 def fraction():
     torch.cuda.set_per_process_memory_fraction(0.001)
-    try:
-        return raises(torch.OutOfMemoryError, lambda: empty(900 * MiB))
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    return raises(torch.OutOfMemoryError, lambda: empty(900 * MiB))
 
 
 def record_stream():

@@ -5,14 +5,7 @@ import tempfile
 
 import moorage.ray
 import ray
-from engine_support import open_context, perform, whereabouts
-
-
-class Eager:
-    """Uses the GPU while it is being unpickled, which is before the task's function is called."""
-
-    def __reduce__(self):
-        return whereabouts, ()
+from engine_support import Eager, open_context, perform, whereabouts
 
 
 @ray.remote(num_cpus=0)

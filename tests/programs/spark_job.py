@@ -5,7 +5,7 @@ import sys
 from operator import itemgetter
 
 import moorage.spark
-from engine_support import perform, whereabouts
+from engine_support import Eager, perform, whereabouts
 from pyspark import TaskContext
 from pyspark.sql import SparkSession
 
@@ -27,13 +27,6 @@ def session(*settings):
     for more in settings:
         builder = builder.config(map=more)
     return builder.getOrCreate()
-
-
-class Eager:
-    """Uses the GPU while it is being unpickled, which is before the task's function is called."""
-
-    def __reduce__(self):
-        return whereabouts, ()
 
 
 def look(context, partitions, table):

@@ -71,6 +71,13 @@ def whereabouts():
     }
 
 
+class Eager:
+    """Uses the GPU while it is being unpickled, which is before the task's function is called."""
+
+    def __reduce__(self):
+        return whereabouts, ()
+
+
 def open_context(ordinal):
     """The driver's status."""
     return cuda().cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), ordinal)
