@@ -44,7 +44,9 @@ class Allocator final : public caching::CUDAAllocator {
   // Blocks.
 
   c10::DataPtr allocate(std::size_t bytes) override {
-    const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+    // Most workers see one GPU, and need not call the driver to learn which is current (-1).
+    const DeviceIndex device = devices_.size() == 1 ? 0 : -1;
+    const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
     DeviceMemory& memory = on(stream.device_index());
     cudaStream_t handle = stream.stream();
     const PrivatePools::Route route = memory.private_pools.route(handle);
