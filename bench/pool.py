@@ -60,11 +60,16 @@ def unpacked(folder: Path, scratch: Path) -> dict[str, Path]:
     return traces
 
 
+def shown(result: dict[str, Any] | None, cell: str) -> str:
+    if result is None:
+        return "failed"
+    return "no limit tried fits" if result.get("fit", 0) is None else cell.format(**result)
+
+
 def table(title: str, results: Results, cell: str) -> None:
     cases = list(results["moorage"])
     rows = [
-        [name, *(cell.format(**found[case]) if case in found else "failed" for case in cases)]
-        for name, found in results.items()
+        [name, *(shown(found.get(case), cell) for case in cases)] for name, found in results.items()
     ]
     print_table(title, ["", *cases], rows)
 

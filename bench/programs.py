@@ -27,7 +27,7 @@ def calls() -> None:
         "moorage": workload("empty_calls", flags=[]),
         "RMM's hooks": workload("empty_calls", "rmm"),
     }
-    teams = {name: [Player(command) for _ in range(5)] for name, command in commands.items()}
+    teams = {name: [Player(command) for _ in range(9)] for name, command in commands.items()}
     order = [player for rivals in zip(*teams.values(), strict=True) for player in rivals]
     for _ in range(11):
         for player in order:
@@ -39,7 +39,7 @@ def calls() -> None:
     def cell(name: str, library: str) -> str:
         own = times(name, library)
         ratio = median(own) / median(times("native", library))
-        return f"{median(own):.0f} ns ({ratio:.2f}); {min(own):.0f} to {max(own):.0f}"
+        return f"{median(own):.0f} ns ({ratio:.3f}); {min(own):.0f} to {max(own):.0f}"
 
     rows = [[name, cell(name, "torch"), cell(name, "cupy")] for name in teams]
     print_table("One call and its free", ["", "torch.empty", "cupy.empty"], rows)
