@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -60,16 +61,12 @@ def unpacked(folder: Path, scratch: Path) -> dict[str, Path]:
     return traces
 
 
-def shown(result: dict[str, Any] | None, cell: str) -> str:
-    if result is None:
-        return "failed"
-    return "no limit tried fits" if result.get("fit", 0) is None else cell.format(**result)
-
-
-def table(title: str, results: Results, cell: str) -> None:
+def table(title: str, results: Results, cell: Callable[..., object]) -> None:
+    """`cell` takes the figures of one result as keywords."""
     cases = list(results["moorage"])
     rows = [
-        [name, *(shown(found.get(case), cell) for case in cases)] for name, found in results.items()
+        [name, *(cell(**found[case]) if case in found else "failed" for case in cases)]
+        for name, found in results.items()
     ]
     print_table(title, ["", *cases], rows)
 
@@ -95,19 +92,31 @@ def main() -> None:
 
     if "speed" in options.parts:
         speed = run("speed", rivals, {name: f"speed:{path}" for name, path in traces.items()})
-        table("Nanoseconds per allocation or free", speed, "{ns:.0f}")
-        table("Mapping calls once warm", {"moorage": speed["moorage"]}, "{warm_mapping_calls}")
+        table("Nanoseconds per allocation or free", speed, "{ns:.0f}".format)
+        table(
+            "Mapping calls once warm", {"moorage": speed["moorage"]}, "{warm_mapping_calls}".format
+        )
     if "fit" in options.parts:
         fit = run("fit", rivals, {name: f"fit:{path}" for name, path in traces.items()})
-        table("Smallest limit that fits, over peak live bytes", fit, "{fit}")
+        table(
+            "Smallest limit that fits, over peak live bytes",
+            fit,
+            lambda fit: fit or "no limit tried fits",
+        )
     if "threads" in options.parts:
         threads = run("threads", names, THREADS)
-        table("Million calls a second (p99)", threads, "{million_per_second:.1f} ({p99_ns:,} ns)")
+        table(
+            "Million calls a second (p99)",
+            threads,
+            "{million_per_second:.1f} ({p99_ns:,} ns)".format,
+        )
     if "scale" in options.parts:
         who = [name for name in ("moorage", "PyTorch") if name in names]
         scale = run("scale", who, {f"{count:,} blocks": f"scale:{count}" for count in BLOCKS})
         table(
-            "Nanoseconds per call: busy thousand / any block", scale, "{busy_ns:.0f} / {any_ns:.0f}"
+            "Nanoseconds per call: busy thousand / any block",
+            scale,
+            "{busy_ns:.0f} / {any_ns:.0f}".format,
         )
     if options.json:
         options.json.write_text(json.dumps(figures, indent=1))
