@@ -15,9 +15,9 @@ extern "C" {
 #pragma GCC visibility push(default)
 
 /* ---- Time ----
- * A stream runs its work as it is queued, unless it is held. Each memset, copy, host function,
- * prefetch, event record and wait is one step. A call that blocks (a synchronise, a plain copy,
- * cuMemFree) runs the held work that it waits for and no more; the streams stay held.
+ * A stream runs its work as it is queued, unless it is held. Each kernel, memset, copy, host
+ * function, prefetch, event record and wait is one step. A call that blocks (a synchronise, a plain
+ * copy, cuMemFree) runs the held work that it waits for and no more; the streams stay held.
  *
  * `stream` is a CUstream; the default streams are those of the current context. A destroyed stream
  * may be named until cuStreamCreate gives its handle out again. */
@@ -38,8 +38,33 @@ size_t moorage_sim_pending(void* stream);
 /* Queues a step that stands for a kernel: it uses the range, changes nothing there, and then adds
  * one to `*runs`, atomically, unless that is null. It can be captured. */
 int moorage_sim_use(void* stream, uint64_t address, uint64_t bytes, uint64_t* runs);
-/* 1 if a queued step of any stream reads or writes part of this range, else 0. */
+/* 1 if a queued step of any stream reads or writes part of this range, else 0. What a kernel will
+ * use is not known. */
 int moorage_sim_range_busy(uint64_t address, uint64_t bytes);
+
+/* ---- Kernels ----
+ * A kernel is a C function, launched with cuLaunchKernel or its relatives. It is called once for a
+ * launch, whatever the grid, with a copy of the arguments laid out as in a struct. It runs on any
+ * thread, under the driver's lock: it may call only the last four functions of this section, and a
+ * body in Python suits only a program with one Python thread. */
+
+typedef void (*moorage_sim_body)(const void* arguments);
+/* Makes a CUfunction whose `count` parameters have these sizes. Each is aligned to the largest
+ * power of two, up to 8, that divides its size. */
+int moorage_sim_function(moorage_sim_body body, const size_t* sizes, size_t count, void** handle);
+/* The same for a CUkernel. */
+int moorage_sim_kernel(moorage_sim_body body, const size_t* sizes, size_t count, void** handle);
+
+/* The range as a pointer that is good until the body returns. The access takes modelled time. If
+ * the device may not use the range so at this moment, the result is null and the context has
+ * faulted: its calls fail with CUDA_ERROR_ILLEGAL_ADDRESS until it is reset. */
+const void* moorage_sim_read(uint64_t address, uint64_t bytes);
+void* moorage_sim_write(uint64_t address, uint64_t bytes);
+/* Takes modelled time without touching memory. */
+void moorage_sim_compute(uint64_t nanoseconds);
+/* For a kernel that waits for something. 1: the kernel goes on running, and its body will be called
+ * again soon. 0: it has waited for `limit_ms` of real time, and ends when the body returns. */
+int moorage_sim_spin(uint32_t limit_ms);
 
 /* ---- Faults ----
  * Functions are named as in the CUDA manual ("cuMemAlloc"); a suffix such as _v2 is ignored. An
@@ -84,6 +109,10 @@ void moorage_sim_set_virtual_memory(int supported);
 /* Makes the device hold exactly `bytes` of allocations: its contexts then cost nothing.
  * Call it after cuInit. */
 int moorage_sim_set_capacity(int device, uint64_t bytes);
+/* cuMemCreate runs out of memory when this process's host pages would pass `bytes`. */
+void moorage_sim_set_host_capacity(uint64_t bytes);
+/* cuMemCreate answers every request for host pages with `result`, until that is set to 0. */
+void moorage_sim_refuse_host_pages(int result);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -3,3 +3,4 @@ moorage_test(driver DEPENDS moorage_driver
   ENVIRONMENT LD_LIBRARY_PATH=${MOORAGE_BUILD_HOME}/lib/simulator MOORAGE_SIMULATE=dgx-1
               CUDA_VISIBLE_DEVICES=0)
 add_dependencies(driver_test moorage_simulated_cuda)
+target_include_directories(driver_cases PRIVATE ${PROJECT_SOURCE_DIR}/include)

@@ -8,6 +8,10 @@
 extern "C" {
 CUresult cuMemcpyDtoH_v2_ptds(void* target, CUdeviceptr source, size_t bytes);
 CUresult cuMemcpyHtoD_v2_ptds(CUdeviceptr target, const void* source, size_t bytes);
+CUresult cuLaunchKernelEx_ptsz(const CUlaunchConfig* config, CUfunction function, void** parameters,
+                               void** extra);
+CUresult first_event_elapsed_time(float* milliseconds, CUevent start,
+                                  CUevent end) __asm__("cuEventElapsedTime");
 CUresult cuCtxCreate_v2(CUcontext* context, unsigned flags, CUdevice device);
 CUresult cuCtxCreate_v3(CUcontext* context, CUexecAffinityParam* affinity, int count,
                         unsigned flags, CUdevice device);

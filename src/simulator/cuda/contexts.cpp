@@ -53,7 +53,7 @@ Context& new_context(Driver& state, CUdevice device) {
 void open_context(Driver& state, Context& context, Context* green_of = nullptr) {
   if (green_of == nullptr) {
     Device& device = state.device(context.device);
-    require(device.free_bytes() >= device.context_cost, CUDA_ERROR_OUT_OF_MEMORY);
+    device.claim(device.context_cost);
     ++device.contexts;
   }
   context = {.device = context.device, .alive = true, .id = ++state.last_id, .green_of = green_of};
@@ -77,6 +77,7 @@ void close_context(Driver& state, Context& context) {
   state.drain(context);
   if (!std::exchange(context.alive, false)) return;
   --state.device(context.device).contexts;
+  state.device(context.device).declare();
   std::vector<std::uint64_t> owned;
   for (const auto& [address, mapping] : state.mappings) {
     if (mapping.context == &context) owned.push_back(address);
@@ -221,9 +222,10 @@ CUresult cuCtxGetDevice(CUdevice* device) {
 
 CUresult cuCtxSynchronize() {
   return entry(__func__, [&](Driver& state) {
-    const Context& context = state.current_context();
+    Context& context = state.current_context();
     state.check_no_capture_in(context);
     state.drain(context);
+    require_no_fault(context);
   });
 }
 
@@ -254,7 +256,8 @@ CUresult cuCtxRecordEvent(CUcontext handle, CUevent event_handle) {
     Event& event = state.find_event(event_handle);
     require(event.context == &context.owner(), CUDA_ERROR_INVALID_HANDLE);
     state.check_no_capture_in(context);
-    event = {.context = event.context, .points = state.ends_of(context)};
+    event = {
+        .context = event.context, .is_timed = event.is_timed, .points = state.ends_of(context)};
   });
 }
 

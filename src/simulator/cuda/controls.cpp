@@ -1,4 +1,4 @@
-// moorage/simulator.h. Unlike the entry points, these are not counted and cannot be made to fail.
+// moorage/simulator.h, but for what concerns kernels.
 
 #include <algorithm>
 #include <atomic>
@@ -8,18 +8,6 @@
 using namespace moorage::simulated;
 
 namespace {
-
-template <typename Body>
-int control(Body body) {
-  if (forked_after_init()) return CUDA_ERROR_NOT_INITIALIZED;
-  try {
-    const std::lock_guard lock{driver().mutex};
-    body(driver());
-    return CUDA_SUCCESS;
-  } catch (const Refusal& refusal) {
-    return refusal.result;
-  }
-}
 
 /// The value of `body(Driver&)`, or an empty value if it refuses.
 template <typename Body>
@@ -108,7 +96,7 @@ int moorage_sim_use(void* stream, uint64_t address, uint64_t bytes, uint64_t* ru
 }
 
 int moorage_sim_range_busy(uint64_t address, uint64_t bytes) {
-  return observe([&](Driver& state) { return state.timeline.user_of({address, bytes}); }) !=
+  return observe([&](Driver& state) { return state.timeline.user_of({address, bytes}, true); }) !=
          nullptr;
 }
 
@@ -173,5 +161,14 @@ int moorage_sim_set_capacity(int device, uint64_t bytes) {
     require(state.init_result == CUDA_SUCCESS, CUDA_ERROR_NOT_INITIALIZED);
     state.device(device).model.memory_bytes = bytes;
     state.device(device).context_cost = 0;
+    state.device(device).declare();
   });
+}
+
+void moorage_sim_set_host_capacity(uint64_t bytes) {
+  control([&](Driver& state) { state.host_capacity = bytes; });
+}
+
+void moorage_sim_refuse_host_pages(int result) {
+  control([&](Driver& state) { state.host_refusal = static_cast<CUresult>(result); });
 }

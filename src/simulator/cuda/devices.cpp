@@ -47,7 +47,7 @@ int attribute_of(const Driver& state, const DeviceModel& model, CUdevice_attribu
     case CU_DEVICE_ATTRIBUTE_NUMA_ID:
       return -1;
     default:
-      // Nothing else is modelled: no kernel runs here.
+      // Nothing else is modelled.
       require(attribute > 0 && attribute < CU_DEVICE_ATTRIBUTE_MAX);
       return 0;
   }

@@ -19,10 +19,26 @@ void end_thread(void* data) {
   for (Context* context : thread->with_own_streams) context->thread_streams.erase(thread->id);
 }
 
+/// What a program needs to get rid of a context that has faulted.
+bool works_after_fault(std::string_view function) {
+  return function == "cuInit" || function == "cuCtxDestroy" || function == "cuCtxGetDevice" ||
+         function.starts_with("cuDevice") || function.ends_with("Current") ||
+         function == "cuThreadExchangeStreamCaptureMode";
+}
+
 }  // namespace
 
 std::uint64_t Device::free_bytes() const {
-  return excess(model.memory_bytes, allocated_bytes + contexts * context_cost);
+  return excess(model.memory_bytes, own_bytes() + model.ledger.held_by_others());
+}
+
+void Device::claim(std::uint64_t bytes) const {
+  require(bytes <= free_bytes(), CUDA_ERROR_OUT_OF_MEMORY);
+  model.ledger.declare(own_bytes() + bytes);
+  // Of two processes that want the last bytes at once, at least one now sees the other.
+  if (bytes <= free_bytes()) return;
+  declare();
+  throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
 }
 
 ThreadState& this_thread() {
@@ -68,6 +84,8 @@ void admit(Driver& state, std::string_view symbol, bool needs_init) {
   if (state.timeline.in_host_code()) {
     state.violate(CUDA_ERROR_NOT_PERMITTED, "called from a host function or a user object");
   }
+  const std::vector<Context*>& stack = this_thread().contexts;
+  if (!stack.empty() && !works_after_fault(manual_name(symbol))) require_no_fault(*stack.back());
 }
 
 }  // namespace moorage::simulated

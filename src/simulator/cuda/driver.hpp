@@ -23,7 +23,14 @@ struct Device {
   CUmemoryPool default_mempool = nullptr;
   CUmemoryPool chosen_mempool = nullptr;
 
+  [[nodiscard]] std::uint64_t own_bytes() const {
+    return allocated_bytes + contexts * context_cost;
+  }
   [[nodiscard]] std::uint64_t free_bytes() const;
+  /// Makes sure of room for `bytes` more, against other processes too, or refuses.
+  void claim(std::uint64_t bytes) const;
+  /// Must follow each fall of `own_bytes`.
+  void declare() const { model.ledger.declare(own_bytes()); }
 };
 
 struct Context {
@@ -32,6 +39,7 @@ struct Context {
 
   CUdevice device = 0;
   bool alive = false;
+  bool has_faulted = false;  ///< Of an owner: its work met an address that it may not use.
   std::uint64_t id = 0;
   unsigned flags = 0;
   Context* green_of = nullptr;
@@ -42,8 +50,10 @@ struct Context {
 
 struct Event {
   Context* context = nullptr;
+  bool is_timed = false;
   std::vector<Point> points;
-  std::shared_ptr<Capture> capture;  ///< Set if it was last recorded in a capture.
+  std::shared_ptr<double> nanoseconds;  ///< Its stream's clock, once the points are reached.
+  std::shared_ptr<Capture> capture;     ///< Set if it was last recorded in a capture.
   CaptureClock clock;
 };
 
@@ -63,6 +73,14 @@ struct Graph {
   std::map<CUuserObject, std::uint64_t> references;
 };
 
+struct Kernel {
+  moorage_sim_body body = nullptr;
+  bool is_function = true;        ///< A CUfunction, or else a CUkernel.
+  std::vector<Range> parameters;  ///< Offsets and sizes.
+};
+
+enum class Use { read, write };
+
 struct UserObject {
   void* pointer = nullptr;
   CUhostFn destroy = nullptr;
@@ -71,16 +89,16 @@ struct UserObject {
 
 /// Physical memory. It is charged to its device or the host until the last owner lets go.
 struct Pages {
-  /// Takes `bytes` from `counter`'s device or host; a null counter charges nobody.
-  Pages(const Label& label, std::uint64_t* counter, std::uint64_t bytes);
+  explicit Pages(const Label& label) : storage{label} {}
   explicit Pages(int exported_fd) : storage{exported_fd} {}
-  ~Pages();
+  ~Pages() {
+    if (refund) refund();
+  }
 
   Storage storage;
   CUdevice device = -1;  ///< -1 for the host, or a device that this process cannot see.
   bool exportable = false;
-  std::uint64_t* charged_to = nullptr;
-  std::uint64_t charge = 0;
+  std::function<void()> refund;
 };
 
 /// Sizes are in bytes.
@@ -147,12 +165,15 @@ struct Driver {
   std::map<CUgraph, Graph> graphs;
   std::map<CUgraphExec, Graph> graph_instances;
   std::map<CUuserObject, UserObject> user_objects;
+  std::map<const void*, Kernel> kernels;
 
   std::map<std::uint64_t, std::uint64_t> reservations;  ///< Bytes by address.
   std::map<std::uint64_t, Mapping> mappings;            ///< By address.
   std::map<CUmemGenericAllocationHandle, std::shared_ptr<Pages>> handles;
   std::map<CUmemoryPool, std::shared_ptr<Mempool>> mempools;
   std::uint64_t host_bytes = 0;
+  std::uint64_t host_capacity = UINT64_MAX;
+  CUresult host_refusal = CUDA_SUCCESS;
   std::vector<moorage_sim_hint> hints;
 
   /// Records a misuse, and refuses the call.
@@ -190,11 +211,24 @@ struct Driver {
   /// The capture of a blocking stream, which makes the context's legacy stream unusable; or null.
   [[nodiscard]] Capture* blocking_capture(const Context& context);
 
+  // access.cpp
+  /// Whether the address is in no allocation or reservation.
+  [[nodiscard]] bool is_unknown(std::uint64_t address);
+  /// Ordinary memory of the process, which a device can use under HMM or ATS.
+  [[nodiscard]] bool is_system_memory(Range range);
+  [[nodiscard]] bool can_reach(const Context& context, Range range, Use use);
+  /// For the step that is running. If it cannot reach the range, its context has faulted.
+  [[nodiscard]] bool reach_or_fault(Range range, Use use);
+  [[nodiscard]] double nanoseconds_for(Range range);
+  /// A memmove after which what was never written still costs no memory.
+  void copy_bytes(std::uint64_t target, std::uint64_t source, std::uint64_t bytes);
+
   // graphs.cpp
   void destroy_graph(CUgraph graph);
 
   // memory.cpp
   [[nodiscard]] std::shared_ptr<Pages> device_pages(CUdevice ordinal, std::uint64_t bytes);
+  [[nodiscard]] std::shared_ptr<Pages> host_pages(std::uint64_t bytes);
   /// Gives the pages a file of their own, and returns its descriptor, which they keep.
   [[nodiscard]] int share(Pages& pages);
   /// The mapping that holds the address, or `mappings.end()`.
@@ -235,6 +269,23 @@ CUresult entry(std::string_view symbol, Body body, bool needs_init = true) noexc
   } catch (...) {
     return CUDA_ERROR_UNKNOWN;
   }
+}
+
+/// The frame of a control. Unlike an entry point, it is not counted and cannot be made to fail.
+template <typename Body>
+int control(Body body) {
+  if (forked_after_init()) return CUDA_ERROR_NOT_INITIALIZED;
+  try {
+    const std::lock_guard lock{driver().mutex};
+    body(driver());
+    return CUDA_SUCCESS;
+  } catch (const Refusal& refusal) {
+    return refusal.result;
+  }
+}
+
+inline void require_no_fault(Context& context) {
+  require(!context.alive || !context.owner().has_faulted, CUDA_ERROR_ILLEGAL_ADDRESS);
 }
 
 /// An output argument, which must not be null.

@@ -29,6 +29,7 @@ void release_all(Driver& state, const References& references) {
 /// A graph keeps only addresses, and a GPU would fault on one whose memory has gone.
 void require_mapped(Driver& state, const Graph& graph) {
   for (const Step& step : graph.steps) {
+    if (step.may_lose_memory) continue;
     if (!std::ranges::all_of(step.touches, [&](Range range) { return state.is_mapped(range); })) {
       state.violate(CUDA_ERROR_ILLEGAL_ADDRESS, "the graph uses memory that is not mapped");
     }

@@ -39,22 +39,18 @@ DeviceModel model_of(const moorage::Device& device, const Inventory& inventory) 
           .slice = device.slice.has_value(),
           .integrated = gpu.shares_host_memory(),
           .pageable_access = gpu.addressing == Addressing::hmm || gpu.addressing == Addressing::ats,
-          .host_page_tables = gpu.addressing == Addressing::ats};
+          .host_page_tables = gpu.addressing == Addressing::ats,
+          .ledger = Ledger{device.uuid()}};
 }
 
 Inventory named_machine() {
-  try {
-    if (auto inventory = simulated_machine()) return *std::move(inventory);
-    throw Error{"MOORAGE_SIMULATE is not set; use `moorage simulate MACHINE -- COMMAND`"};
-  } catch (const Error& error) {
-    std::fprintf(stderr, "moorage: simulated CUDA driver: %s\n", error.what());
-    throw Refusal{CUDA_ERROR_NO_DEVICE};
-  }
+  if (auto inventory = simulated_machine()) return *std::move(inventory);
+  throw Error{"MOORAGE_SIMULATE is not set; use `moorage simulate MACHINE -- COMMAND`"};
 }
 
 }  // namespace
 
-Hardware visible_hardware() {
+Hardware visible_hardware() try {
   const Inventory inventory = named_machine();
   const Visibility visibility = cuda_visibility(inventory, current_environment());
   require(!visibility.invalid, CUDA_ERROR_INVALID_DEVICE);
@@ -68,6 +64,9 @@ Hardware visible_hardware() {
   }
   if (hardware.numa_nodes.empty()) hardware.numa_nodes = {0};
   return hardware;
+} catch (const Error& error) {
+  std::fprintf(stderr, "moorage: simulated CUDA driver: %s\n", error.what());
+  throw Refusal{CUDA_ERROR_NO_DEVICE};
 }
 
 }  // namespace moorage::simulated

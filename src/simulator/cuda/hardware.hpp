@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "simulator/cuda/api.hpp"
+#include "simulator/ledger.hpp"
 
 namespace moorage::simulated {
 
@@ -18,6 +19,7 @@ struct DeviceModel {
   bool integrated = false;        ///< Its memory is the host's.
   bool pageable_access = false;   ///< HMM or ATS.
   bool host_page_tables = false;  ///< ATS.
+  Ledger ledger;
 };
 
 struct Hardware {

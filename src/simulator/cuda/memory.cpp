@@ -11,23 +11,28 @@
 
 namespace moorage::simulated {
 
-Pages::Pages(const Label& label, std::uint64_t* counter, std::uint64_t bytes)
-    : storage{label}, charged_to{counter}, charge{bytes} {
-  if (charged_to != nullptr) *charged_to += charge;
-}
-
-Pages::~Pages() {
-  if (charged_to != nullptr) *charged_to -= charge;
-}
-
 std::shared_ptr<Pages> Driver::device_pages(CUdevice ordinal, std::uint64_t bytes) {
   Device& owner = device(ordinal);
   // The real driver packs small allocations together, and gives the others whole pages.
   const std::uint64_t charge = round_up(bytes, bytes > 1_MiB ? granularity : 512);
-  require(charge >= bytes && charge <= owner.free_bytes(), CUDA_ERROR_OUT_OF_MEMORY);
-  auto pages = std::make_shared<Pages>(Label{.bytes = bytes, .device = owner.model.uuid},
-                                       &owner.allocated_bytes, charge);
+  require(charge >= bytes && charge <= owner.model.memory_bytes, CUDA_ERROR_OUT_OF_MEMORY);
+  auto pages = std::make_shared<Pages>(Label{.bytes = bytes, .device = owner.model.uuid});
+  owner.claim(charge);
+  owner.allocated_bytes += charge;
+  pages->refund = [&owner, charge] {
+    owner.allocated_bytes -= charge;
+    owner.declare();
+  };
   pages->device = ordinal;
+  return pages;
+}
+
+std::shared_ptr<Pages> Driver::host_pages(std::uint64_t bytes) {
+  require(host_refusal == CUDA_SUCCESS, host_refusal);
+  require(bytes <= excess(host_capacity, host_bytes), CUDA_ERROR_OUT_OF_MEMORY);
+  auto pages = std::make_shared<Pages>(Label{.bytes = bytes, .on_host = true});
+  host_bytes += bytes;
+  pages->refund = [this, bytes] { host_bytes -= bytes; };
   return pages;
 }
 
@@ -80,7 +85,7 @@ void Driver::remove(std::uint64_t address) {
 }
 
 void Driver::require_idle(Range range) {
-  if (const Stream* user = timeline.user_of(range)) {
+  if (const Stream* user = timeline.user_of(range, false)) {
     violate(CUDA_ERROR_ILLEGAL_ADDRESS,
             fmt::format("work queued on stream {} still uses the {} at {:#x}", user->id,
                         format_bytes(range.bytes), range.address));
@@ -161,8 +166,7 @@ CUresult cuMemAllocManaged(CUdeviceptr* address, size_t bytes, unsigned flags) {
             (flags == CU_MEM_ATTACH_GLOBAL || flags == CU_MEM_ATTACH_HOST));
     state.check_capture_modes();
     // Managed memory can be oversubscribed, so it counts against no device.
-    *address = state.place(std::make_shared<Pages>(Label{.bytes = bytes}, nullptr, 0),
-                           Mapping::Kind::managed);
+    *address = state.place(std::make_shared<Pages>(Label{.bytes = bytes}), Mapping::Kind::managed);
   });
 }
 
@@ -183,8 +187,7 @@ CUresult cuMemAllocHost(void** address, size_t bytes) {
     require(address != nullptr && bytes > 0);
     state.check_capture_modes();
     const Label label{.bytes = bytes, .on_host = true};
-    *address =
-        as_pointer(state.place(std::make_shared<Pages>(label, nullptr, 0), Mapping::Kind::host));
+    *address = as_pointer(state.place(std::make_shared<Pages>(label), Mapping::Kind::host));
   });
 }
 

@@ -30,30 +30,12 @@ int common_file() {
 
 std::uint64_t file_bytes(const Label& label) { return round_up(label.bytes, host_page_bytes()); }
 
-void discard_common(std::uint64_t offset, std::uint64_t bytes) {
-  fallocate(common_file(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
-            static_cast<off_t>(bytes));
-}
-
 /// Each shared page holds a descriptor, which the usual soft limit of 1024 would soon refuse.
 void allow_many_descriptors() {
   rlimit limit{};
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur == limit.rlim_max) return;
   limit.rlim_cur = limit.rlim_max;
   setrlimit(RLIMIT_NOFILE, &limit);
-}
-
-/// Copies only what has been written, so the new file is as sparse as the old.
-void copy_written(off_t begin, off_t end, int target) {
-  std::vector<char> buffer(256_KiB);
-  for (off_t at = begin; (at = lseek(common_file(), at, SEEK_DATA)) >= 0 && at < end;) {
-    const auto bytes = std::min(end - at, static_cast<off_t>(buffer.size()));
-    const auto size = static_cast<std::size_t>(bytes);
-    require(pread(common_file(), buffer.data(), size, at) == bytes &&
-                pwrite(target, buffer.data(), size, at - begin) == bytes,
-            CUDA_ERROR_OUT_OF_MEMORY);
-    at += bytes;
-  }
 }
 
 int protection(bool accessible) { return accessible ? PROT_READ | PROT_WRITE : PROT_NONE; }
@@ -83,13 +65,36 @@ Storage::Storage(int fd) {
 }
 
 Storage::~Storage() {
-  if (!own_file_) discard_common(offset_, file_bytes(label_));
+  if (!own_file_) zero(0, file_bytes(label_));
+}
+
+int Storage::backing_file() const { return own_file_ ? file() : common_file(); }
+
+off_t Storage::position(std::uint64_t offset) const {
+  return static_cast<off_t>(own_file_ ? offset : offset_ + offset);
+}
+
+void Storage::zero(std::uint64_t offset, std::uint64_t bytes) const {
+  fallocate(backing_file(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, position(offset),
+            static_cast<off_t>(bytes));
+}
+
+void Storage::visit_written(std::uint64_t offset, std::uint64_t bytes,
+                            const std::function<void(std::uint64_t, std::uint64_t)>& visit) const {
+  const off_t begin = position(offset);
+  const off_t end = position(offset + bytes);
+  for (off_t at = begin;
+       at < end && (at = lseek(backing_file(), at, SEEK_DATA)) >= 0 && at < end;) {
+    const off_t hole = lseek(backing_file(), at, SEEK_HOLE);
+    const off_t stop = hole > at ? std::min(hole, end) : end;
+    visit(static_cast<std::uint64_t>(at - begin), static_cast<std::uint64_t>(stop - at));
+    at = stop;
+  }
 }
 
 void Storage::map(std::uint64_t address, bool accessible) const {
-  const void* mapped =
-      mmap(as_pointer(address), file_bytes(label_), protection(accessible), MAP_SHARED | MAP_FIXED,
-           own_file_ ? file() : common_file(), own_file_ ? 0 : static_cast<off_t>(offset_));
+  const void* mapped = mmap(as_pointer(address), file_bytes(label_), protection(accessible),
+                            MAP_SHARED | MAP_FIXED, backing_file(), position(0));
   require(mapped != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY);
 }
 
@@ -100,8 +105,17 @@ void Storage::separate() {
   const auto bytes = static_cast<off_t>(file_bytes(label_));
   require(file && pwrite(file.get(), &trailer, sizeof trailer, bytes) > 0,
           CUDA_ERROR_OPERATING_SYSTEM);
-  copy_written(static_cast<off_t>(offset_), static_cast<off_t>(offset_) + bytes, file.get());
-  discard_common(offset_, file_bytes(label_));
+  std::vector<char> buffer(256_KiB);
+  visit_written(0, file_bytes(label_), [&](std::uint64_t at, std::uint64_t count) {
+    for (const std::uint64_t end = at + count; at < end; at += buffer.size()) {
+      const std::size_t size = std::min(end - at, buffer.size());
+      require(
+          std::cmp_equal(pread(common_file(), buffer.data(), size, position(at)), size) &&
+              std::cmp_equal(pwrite(file.get(), buffer.data(), size, static_cast<off_t>(at)), size),
+          CUDA_ERROR_OUT_OF_MEMORY);
+    }
+  });
+  zero(0, file_bytes(label_));
   own_file_ = std::move(file);
 }
 

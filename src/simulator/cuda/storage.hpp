@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 #include "base/descriptor.hpp"
@@ -35,12 +36,21 @@ class Storage {
   /// Replaces whatever is mapped at `address`.
   void map(std::uint64_t address, bool accessible) const;
 
+  /// Also gives the part's memory back to the system.
+  void zero(std::uint64_t offset, std::uint64_t bytes) const;
+  /// Calls `visit(at, count)` for pieces of the part, counted from `offset`. The rest is zero.
+  void visit_written(std::uint64_t offset, std::uint64_t bytes,
+                     const std::function<void(std::uint64_t, std::uint64_t)>& visit) const;
+
   /// The file that holds this storage alone, or -1 before `separate`.
   [[nodiscard]] int file() const { return own_file_.get(); }
   /// Moves the bytes to a file of their own. Existing mappings must then be made again.
   void separate();
 
  private:
+  [[nodiscard]] int backing_file() const;
+  [[nodiscard]] off_t position(std::uint64_t offset) const;
+
   Label label_;
   std::uint64_t offset_ = 0;  ///< In the common file.
   Descriptor own_file_;

@@ -54,6 +54,29 @@ std::vector<Point> completion_of(Driver& state, CUevent handle) {
   return event.points;
 }
 
+Context& context_behind(Driver& state, CUstream handle) {
+  return *state.find_stream(handle)->context;
+}
+Context& context_behind(Driver& state, CUevent handle) { return *state.find_event(handle).context; }
+
+template <typename Handle>
+CUresult query(std::string_view symbol, Handle handle) {
+  return entry(symbol, [&](Driver& state) {
+    const bool done = std::ranges::all_of(completion_of(state, handle), &Point::reached);
+    require_no_fault(context_behind(state, handle));
+    return done ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+  });
+}
+
+template <typename Handle>
+CUresult synchronise(std::string_view symbol, Handle handle) {
+  return entry(symbol, [&](Driver& state) {
+    Context& context = context_behind(state, handle);
+    state.timeline.reach(completion_of(state, handle));
+    require_no_fault(context);
+  });
+}
+
 /// Waiting for a captured event brings the stream into that capture.
 void join_capture(Driver& state, const std::shared_ptr<Stream>& stream, const Event& event) {
   Capture& capture = *event.capture;
@@ -122,6 +145,7 @@ void Driver::enqueue(Stream& stream, Step step) {
     require(!stream.capture->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
     ++stream.clock[stream.id];
     step.after.clear();
+    step.may_lose_memory = step.checks_itself;
     graphs.at(stream.capture->graph).steps.push_back(std::move(step));
     return;
   }
@@ -176,17 +200,9 @@ CUresult cuStreamGetCtx(CUstream handle, CUcontext* context) {
   });
 }
 
-CUresult cuStreamQuery(CUstream handle) {
-  return entry(__func__, [&](Driver& state) {
-    const bool done = std::ranges::all_of(completion_of(state, handle), &Point::reached);
-    return done ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
-  });
-}
+CUresult cuStreamQuery(CUstream handle) { return query(__func__, handle); }
 
-CUresult cuStreamSynchronize(CUstream handle) {
-  return entry(__func__,
-               [&](Driver& state) { state.timeline.reach(completion_of(state, handle)); });
-}
+CUresult cuStreamSynchronize(CUstream handle) { return synchronise(__func__, handle); }
 
 CUresult cuStreamWaitEvent(CUstream handle, CUevent event_handle, unsigned flags) {
   return entry(__func__, [&](Driver& state) {
@@ -219,7 +235,8 @@ CUresult cuEventCreate(CUevent* handle, unsigned flags) {
     require((flags & ~known) == 0);
     require((flags & CU_EVENT_INTERPROCESS) == 0 || (flags & CU_EVENT_DISABLE_TIMING) != 0);
     out(handle) = state.new_handle<CUevent>();
-    state.events[*handle] = {.context = &context.owner()};
+    state.events[*handle] = {.context = &context.owner(),
+                             .is_timed = (flags & CU_EVENT_DISABLE_TIMING) == 0};
   });
 }
 
@@ -237,22 +254,40 @@ CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
     require(event.context == &stream->context->owner(), CUDA_ERROR_INVALID_HANDLE);
     if (stream->capture) {
       require(!stream->capture->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
-      event = {.context = event.context, .capture = stream->capture, .clock = stream->clock};
+      event = {.context = event.context,
+               .is_timed = event.is_timed,
+               .capture = stream->capture,
+               .clock = stream->clock};
     } else {
-      state.enqueue(*stream, {});
-      event = {.context = event.context, .points = {stream->tail()}};
+      const auto stamp = std::make_shared<double>();
+      state.enqueue(*stream,
+                    {.action = [&state, stamp] { *stamp = state.timeline.running().nanoseconds; }});
+      event = {.context = event.context,
+               .is_timed = event.is_timed,
+               .points = {stream->tail()},
+               .nanoseconds = stamp};
     }
   });
 }
 
-CUresult cuEventQuery(CUevent handle) {
+CUresult cuEventQuery(CUevent handle) { return query(__func__, handle); }
+
+CUresult cuEventSynchronize(CUevent handle) { return synchronise(__func__, handle); }
+
+CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
   return entry(__func__, [&](Driver& state) {
-    const bool done = std::ranges::all_of(completion_of(state, handle), &Point::reached);
-    return done ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+    const auto time_of = [&](CUevent handle) {
+      const bool done = std::ranges::all_of(completion_of(state, handle), &Point::reached);
+      const Event& event = state.find_event(handle);
+      require(event.is_timed && event.nanoseconds, CUDA_ERROR_INVALID_HANDLE);
+      require(done, CUDA_ERROR_NOT_READY);
+      return *event.nanoseconds;
+    };
+    const double started = time_of(start);
+    out(milliseconds) = static_cast<float>((time_of(end) - started) / 1e6);
   });
 }
 
-CUresult cuEventSynchronize(CUevent handle) {
-  return entry(__func__,
-               [&](Driver& state) { state.timeline.reach(completion_of(state, handle)); });
+CUresult first_event_elapsed_time(float* milliseconds, CUevent start, CUevent end) {
+  return cuEventElapsedTime(milliseconds, start, end);
 }

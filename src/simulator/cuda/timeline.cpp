@@ -1,6 +1,7 @@
 #include "simulator/cuda/timeline.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace moorage::simulated {
 namespace {
@@ -46,6 +47,10 @@ bool Timeline::run_one(const std::shared_ptr<Stream>& stream) {
   if (stream->held && stream->done >= stream->allowed) return false;
   Step& step = stream->queue.front();
   if (!all_reached(step.after)) return false;
+  for (const Point& point : std::exchange(step.after, {})) {
+    if (point.stream)
+      stream->nanoseconds = std::max(stream->nanoseconds, point.stream->nanoseconds);
+  }
   if (step.on_host) {
     stream->in_host_step = true;
     call_on_host(std::move(step.action), [this, stream] {
@@ -55,7 +60,9 @@ bool Timeline::run_one(const std::shared_ptr<Stream>& stream) {
     });
     return false;
   }
+  running_ = stream.get();
   if (step.action) step.action();
+  if (std::exchange(repeats_, false)) return false;
   finish_step(*stream);
   return true;
 }
@@ -89,14 +96,32 @@ void Timeline::call_on_host(std::function<void()> code, std::function<void()> fi
   thread.detach();
 }
 
+bool Timeline::repeat_within(std::chrono::milliseconds limit) {
+  const auto now = std::chrono::steady_clock::now();
+  auto& since = running_->queue.front().repeating_since;
+  if (!since) since = now;
+  repeats_ = now - *since < limit;
+  // The host may write what the step waits for, and time passes, without any call.
+  if (repeats_ && !std::exchange(has_alarm_, true)) {
+    std::thread{[this] {
+      std::this_thread::sleep_for(std::chrono::milliseconds{2});
+      const std::lock_guard lock{mutex_};
+      has_alarm_ = false;
+      run();
+    }}.detach();
+  }
+  return repeats_;
+}
+
 void Timeline::settle() {
   progress_.wait(mutex_, [this] { return host_threads_.empty(); });
 }
 
-const Stream* Timeline::user_of(Range range) const {
+const Stream* Timeline::user_of(Range range, bool even_if_it_may_lose_memory) const {
   const auto overlaps = [&](const Range& touched) { return touched.overlaps(range); };
   for (const auto& stream : busy_) {
     for (const Step& step : stream->queue) {
+      if (step.may_lose_memory && !even_if_it_may_lose_memory) continue;
       if (std::ranges::any_of(step.touches, overlaps)) return stream.get();
     }
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -7,6 +8,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <thread>
 #include <vector>
@@ -41,7 +43,10 @@ struct Step {
   std::vector<Point> after;
   std::vector<Range> touches;
   std::function<void()> action;
-  bool on_host = false;  ///< The action is the user's: it runs on another thread, unlocked.
+  bool on_host = false;          ///< The action is the user's: it runs on another thread, unlocked.
+  bool checks_itself = false;    ///< The action tests its addresses when it runs.
+  bool may_lose_memory = false;  ///< Its addresses may be unmapped while it is queued.
+  std::optional<std::chrono::steady_clock::time_point> repeating_since;
 };
 
 /// For each stream id, how many of its captured steps come before this point of a capture.
@@ -55,6 +60,7 @@ struct Stream : std::enable_shared_from_this<Stream> {
 
   std::deque<Step> queue;
   std::uint64_t done = 0;
+  double nanoseconds = 0;  ///< Its modelled clock, which only work and waits move on.
   bool in_host_step = false;
   bool held = false;
   std::uint64_t allowed = 0;  ///< While held, it runs until `done` is this.
@@ -84,7 +90,11 @@ class Timeline {
   /// The streams with steps queued, destroyed ones included.
   [[nodiscard]] const std::vector<std::shared_ptr<Stream>>& busy() const { return busy_; }
   /// A stream with a queued step that touches the range, or null.
-  [[nodiscard]] const Stream* user_of(Range range) const;
+  [[nodiscard]] const Stream* user_of(Range range, bool even_if_it_may_lose_memory) const;
+  /// For a step's action: its stream.
+  [[nodiscard]] Stream& running() const { return *running_; }
+  /// For a step's action: has it run again, unless it first asked more than `limit` ago.
+  [[nodiscard]] bool repeat_within(std::chrono::milliseconds limit);
   /// Whether this thread was started by `call_on_host`.
   [[nodiscard]] bool in_host_code() const;
 
@@ -95,6 +105,9 @@ class Timeline {
   std::condition_variable_any progress_;
   std::vector<std::shared_ptr<Stream>> busy_;
   std::set<std::thread::id> host_threads_;
+  Stream* running_ = nullptr;
+  bool repeats_ = false;  ///< Of the step that is running.
+  bool has_alarm_ = false;
 };
 
 }  // namespace moorage::simulated

@@ -9,60 +9,71 @@ using namespace moorage::simulated;
 
 namespace {
 
-enum class Use { read, write };
+/// What one end of a copy may be.
+enum class Side { device, any };
 
-bool may_use(const Context& context, const Mapping& mapping, Use use) {
-  switch (mapping.kind) {
-    case Mapping::Kind::reserved:
-      return (use == Use::read ? mapping.readers : mapping.writers).contains(context.device);
-    case Mapping::Kind::plain:
-      return mapping.pages->device == context.device ||
-             context.peers.contains(mapping.pages->device);
-    default:
-      return true;
-  }
+struct Copy {
+  std::uint64_t target = 0;
+  Side target_side = Side::device;
+  std::uint64_t source = 0;
+  Side source_side = Side::device;
+  std::uint64_t bytes = 0;
+};
+
+std::uint64_t address_of(const void* pointer) { return reinterpret_cast<std::uint64_t>(pointer); }
+
+/// Whether this end is ordinary host memory. Refuses one that the context cannot use.
+bool check_end(Driver& state, const Context& context, Range range, Side side, Use use) {
+  require(range.address != 0);
+  if (side != Side::device && state.is_unknown(range.address)) return true;
+  require(state.can_reach(context, range, use));
+  return false;
 }
 
-bool in_reservation(const Driver& state, std::uint64_t address) {
-  const auto after = state.reservations.upper_bound(address);
-  return after != state.reservations.begin() &&
-         address - std::prev(after)->first < std::prev(after)->second;
-}
-
-/// Ordinary memory of the process, which a device can use under HMM or ATS.
-bool is_system_memory(Driver& state, Range range) {
-  return state.mapping_at(range.address) == state.mappings.end() &&
-         !in_reservation(state, range.address) && is_host_memory(range.address, range.bytes);
-}
-
-void check_device_range(Driver& state, const Context& context, Range range, Use use) {
-  require(range.end() >= range.address);
-  if (state.device(context.device).model.pageable_access && is_system_memory(state, range)) return;
-  for (std::uint64_t address = range.address; address < range.end();) {
-    const auto found = state.mapping_at(address);
-    require(found != state.mappings.end() && may_use(context, found->second, use));
-    address = found->first + found->second.bytes;
-    // Only mapped pages can be crossed; other allocations are neighbours by chance.
-    require(address >= range.end() || found->second.kind == Mapping::Kind::reserved);
-  }
-}
-
-/// Does a copy between the host and `range` on a default stream, and waits for it.
-CUresult copy_now(std::string_view symbol, CUstream handle, void* target, const void* source,
-                  Range range, Use use) {
+CUresult queue_copy(std::string_view symbol, Copy copy, CUstream handle, bool waits) {
   return entry(symbol, [&](Driver& state) {
     const auto stream = state.find_stream(handle);
-    if (range.bytes == 0) return;
-    require(target != nullptr && source != nullptr);
-    if (stream->capture) {
+    if (copy.bytes == 0) return;
+    if (waits && stream->capture) {
       state.invalidate(*stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
                        "the stream is capturing");
     }
-    check_device_range(state, *stream->context, range, use);
-    state.enqueue(
-        *stream, {.touches = {range}, .action = [=] { std::memcpy(target, source, range.bytes); }});
+    const Range to{copy.target, copy.bytes};
+    Range from{copy.source, copy.bytes};
+    const bool from_pageable =
+        check_end(state, *stream->context, from, copy.source_side, Use::read);
+    const bool to_pageable = check_end(state, *stream->context, to, copy.target_side, Use::write);
+    Step step{.checks_itself = true};
+    if (!from_pageable) step.touches.push_back(from);
+    if (!to_pageable) step.touches.push_back(to);
+    // The driver is done with pageable memory when the call returns.
+    std::shared_ptr<std::string> staged;
+    const bool blocks = waits || (to_pageable && !stream->capture);
+    if (from_pageable && !blocks && !stream->capture) {
+      staged =
+          std::make_shared<std::string>(static_cast<char*>(as_pointer(from.address)), from.bytes);
+      from.address = address_of(staged->data());
+    }
+    step.action = [&state, from, to, from_pageable, to_pageable, staged] {
+      if (!from_pageable && !state.reach_or_fault(from, Use::read)) return;
+      if (!to_pageable && !state.reach_or_fault(to, Use::write)) return;
+      state.copy_bytes(to.address, from.address, to.bytes);
+      state.timeline.running().nanoseconds +=
+          std::max(state.nanoseconds_for(from), state.nanoseconds_for(to));
+    };
+    state.enqueue(*stream, std::move(step));
+    if (!blocks) return;
     state.timeline.reach({stream->tail()});
+    require_no_fault(*stream->context);
   });
+}
+
+Copy to_host(void* target, CUdeviceptr source, size_t bytes) {
+  return {address_of(target), Side::any, source, Side::device, bytes};
+}
+
+Copy to_device(CUdeviceptr target, const void* source, size_t bytes) {
+  return {target, Side::device, address_of(source), Side::any, bytes};
 }
 
 void check_hint_location(Driver& state, CUmemLocation location) {
@@ -81,7 +92,7 @@ void check_hint_location(Driver& state, CUmemLocation location) {
 /// Hints take managed memory, or system memory if `device` can use that.
 void check_hint_range(Driver& state, Range range, CUdevice device) {
   require(range.bytes > 0 && range.end() > range.address);
-  if (is_system_memory(state, range)) return require(state.device(device).model.pageable_access);
+  if (state.is_system_memory(range)) return require(state.device(device).model.pageable_access);
   const auto found = state.mapping_at(range.address);
   require(found != state.mappings.end() && found->second.kind == Mapping::Kind::managed &&
           range.end() <= found->first + found->second.bytes);
@@ -97,41 +108,47 @@ CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t bytes,
   return entry(__func__, [&](Driver& state) {
     const auto stream = state.find_stream(handle);
     if (bytes == 0) return;
-    check_device_range(state, *stream->context, {address, bytes}, Use::write);
-    state.enqueue(*stream, {.touches = {{address, bytes}},
-                            .action = [=] { std::memset(as_pointer(address), value, bytes); }});
+    const Range range{address, bytes};
+    require(state.can_reach(*stream->context, range, Use::write));
+    const auto set = [&state, range, value] {
+      if (!state.reach_or_fault(range, Use::write)) return;
+      std::memset(as_pointer(range.address), value, range.bytes);
+      state.timeline.running().nanoseconds += state.nanoseconds_for(range);
+    };
+    state.enqueue(*stream, {.touches = {range}, .action = set, .checks_itself = true});
   });
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes, CUstream handle) {
+  return queue_copy(__func__, {target, Side::any, source, Side::any, bytes}, handle, false);
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes, CUstream handle) {
-  return entry(__func__, [&](Driver& state) {
-    const auto stream = state.find_stream(handle);
-    if (bytes == 0) return;
-    check_device_range(state, *stream->context, {source, bytes}, Use::read);
-    check_device_range(state, *stream->context, {target, bytes}, Use::write);
-    const auto copy = [=] { std::memmove(as_pointer(target), as_pointer(source), bytes); };
-    state.enqueue(*stream, {.touches = {{source, bytes}, {target, bytes}}, .action = copy});
-  });
+  return queue_copy(__func__, {.target = target, .source = source, .bytes = bytes}, handle, false);
+}
+
+CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t bytes, CUstream handle) {
+  return queue_copy(__func__, to_host(target, source, bytes), handle, false);
+}
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t bytes, CUstream handle) {
+  return queue_copy(__func__, to_device(target, source, bytes), handle, false);
 }
 
 CUresult cuMemcpyDtoH(void* target, CUdeviceptr source, size_t bytes) {
-  return copy_now(__func__, CU_STREAM_LEGACY, target, as_pointer(source), {source, bytes},
-                  Use::read);
+  return queue_copy(__func__, to_host(target, source, bytes), CU_STREAM_LEGACY, true);
 }
 
 CUresult cuMemcpyHtoD(CUdeviceptr target, const void* source, size_t bytes) {
-  return copy_now(__func__, CU_STREAM_LEGACY, as_pointer(target), source, {target, bytes},
-                  Use::write);
+  return queue_copy(__func__, to_device(target, source, bytes), CU_STREAM_LEGACY, true);
 }
 
 CUresult cuMemcpyDtoH_v2_ptds(void* target, CUdeviceptr source, size_t bytes) {
-  return copy_now(__func__, CU_STREAM_PER_THREAD, target, as_pointer(source), {source, bytes},
-                  Use::read);
+  return queue_copy(__func__, to_host(target, source, bytes), CU_STREAM_PER_THREAD, true);
 }
 
 CUresult cuMemcpyHtoD_v2_ptds(CUdeviceptr target, const void* source, size_t bytes) {
-  return copy_now(__func__, CU_STREAM_PER_THREAD, as_pointer(target), source, {target, bytes},
-                  Use::write);
+  return queue_copy(__func__, to_device(target, source, bytes), CU_STREAM_PER_THREAD, true);
 }
 
 CUresult cuMemAdvise(CUdeviceptr address, size_t bytes, CUmem_advise advice,

@@ -132,8 +132,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
             CUDA_ERROR_NOT_SUPPORTED);
     auto pages = properties->location.type == CU_MEM_LOCATION_TYPE_DEVICE
                      ? state.device_pages(properties->location.id, bytes)
-                     : std::make_shared<Pages>(Label{.bytes = bytes, .on_host = true},
-                                               &state.host_bytes, bytes);
+                     : state.host_pages(bytes);
     pages->exportable = exportable;
     *handle = add_handle(state, std::move(pages));
   });

@@ -19,9 +19,12 @@
 #include "base/environment.hpp"
 #include "base/text.hpp"
 #include "machine/machine_file.hpp"
+#include "simulator/ledger.hpp"
 
 // What an nvmlDevice_t points to.
-struct nvmlDevice_st : moorage::Device {};
+struct nvmlDevice_st : moorage::Device {
+  moorage::simulated::Ledger ledger;
+};
 
 namespace moorage {
 namespace {
@@ -44,6 +47,7 @@ struct Driver {
       handles.push_back({{gpu, std::nullopt}});
       for (const MigSlice& slice : gpu.mig) handles.push_back({{gpu, slice}});
     }
+    for (nvmlDevice_st& handle : handles) handle.ledger = simulated::Ledger{handle.uuid()};
     const auto text = lookup(current_environment(), "MOORAGE_SIMULATE_NVML");
     for (const std::string& setting : split_list(text.value_or(""))) {
       const std::size_t equals = setting.find('=');
@@ -207,7 +211,9 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t* memory) 
     if (device->gpu.mig_enabled && !device->slice) return NVML_ERROR_NO_PERMISSION;
     const auto total = device->memory_bytes();
     if (!total) return NVML_ERROR_NOT_SUPPORTED;
-    const std::uint64_t used = std::min(used_bytes(*device), *total);
+    std::uint64_t used = used_bytes(*device);
+    for (const auto& [pid, bytes] : device->ledger.holders()) used += bytes;
+    used = std::min(used, *total);
     return give(memory, nvmlMemory_t{.total = *total, .free = *total - used, .used = used});
   };
   return answer(__func__, body, device, memory);
@@ -292,19 +298,22 @@ nvmlReturn_t nvmlDeviceGetComputeInstanceId(nvmlDevice_t device, unsigned* id) {
   return answer(__func__, body, device, id);
 }
 
-/// As in a container on an older driver, the list is of no use for finding one's own processes:
-/// it holds just the PID that the settings give.
+/// Unless processes share the device's capacity, the list is of no use for finding one's own, as in
+/// a container on an older driver: it holds just the PID that the settings give.
 nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned* count,
                                                      nvmlProcessInfo_t* processes) {
   const auto body = [&] {
     const auto pid = parse_unsigned(lookup(driver().settings, "listed_pid").value_or(""));
     const std::uint64_t bytes = used_bytes(*device);
     const bool listed = pid && (bytes > 0 || !driver().settings.contains("used_bytes_file"));
-    const unsigned room = std::exchange(*count, listed ? 1 : 0);
-    if (!listed) return NVML_SUCCESS;
-    if (room == 0 || processes == nullptr) return NVML_ERROR_INSUFFICIENT_SIZE;
-    return give(processes,
-                nvmlProcessInfo_t{.pid = static_cast<unsigned>(*pid), .usedGpuMemory = bytes});
+    auto holders = device->ledger.holders();
+    if (listed) holders[static_cast<pid_t>(*pid)] += bytes;
+    const unsigned room = std::exchange(*count, static_cast<unsigned>(holders.size()));
+    if (*count > (processes != nullptr ? room : 0)) return NVML_ERROR_INSUFFICIENT_SIZE;
+    for (const auto& [id, held] : holders) {
+      *processes++ = {.pid = static_cast<unsigned>(id), .usedGpuMemory = held};
+    }
+    return NVML_SUCCESS;
   };
   return answer(__func__, body, device, count);
 }

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "base/error.hpp"
+
+namespace moorage::simulated {
+
+/// What each process holds on one simulated device, for those that name the same folder in
+/// MOORAGE_SIMULATE_SHARED.
+///
+/// A process locks as many bytes of an empty file as it holds, at an offset made from its id. The
+/// kernel drops the lock when the process dies, a forked child does not inherit it, and nobody
+/// waits for a stopped process. Closing any descriptor of the file would drop it too, so none is.
+class Ledger {
+ public:
+  Ledger() = default;
+  /// Throws `Error`.
+  explicit Ledger(const std::string& uuid) {
+    const char* folder = std::getenv("MOORAGE_SIMULATE_SHARED");
+    if (folder == nullptr || *folder == '\0') return;
+    std::string name = uuid;
+    std::ranges::replace(name, '/', '-');
+    file_ = open(fmt::format("{}/{}", folder, name).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (file_ >= 0) return;
+    throw Error{fmt::format("MOORAGE_SIMULATE_SHARED must name a writable folder; {}: {}", folder,
+                            std::strerror(errno))};
+  }
+
+  explicit operator bool() const { return file_ >= 0; }
+
+  /// Tells the others what this process now holds.
+  void declare(std::uint64_t bytes) const {
+    if (file_ < 0) return;
+    const off_t start = getpid() * kSlot;
+    const auto held = static_cast<off_t>(std::min<std::uint64_t>(bytes, kSlot - 1));
+    if (held > 0) (void)ask(F_SETLK, F_WRLCK, start, start + held);
+    (void)ask(F_SETLK, F_UNLCK, start + held, start + kSlot);
+  }
+
+  /// Bytes by process id, this process's included.
+  [[nodiscard]] std::map<pid_t, std::uint64_t> holders() const {
+    std::map<pid_t, std::uint64_t> found;
+    std::vector<std::pair<off_t, off_t>> unsearched{{0, kProcessIds}};
+    while (file_ >= 0 && !unsearched.empty()) {
+      const auto [first, last] = unsearched.back();
+      unsearched.pop_back();
+      if (first >= last) continue;
+      // Unlike F_GETLK, this reports the caller's own locks too.
+      const struct flock lock = ask(F_OFD_GETLK, F_WRLCK, first * kSlot, last * kSlot);
+      if (lock.l_type == F_UNLCK) continue;
+      const off_t id = std::clamp(lock.l_start / kSlot, first, last - 1);
+      found[static_cast<pid_t>(id)] = static_cast<std::uint64_t>(lock.l_len);
+      unsearched.insert(unsearched.end(), {{first, id}, {id + 1, last}});
+    }
+    return found;
+  }
+
+  [[nodiscard]] std::uint64_t held_by_others() const {
+    std::uint64_t sum = 0;
+    for (const auto& [id, bytes] : holders()) sum += id != getpid() ? bytes : 0;
+    return sum;
+  }
+
+ private:
+  static constexpr off_t kSlot = off_t{1} << 40;
+  static constexpr off_t kProcessIds = off_t{1} << 22;  ///< Linux's PID_MAX_LIMIT.
+
+  [[nodiscard]] struct flock ask(int command, short type, off_t begin, off_t end) const {
+    struct flock lock{.l_type = type, .l_whence = SEEK_SET, .l_start = begin, .l_len = end - begin};
+    if (fcntl(file_, command, &lock) != 0) lock.l_type = F_UNLCK;
+    return lock;
+  }
+
+  int file_ = -1;
+};
+
+}  // namespace moorage::simulated
