@@ -166,16 +166,6 @@ template <typename... Arguments>
 CUresult needs_memory(Real<Arguments...> real, Arguments... arguments) {
   return with_room(-1, 0, real, arguments...);
 }
-// A launch takes memory for the kernel's code and its threads' local arrays.
-inline constexpr auto& launch =
-    needs_memory<CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                 CUstream, void**, void**>;
-inline constexpr auto& launch_cooperative =
-    needs_memory<CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                 CUstream, void**>;
-inline constexpr auto& launch_configured =
-    needs_memory<const CUlaunchConfig*, CUfunction, void**, void**>;
-inline constexpr auto& launch_graph = needs_memory<CUgraphExec, CUstream>;
 
 using Pages = CUmemGenericAllocationHandle;
 CUresult create_pages(Real<Pages*, size_t, const CUmemAllocationProp*, unsigned long long> real,

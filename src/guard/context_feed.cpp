@@ -53,6 +53,7 @@ void update(Change change, Tell tell) noexcept {
   quietly([&] {
     std::unique_lock lock{feed().mutex};
     change(feed());
+    is_any_capture_open = !feed().captures.empty();
     const ContextListener* listener = feed().listener;
     lock.unlock();
     if (listener != nullptr) tell(*listener);

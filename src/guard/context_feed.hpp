@@ -2,6 +2,8 @@
 
 #include <cuda.h>
 
+#include <atomic>
+
 #include "status/guard_link.hpp"
 
 // Tells the pool of the program's own contexts and of its stream captures. The pool may be loaded
@@ -17,6 +19,8 @@ void feed_opened(CUcontext context, CUdevice device, bool is_green) noexcept;
 /// Call the second, with the result of the first, once the driver has answered.
 [[nodiscard]] const ContextListener* feed_closing(CUcontext context) noexcept;
 void feed_closed(const ContextListener* told, CUcontext context, bool is_gone) noexcept;
+
+inline constinit std::atomic<bool> is_any_capture_open{false};
 
 /// Before the driver is asked to begin it.
 void feed_capture_begins(CUstream stream) noexcept;

@@ -5,6 +5,8 @@
 #include <cstring>
 
 #include "guard/behaviours.hpp"
+#include "guard/graphs.hpp"
+#include "guard/queueing.hpp"
 
 namespace moorage::guard {
 namespace {
@@ -14,6 +16,7 @@ constexpr int known_cuda = 13000;
 
 void note_missed(const char* why) {
   feed_blindness();
+  note_unseen_work();
   quietly([&] { monitor().missed(why); });
 }
 
@@ -79,6 +82,18 @@ CUresult get_proc_address_v2(
 constexpr std::array entry_points{MOORAGE_GUARDED_FUNCTIONS(MOORAGE_ENTRY_POINT)};
 #undef MOORAGE_ENTRY_POINT
 
+std::string_view plain_name(std::string_view symbol) { return symbol.substr(0, symbol.find('_')); }
+
+/// Whether the name is in one of the families of functions that queue work on device memory.
+bool is_named_as_work(std::string_view name) {
+  constexpr std::array<std::string_view, 9> families{
+      "cuLaunch",          "cuGraphLaunch",      "cuGraphInstantiate",
+      "cuMemcpy",          "cuMemset",           "cuMemBatchDecompress",
+      "cuStreamWaitValue", "cuStreamWriteValue", "cuStreamBatchMemOp"};
+  return std::ranges::any_of(families, [&](auto family) { return name.starts_with(family); }) &&
+         !name.starts_with("cuLaunchHostFunc");
+}
+
 const EntryPoint* entry_point_for(const char* symbol) {
   // Every dlsym of every process comes here.
   if (symbol == nullptr || symbol[0] != 'c' || symbol[1] != 'u') return nullptr;
@@ -93,10 +108,9 @@ const EntryPoint* entry_point_for(std::string_view name, int version, cuuint64_t
   const EntryPoint* newest = nullptr;
   for (const EntryPoint& candidate : entry_points) {
     const std::string_view symbol = candidate.symbol;
-    if (symbol.starts_with(name) && symbol.substr(0, symbol.find('_')) == name &&
-        candidate.since <= version && (is_per_thread || !symbol.ends_with("_ptsz"))) {
-      newest = &candidate;
-    }
+    if (!symbol.starts_with(name) || plain_name(symbol) != name) continue;
+    const bool is_variant = symbol.ends_with("_ptsz") || symbol.ends_with("_ptds");
+    if (candidate.since <= version && (is_per_thread || !is_variant)) newest = &candidate;
   }
   return newest;
 }
@@ -107,7 +121,10 @@ CUresult look_up(Real<const char*, void**, int, cuuint64_t, Rest...> real, const
   const CUresult result = pass_on(real, name, function, version, flags, rest...);
   if (result != CUDA_SUCCESS || *function == nullptr) return result;
   const EntryPoint* entry_point = entry_point_for(name, version, flags);
-  if (entry_point == nullptr) return result;
+  if (entry_point == nullptr) {
+    if (is_unknown_work(name)) note_unseen_work();
+    return result;
+  }
   void* known = *function;
   if (version > known_cuda) pass_on(real, name, &known, known_cuda, flags, Rest{}...);
   if (known == *function) {
@@ -115,6 +132,8 @@ CUresult look_up(Real<const char*, void**, int, cuuint64_t, Rest...> real, const
   } else if (std::strstr(name, "Ctx") != nullptr || std::strstr(name, "ProcAddress") != nullptr) {
     // Its arguments may have changed, so it is left alone.
     note_missed("it uses driver functions newer than this moorage; upgrade moorage");
+  } else if (is_named_as_work(name)) {
+    note_unseen_work();
   } else if (std::strstr(name, "Stream") != nullptr) {
     feed_blindness();
   }
@@ -137,7 +156,16 @@ CUresult get_proc_address_v2(
 
 bool is_guarded(const char* symbol) noexcept { return entry_point_for(symbol) != nullptr; }
 
+bool is_unknown_work(const char* symbol) noexcept {
+  if (symbol == nullptr || symbol[0] != 'c' || symbol[1] != 'u') return false;
+  if (!is_named_as_work(symbol) || is_guarded(symbol)) return false;
+  // The plain name of a function that has versions is its first, with addresses of 32 bits.
+  return std::ranges::none_of(
+      entry_points, [&](const EntryPoint& known) { return plain_name(known.symbol) == symbol; });
+}
+
 void* guarded(const char* symbol, void* real) noexcept {
+  if (real != nullptr && is_unknown_work(symbol)) note_unseen_work();
   const EntryPoint* entry_point = entry_point_for(symbol);
   return entry_point != nullptr && real != nullptr ? entry_point->around(real) : real;
 }

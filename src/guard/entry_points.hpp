@@ -1,11 +1,13 @@
 #pragma once
 
+#include "guard/work_functions.hpp"
+
 // The driver's functions that the guard stands before: X(symbol, since, behaviour).
 //
 // `since` is the CUDA version from which cuGetProcAddress gives this symbol for its plain name; the
 // versions of one name go from old to new, each before its per-thread variant.
-// Every function here takes at most fourteen words. A launch, like `probe` on the cheap calls that
-// a CUDA runtime makes first, gains only a look at its result.
+// Every function here takes at most fourteen words. `probe`, on the cheap calls that a CUDA runtime
+// makes first, adds only a look at the result.
 #define MOORAGE_GUARDED_FUNCTIONS(X)                                                            \
   X(cuGetProcAddress, 11030, get_proc_address)                                                  \
   X(cuGetProcAddress_v2, 12000, get_proc_address_v2)                                            \
@@ -68,16 +70,8 @@
   X(cuIpcCloseMemHandle, 4010, Served<&MemoryServer::close_handle>::call)                       \
   X(cuIpcOpenMemHandle, 4010, open_handle)                                                      \
   X(cuIpcOpenMemHandle_v2, 11000, open_handle)                                                  \
-  X(cuLaunchKernel, 4000, launch)                                                               \
-  X(cuLaunchKernel_ptsz, 7000, launch)                                                          \
-  X(cuLaunchKernelEx, 11060, launch_configured)                                                 \
-  X(cuLaunchKernelEx_ptsz, 11060, launch_configured)                                            \
-  X(cuLaunchCooperativeKernel, 9000, launch_cooperative)                                        \
-  X(cuLaunchCooperativeKernel_ptsz, 9000, launch_cooperative)                                   \
-  X(cuGraphLaunch, 10000, launch_graph)                                                         \
-  X(cuGraphLaunch_ptsz, 10000, launch_graph)                                                    \
-  X(cuGraphUpload, 11010, launch_graph)                                                         \
-  X(cuGraphUpload_ptsz, 11010, launch_graph)                                                    \
+  X(cuGraphUpload, 11010, (needs_memory<CUgraphExec, CUstream>))                                \
+  X(cuGraphUpload_ptsz, 11010, (needs_memory<CUgraphExec, CUstream>))                           \
   X(cuCtxSetLimit, 3010, (needs_memory<CUlimit, size_t>))                                       \
   X(cuStreamCreate, 2000, (needs_memory<CUstream*, unsigned>))                                  \
   X(cuStreamCreateWithPriority, 5050, (needs_memory<CUstream*, unsigned, int>))                 \
@@ -98,14 +92,16 @@
   X(cuModuleLoadFatBinary, 2000, (needs_memory<CUmodule*, const void*>))                        \
   X(cuModuleLoadDataEx, 2010,                                                                   \
     (needs_memory<CUmodule*, const void*, unsigned, CUjit_option*, void**>))                    \
-  X(cuGraphInstantiateWithFlags, 11040, (needs_memory<CUgraphExec*, CUgraph, unsigned long long>))
+  MOORAGE_WORK_FUNCTIONS(X)
 
 namespace moorage::guard {
 
 [[nodiscard]] bool is_guarded(const char* symbol) noexcept;
+/// Whether its name is that of a function that queues work, and it is newer than the table.
+[[nodiscard]] bool is_unknown_work(const char* symbol) noexcept;
 
 /// The function to call in place of `real`, the driver's `symbol`. It is `real` itself if that is
-/// null or not guarded.
+/// null or not guarded. The program is taken to have found the function.
 [[nodiscard]] void* guarded(const char* symbol, void* real) noexcept;
 
 }  // namespace moorage::guard

@@ -5,6 +5,7 @@
 #include "guard/call_site.hpp"
 #include "guard/python_stack.hpp"
 #include "guard/serving.hpp"
+#include "guard/work_feed.hpp"
 
 namespace moorage::guard {
 namespace {
@@ -33,7 +34,10 @@ void after_fork_in_parent() { delete std::exchange(site_of_next_fork, nullptr); 
 /// It must not allocate: another library's allocator may still be locked.
 void after_fork_in_child() {
   the_monitor = nullptr;
-  if (site_of_next_fork != nullptr) memory_server = nullptr;
+  if (site_of_next_fork != nullptr) {
+    memory_server = nullptr;
+    stop_watching_work();
+  }
   born = status::now();
   started_here = false;
   fork_site = std::exchange(site_of_next_fork, nullptr);

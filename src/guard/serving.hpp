@@ -23,8 +23,12 @@ void load_server() noexcept;
 /// Loads it whatever is shared: only it can open the handle of another process's pool.
 void load_server_to_import() noexcept;
 
+[[nodiscard, gnu::always_inline]] inline bool is_pools_call() {
+  return is_in_server || is_pool_thread;
+}
+
 [[nodiscard, gnu::always_inline]] inline const MemoryServer* server_to_ask() {
-  return is_in_server || is_pool_thread ? nullptr : memory_server.load(std::memory_order_acquire);
+  return is_pools_call() ? nullptr : memory_server.load(std::memory_order_acquire);
 }
 
 template <auto Member, typename... Arguments>

@@ -6,17 +6,11 @@
 #include "base/bytes.hpp"
 #include "guard/behaviours.hpp"
 #include "guard/entry_points.hpp"
+#include "guard/through_guard.hpp"
 #include "moorage/simulator.h"
 
 namespace moorage::guard {
 namespace {
-
-/// The driver's function as a program gets it with the guard preloaded.
-template <typename Signature>
-Signature* through_guard(const char* symbol, Signature* real) {
-  return reinterpret_cast<Signature*>(guarded(symbol, reinterpret_cast<void*>(real)));
-}
-#define GUARDED(symbol) through_guard(#symbol, symbol)
 
 constexpr CUmemAllocationProp on_first_gpu{.type = CU_MEM_ALLOCATION_TYPE_PINNED,
                                            .location = {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
@@ -174,8 +168,8 @@ TEST_F(GuardedMemory, ALaunchThatRunsOutOfMemoryMakesThePoolYield) {
   EXPECT_EQ(IdlePool::block, 0);
 }
 
-TEST(EntryPoints, CopiesAreNeverWrappedAndNothingIsWrappedTwice) {
-  EXPECT_FALSE(is_guarded("cuMemcpyAsync"));
+TEST(EntryPoints, WaitsAreNeverWrappedAndNothingIsWrappedTwice) {
+  EXPECT_FALSE(is_guarded("cuStreamSynchronize"));
   EXPECT_FALSE(is_guarded("cudnnCreate"));
   EXPECT_EQ(GUARDED(cuEventRecord), &cuEventRecord);
   EXPECT_NE(GUARDED(cuInit), &cuInit);

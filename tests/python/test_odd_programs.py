@@ -92,6 +92,9 @@ def test_a_weak_reference_finds_a_driver_only_if_there_is_one(shop):
         assert (done.stdout, done.stderr) == (alone(program), "") == ("0 -1\n", "")
     driven = shop.compile("driven", PROBE + main, "-Wl,--no-as-needed", SIMULATED_DRIVER)
     assert shop.moorage("wrap", driven).stdout == "1 0\n"
+    absent = PROBE.replace("cuInit", "cuLaunchGrid")  # The guard has it, and this driver has not.
+    older = shop.compile("older", absent + main, "-Wl,--no-as-needed", SIMULATED_DRIVER)
+    assert shop.moorage("wrap", older).stdout == "0 -1\n"
 
     late = shop.python(f"import ctypes\nctypes.CDLL('{library}').probe()")
     assert "--guard off" in shop.cli("wrap", *late).stderr

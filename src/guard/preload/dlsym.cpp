@@ -34,7 +34,8 @@ void* guarded_dlsym(void* handle, const char* name) {
 extern "C" [[gnu::used]] moorage::guard::Dlsym moorage_choose_dlsym(void* handle,
                                                                     const char* name) {
   using namespace moorage::guard;
-  return handle != RTLD_NEXT && is_guarded(name) ? guarded_dlsym : next_dlsym();
+  const bool matters = handle != RTLD_NEXT && (is_guarded(name) || is_unknown_work(name));
+  return matters ? guarded_dlsym : next_dlsym();
 }
 
 #if defined(__x86_64__)

@@ -1,6 +1,7 @@
 // Loading and unloading, and what the guard exports that is its own.
 
 #include "guard/behaviours.hpp"
+#include "guard/work_feed.hpp"
 
 namespace {
 
@@ -18,6 +19,10 @@ const moorage::GuardLink moorage_guard_link_v1{
 [[gnu::visibility("default")]] extern const moorage::GuardLinkV2 moorage_guard_link_v2;
 const moorage::GuardLinkV2 moorage_guard_link_v2{moorage::guard::listen,
                                                  moorage::guard::serve_with};
+[[gnu::visibility("default")]] extern const moorage::GuardLinkV3 moorage_guard_link_v3;
+const moorage::GuardLinkV3 moorage_guard_link_v3{
+    moorage::guard::watch_work, moorage::guard::unwatched_calls, moorage::guard::calls_so_far,
+    moorage::guard::sees_all_work};
 
 /// AddressSanitizer refuses to run after any preloaded library, in case that replaces malloc.
 /// A program's own default options take the place of these.

@@ -1,6 +1,6 @@
 // A program may ask whether it has a CUDA driver by testing a weak reference, as in `if (cuInit)`.
 // The loader binds such a reference to the guard's function of that name. Where there is no driver,
-// this puts back the null that the program would have found.
+// or one too old for the function, this puts back the null that the program would have found.
 
 #include <dlfcn.h>
 #include <link.h>
@@ -32,7 +32,10 @@ class LoadedFile {
     for (std::size_t index = entry(DT_RELACOUNT); index < count; ++index) {
       const Elf64_Sym& symbol = symbols[ELF64_R_SYM(relocations[index].r_info)];
       if (symbol.st_shndx != SHN_UNDEF || ELF64_ST_BIND(symbol.st_info) != STB_WEAK) continue;
-      if (is_guarded(names + symbol.st_name)) clear(base_ + relocations[index].r_offset);
+      const char* name = names + symbol.st_name;
+      if (!is_guarded(name) || next_symbol(name) != nullptr) continue;
+      dlerror();
+      clear(base_ + relocations[index].r_offset);
     }
   }
 
@@ -83,9 +86,6 @@ class LoadedFile {
 };
 
 [[gnu::constructor]] void answer_weak_references() {
-  if (loaded_driver() != nullptr) return;
-  if (next_symbol("cuInit") != nullptr) return;  // A driver under another name.
-  dlerror();
   const auto visit = [](dl_phdr_info* file, std::size_t, void*) {
     LoadedFile{*file}.clear_weak_references();
     return 0;

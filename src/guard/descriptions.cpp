@@ -1,0 +1,233 @@
+#include "guard/descriptions.hpp"
+
+#include <span>
+
+#include "guard/graphs.hpp"
+
+namespace moorage::guard {
+namespace {
+
+struct Box {
+  std::uint64_t width = 0;  // In bytes.
+  std::uint64_t height = 1;
+  std::uint64_t depth = 1;
+};
+
+/// One end of a copy in several dimensions.
+struct CopyEnd {
+  CUmemorytype type = CU_MEMORYTYPE_UNIFIED;
+  const void* host = nullptr;
+  CUdeviceptr device = 0;
+  std::uint64_t pitch = 0;
+  std::uint64_t rows = 0;  // Of each layer.
+  Box start{0, 0, 0};
+};
+
+/// Adds all from the box's first byte to its last.
+void add_box(Description& it, const CopyEnd& end, const Box& box) {
+  it.work.kind = Work::Kind::transfer;
+  if (end.type == CU_MEMORYTYPE_ARRAY || box.width == 0 || box.height == 0 || box.depth == 0)
+    return;
+  const std::uint64_t pitch = end.pitch != 0 ? end.pitch : box.width;
+  const std::uint64_t rows = end.rows != 0 ? end.rows : box.height;
+  const auto offset = [&](const Box& at) {
+    return (at.depth * rows + at.height) * pitch + at.width;
+  };
+  const std::uint64_t base =
+      end.type == CU_MEMORYTYPE_HOST ? reinterpret_cast<std::uintptr_t>(end.host) : end.device;
+  it.add_span(base + offset(end.start), offset({box.width, box.height - 1, box.depth - 1}));
+}
+
+template <typename Copy>
+void add_boxes(Description& it, const Copy& copy) {
+  const Box box{copy.WidthInBytes, copy.Height, copy.Depth};
+  const Box to{copy.dstXInBytes, copy.dstY, copy.dstZ};
+  const Box from{copy.srcXInBytes, copy.srcY, copy.srcZ};
+  add_box(it, {copy.dstMemoryType, copy.dstHost, copy.dstDevice, copy.dstPitch, copy.dstHeight, to},
+          box);
+  add_box(it,
+          {copy.srcMemoryType, copy.srcHost, copy.srcDevice, copy.srcPitch, copy.srcHeight, from},
+          box);
+}
+
+}  // namespace
+
+void Description::add_span(std::uint64_t address, std::uint64_t bytes) {
+  work.kind = Work::Kind::transfer;
+  if (bytes == 0) return;
+  if (work.span_count < few_.size()) {
+    few_[work.span_count] = {address, bytes};
+    work.spans = few_.data();
+  } else {
+    if (many_.empty()) many_.assign(few_.begin(), few_.end());
+    many_.push_back({address, bytes});
+    work.spans = many_.data();
+  }
+  ++work.span_count;
+}
+
+void Description::set_source_word(std::uint64_t word) {
+  word_ = word;
+  work.source = {reinterpret_cast<std::uintptr_t>(&word_), sizeof word_};
+  work.is_source_on_host = true;
+}
+
+namespace describe {
+
+void kernel(Description& it, CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+            unsigned /*block_x*/, unsigned /*block_y*/, unsigned /*block_z*/,
+            unsigned /*shared_bytes*/, CUstream stream, void** parameters, void** extra) {
+  it.work.kind = Work::Kind::kernel;
+  it.work.stream = stream;
+  it.work.function = function;
+  it.work.parameters = parameters;
+  it.work.extra = extra;
+  it.work.grid_blocks = std::uint64_t{grid_x} * grid_y * grid_z;
+}
+
+void cooperative_kernel(Description& it, CUfunction function, unsigned grid_x, unsigned grid_y,
+                        unsigned grid_z, unsigned block_x, unsigned block_y, unsigned block_z,
+                        unsigned shared_bytes, CUstream stream, void** parameters) {
+  kernel(it, function, grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, stream,
+         parameters, nullptr);
+}
+
+void configured_kernel(Description& it, const CUlaunchConfig* config, CUfunction function,
+                       void** parameters, void** extra) {
+  if (config == nullptr) return;
+  kernel(it, function, config->gridDimX, config->gridDimY, config->gridDimZ, config->blockDimX,
+         config->blockDimY, config->blockDimZ, config->sharedMemBytes, config->hStream, parameters,
+         extra);
+}
+
+void graph(Description& it, CUgraphExec executable, CUstream stream) {
+  it.work.stream = stream;
+  if (was_edited(executable)) return;
+  it.work.kind = Work::Kind::graph;
+  it.work.graph = executable;
+}
+
+void copy(Description& it, CUdeviceptr target, CUdeviceptr source, size_t bytes) {
+  copy_within(it, target, source, bytes);
+  it.work.source = {source, bytes};
+}
+
+void copy_in(Description& it, CUdeviceptr target, const void* source, size_t bytes) {
+  copy(it, target, reinterpret_cast<std::uintptr_t>(source), bytes);
+  it.work.is_source_on_host = true;
+}
+
+void copy_out(Description& it, void* target, CUdeviceptr source, size_t bytes) {
+  copy_within(it, reinterpret_cast<std::uintptr_t>(target), source, bytes);
+}
+
+void copy_within(Description& it, CUdeviceptr target, CUdeviceptr source, size_t bytes) {
+  it.add_span(target, bytes);
+  it.add_span(source, bytes);
+}
+
+void copy_to_peer(Description& it, CUdeviceptr target, CUcontext /*target_context*/,
+                  CUdeviceptr source, CUcontext /*source_context*/, size_t bytes) {
+  copy_within(it, target, source, bytes);
+}
+
+void copy_2d(Description& it, const CUDA_MEMCPY2D* copy) {
+  if (copy == nullptr) return;
+  const Box box{copy->WidthInBytes, copy->Height};
+  const Box to{copy->dstXInBytes, copy->dstY, 0};
+  const Box from{copy->srcXInBytes, copy->srcY, 0};
+  add_box(it, {copy->dstMemoryType, copy->dstHost, copy->dstDevice, copy->dstPitch, 0, to}, box);
+  add_box(it, {copy->srcMemoryType, copy->srcHost, copy->srcDevice, copy->srcPitch, 0, from}, box);
+}
+
+void copy_3d(Description& it, const CUDA_MEMCPY3D* copy) {
+  if (copy != nullptr) add_boxes(it, *copy);
+}
+
+void copy_3d_to_peer(Description& it, const CUDA_MEMCPY3D_PEER* copy) {
+  if (copy != nullptr) add_boxes(it, *copy);
+}
+
+void between_arrays(Description& it, CUarray /*target*/, size_t /*target_offset*/,
+                    CUarray /*source*/, size_t /*source_offset*/, size_t /*bytes*/) {
+  it.work.kind = Work::Kind::transfer;
+}
+
+void copies(Description& it, const CUdeviceptr* targets, const CUdeviceptr* sources,
+            const size_t* sizes, size_t count, CUmemcpyAttributes* /*attributes*/,
+            size_t* /*starts*/, size_t /*attribute_count*/) {
+  if (targets == nullptr || sources == nullptr || sizes == nullptr) return;
+  for (size_t i = 0; i < count; ++i) copy_within(it, targets[i], sources[i], sizes[i]);
+  if (count == 1) it.work.source = {sources[0], sizes[0]};
+}
+
+void first_copies(Description& it, const CUdeviceptr* targets, const CUdeviceptr* sources,
+                  const size_t* sizes, size_t count, CUmemcpyAttributes* attributes, size_t* starts,
+                  size_t attribute_count, size_t* /*failed*/) {
+  copies(it, targets, sources, sizes, count, attributes, starts, attribute_count);
+}
+
+void copies_3d(Description& it, size_t count, const CUDA_MEMCPY3D_BATCH_OP* batch,
+               unsigned long long /*flags*/) {
+  if (batch == nullptr) return;
+  for (const CUDA_MEMCPY3D_BATCH_OP& one : std::span{batch, count}) {
+    for (const CUmemcpy3DOperand& end : {one.dst, one.src}) {
+      if (end.type != CU_MEMCPY_OPERAND_TYPE_POINTER) {
+        // Then the extent is in the array's elements, whose size only the driver knows.
+        it.work = {};
+        return;
+      }
+      const auto& place = end.op.ptr;
+      add_box(it, {.device = place.ptr, .pitch = place.rowLength, .rows = place.layerHeight},
+              {one.extent.width, one.extent.height, one.extent.depth});
+    }
+  }
+}
+
+void first_copies_3d(Description& it, size_t count, const CUDA_MEMCPY3D_BATCH_OP* batch,
+                     size_t* /*failed*/, unsigned long long flags) {
+  copies_3d(it, count, batch, flags);
+}
+
+void write_32(Description& it, CUstream stream, CUdeviceptr address, cuuint32_t value,
+              unsigned flags) {
+  wait(it, stream, address, value, flags);
+}
+
+void write_64(Description& it, CUstream stream, CUdeviceptr address, cuuint64_t value,
+              unsigned flags) {
+  wait(it, stream, address, value, flags);
+  it.set_source_word(value);
+}
+
+void waits_and_writes(Description& it, CUstream stream, unsigned count,
+                      const CUstreamBatchMemOpParams* batch, unsigned /*flags*/) {
+  it.work.stream = stream;
+  if (batch == nullptr) return;
+  it.work.kind = Work::Kind::transfer;
+  for (const CUstreamBatchMemOpParams& one : std::span{batch, count}) {
+    switch (one.operation) {
+      case CU_STREAM_MEM_OP_WAIT_VALUE_32:
+        it.add_span(one.waitValue.address, 4);
+        break;
+      case CU_STREAM_MEM_OP_WAIT_VALUE_64:
+        it.add_span(one.waitValue.address, 8);
+        break;
+      case CU_STREAM_MEM_OP_WRITE_VALUE_32:
+        it.add_span(one.writeValue.address, 4);
+        break;
+      case CU_STREAM_MEM_OP_WRITE_VALUE_64:
+        it.add_span(one.writeValue.address, 8);
+        break;
+      case CU_STREAM_MEM_OP_BARRIER:
+      case CU_STREAM_MEM_OP_FLUSH_REMOTE_WRITES:
+        break;
+      default:
+        it.work.kind = Work::Kind::unknown;
+        return;
+    }
+  }
+}
+
+}  // namespace describe
+}  // namespace moorage::guard

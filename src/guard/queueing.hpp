@@ -1,0 +1,108 @@
+#pragma once
+
+#include "guard/behaviours.hpp"
+#include "guard/descriptions.hpp"
+#include "guard/work_feed.hpp"
+
+// The behaviours of the driver's functions that queue work, or that keep an address for later work.
+
+namespace moorage::guard {
+
+/// The behaviours of the functions whose arguments `Describer` takes.
+template <auto Describer, NullStream Null = NullStream::legacy>
+class Queued;
+
+template <typename... Arguments, void (*Describer)(Description&, Arguments...), NullStream Null>
+class Queued<Describer, Null> {
+ public:
+  /// A launch takes memory for the kernel's code and its threads' local arrays.
+  static CUresult launch(Real<Arguments...> real, Arguments... arguments) {
+    return queue<Retry::if_needed>(real, arguments...);
+  }
+
+  static CUresult call(Real<Arguments...> real, Arguments... arguments) {
+    return queue<Retry::never>(real, arguments...);
+  }
+
+  /// For a function that takes a stream after them.
+  static CUresult on_stream(Real<Arguments..., CUstream> real, Arguments... arguments,
+                            CUstream stream) {
+    return queue<Retry::never, CUstream>(real, arguments..., stream);
+  }
+
+ private:
+  /// While nobody wants to see it, a call gains one store that is a fence, and a few loads.
+  template <Retry Wanted, typename... Stream>
+  [[gnu::always_inline]] static CUresult queue(
+      std::type_identity_t<Real<Arguments..., Stream...>> real, Arguments... arguments,
+      std::type_identity_t<Stream>... stream) {
+    if (is_pools_call()) return pass_on(real, arguments..., stream...);
+    Retry retry = Wanted;
+    if (CallCount* const count = own_calls) {
+      count->begin_unwatched();
+      const Watch watch = work_watch;
+      constexpr bool is_launch = Wanted == Retry::if_needed;  // Which has no `source`.
+      if (watch == Watch::nothing ||
+          (is_launch && watch == Watch::addresses && !is_any_capture_open)) {
+        const CUresult result = pass_on(real, arguments..., stream...);
+        count->end_unwatched();
+        if (result == CUDA_SUCCESS) return result;
+        if (!is_launch || result != CUDA_ERROR_OUT_OF_MEMORY) return note_result(result);
+        retry = Retry::now;
+      } else {
+        count->withdraw();
+      }
+    }
+    return describe_and_queue<Stream...>(retry, real, arguments..., stream...);
+  }
+
+  template <typename... Stream>
+  [[gnu::noinline]] static CUresult describe_and_queue(
+      Retry retry, std::type_identity_t<Real<Arguments..., Stream...>> real, Arguments... arguments,
+      std::type_identity_t<Stream>... stream) {
+    Description it;
+    try {
+      Describer(it, arguments...);
+    } catch (const std::bad_alloc&) {
+      it.work.kind = Work::Kind::unknown;
+    }
+    ((it.work.stream = stream), ...);
+    it.work.stream = meant_by<Null>(it.work.stream);
+    const auto call = [&] { return real(arguments..., stream...); };
+    const auto invoke = [](const void* closure) {
+      return (*static_cast<decltype(&call)>(closure))();
+    };
+    return show_and_queue(it.work, {invoke, &call}, retry);
+  }
+};
+
+// An address is reported before the driver has it, so no work can use it unknown to the pool.
+
+inline CUresult create_texture(Real<CUtexObject*, const CUDA_RESOURCE_DESC*,
+                                    const CUDA_TEXTURE_DESC*, const CUDA_RESOURCE_VIEW_DESC*>
+                                   real,
+                               CUtexObject* texture, const CUDA_RESOURCE_DESC* resource,
+                               const CUDA_TEXTURE_DESC* sampling,
+                               const CUDA_RESOURCE_VIEW_DESC* view) {
+  if (resource != nullptr && resource->resType == CU_RESOURCE_TYPE_LINEAR) {
+    feed_kept(resource->res.linear.devPtr);
+  } else if (resource != nullptr && resource->resType == CU_RESOURCE_TYPE_PITCH2D) {
+    feed_kept(resource->res.pitch2D.devPtr);
+  }
+  return pass_on(real, texture, resource, sampling, view);
+}
+
+inline CUresult bind_texture(Real<size_t*, CUtexref, CUdeviceptr, size_t> real, size_t* offset,
+                             CUtexref texture, CUdeviceptr address, size_t bytes) {
+  feed_kept(address);
+  return pass_on(real, offset, texture, address, bytes);
+}
+
+inline CUresult bind_texture_2d(
+    Real<CUtexref, const CUDA_ARRAY_DESCRIPTOR*, CUdeviceptr, size_t> real, CUtexref texture,
+    const CUDA_ARRAY_DESCRIPTOR* shape, CUdeviceptr address, size_t pitch) {
+  feed_kept(address);
+  return pass_on(real, texture, shape, address, pitch);
+}
+
+}  // namespace moorage::guard

@@ -1,0 +1,166 @@
+#include "guard/work_feed.hpp"
+
+#include <mutex>
+#include <new>
+
+#include "guard/behaviours.hpp"
+
+namespace moorage::guard {
+namespace {
+
+constinit std::atomic<const WorkListener*> work_listener{};
+constinit std::atomic<bool> has_missed_work{};
+constinit std::atomic<CallCount*> call_counts{};
+
+constinit std::mutex watch_mutex;  // Guards `is_settled` and changes of `work_watch`.
+/// No unwatched call is left from before `Watch::all`. From then on a count is under way only for
+/// the instant in which its thread finds that it is watched.
+constinit bool is_settled = false;
+
+constinit pthread_once_t count_key_once = PTHREAD_ONCE_INIT;
+constinit pthread_key_t count_key{};
+constinit bool has_count_key = false;
+
+void give_up_count(void* value) {
+  auto* count = static_cast<CallCount*>(value);
+  if (count->is_under_way()) count->end_unwatched();  // The thread was cancelled in the driver.
+  own_calls = nullptr;
+  count->is_taken = false;
+}
+
+/// Null if there is no memory for one.
+CallCount* take_count() {
+  CallCount* count = call_counts;
+  while (count != nullptr && count->is_taken.exchange(true)) count = count->next;
+  if (count == nullptr) {
+    count = new (std::nothrow) CallCount;
+    if (count == nullptr) return nullptr;
+    count->next = call_counts;
+    while (!call_counts.compare_exchange_weak(count->next, count)) {
+    }
+  }
+  pthread_once(&count_key_once,
+               [] { has_count_key = pthread_key_create(&count_key, give_up_count) == 0; });
+  if (has_count_key) pthread_setspecific(count_key, count);
+  return count;
+}
+
+/// What the listener asks of the driver meanwhile is the pool's own doing.
+template <auto Member, typename... Arguments>
+void tell_listener(Arguments... arguments) {
+  is_in_server = true;
+  (work_listener.load()->*Member)(arguments...);
+  is_in_server = false;
+}
+
+template <auto Member, typename... Arguments>
+void tell_if_watched(Arguments... arguments) {
+  if (is_pools_call() || work_watch == Watch::nothing) return;
+  quietly([&] { tell_listener<Member>(arguments...); });
+}
+
+/// Asks the pool for memory after a call that lacked it, as `try_again` does.
+class RoomMaker {
+ public:
+  explicit RoomMaker(Retry retry) : attempt_{retry == Retry::never ? attempts : 0} {}
+
+  [[nodiscard]] bool has_helped(CUresult result) {
+    while (result == CUDA_ERROR_OUT_OF_MEMORY && attempt_ < attempts) {
+      if (make_room(-1, 0, attempt_++)) return true;
+    }
+    return false;
+  }
+
+ private:
+  static constexpr int attempts = 2;
+  int attempt_;
+};
+
+CUresult queue_watched(const Work& work, DriverCall call, RoomMaker& room) {
+  CUresult result = CUDA_SUCCESS;
+  // A thread that was cancelled between the two would leave the listener waiting for ever.
+  quietly([&] {
+    tell_listener<&WorkListener::before>(&work);
+    do {
+      result = pass_on(call.invoke, call.closure);
+    } while (room.has_helped(result));
+    tell_listener<&WorkListener::after>(result);
+  });
+  return result;
+}
+
+}  // namespace
+
+void watch_work(const WorkListener* listener, Watch what) noexcept {
+  const WorkListener* first = nullptr;
+  if (listener == nullptr || is_broken_by_fork()) return;
+  if (!work_listener.compare_exchange_strong(first, listener) && first != listener) return;
+  const std::scoped_lock lock{watch_mutex};
+  if (what != Watch::all) is_settled = false;
+  work_watch = what;
+}
+
+std::uint64_t unwatched_calls() noexcept {
+  if (is_broken_by_fork()) return 0;
+  const std::scoped_lock lock{watch_mutex};
+  if (is_settled) return 0;
+  std::uint64_t calls = 0;
+  for (const CallCount* count = call_counts; count != nullptr; count = count->next) {
+    if (count->is_under_way()) ++calls;
+  }
+  is_settled = calls == 0 && work_watch == Watch::all;
+  return own_calls != nullptr && own_calls->is_under_way() ? calls - 1 : calls;
+}
+
+std::uint64_t calls_so_far() noexcept {
+  std::uint64_t calls = 0;
+  for (const CallCount* count = call_counts; count != nullptr; count = count->next) {
+    calls += count->calls();
+  }
+  return calls;
+}
+
+bool sees_all_work() noexcept { return !has_missed_work; }
+
+void note_unseen_work() noexcept { has_missed_work = true; }
+
+void stop_watching_work() noexcept { work_watch = Watch::nothing; }
+
+void feed_instantiated(CUgraphExec executable, CUgraph graph) noexcept {
+  tell_if_watched<&WorkListener::instantiated>(executable, graph);
+}
+
+void feed_kept(std::uint64_t address) noexcept { tell_if_watched<&WorkListener::kept>(address); }
+
+CUresult show_and_queue(const Work& work, DriverCall call, Retry retry) {
+  if (own_calls == nullptr) quietly([] { own_calls = take_count(); });
+  CallCount uncounted;
+  if (own_calls == nullptr) note_unseen_work();
+  CallCount& count = own_calls != nullptr ? *own_calls : uncounted;
+
+  RoomMaker room{retry};
+  if (retry == Retry::now && !room.has_helped(CUDA_ERROR_OUT_OF_MEMORY)) {
+    return CUDA_ERROR_OUT_OF_MEMORY;
+  }
+  // The pool is called only while the count is at rest: it may be waiting for that, under a lock.
+  while (true) {
+    const Watch watch = work_watch;
+    if (watch == Watch::all) {
+      count.count_watched();
+      return note_result(queue_watched(work, call, room));
+    }
+    if (watch == Watch::addresses && (work.source.bytes > 0 || is_any_capture_open)) {
+      tell_if_watched<&WorkListener::glimpsed>(&work);
+    }
+    count.begin_unwatched();
+    if (work_watch != watch) {
+      count.withdraw();
+      continue;
+    }
+    const CUresult result = pass_on(call.invoke, call.closure);
+    count.end_unwatched();
+    if (!room.has_helped(result)) return note_result(result);
+  }
+}
+
+}  // namespace moorage::guard

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "status/work_link.hpp"
+
+// Shows the pool the work that the program queues, and counts what goes by while it is not looking.
+
+namespace moorage::guard {
+
+// As `GuardLinkV3`.
+void watch_work(const WorkListener* listener, Watch what) noexcept;
+[[nodiscard]] std::uint64_t unwatched_calls() noexcept;
+[[nodiscard]] std::uint64_t calls_so_far() noexcept;
+[[nodiscard]] bool sees_all_work() noexcept;
+
+/// The program has a way to queue work that the guard cannot follow.
+void note_unseen_work() noexcept;
+/// For a child that was forked after CUDA started. It does not allocate.
+void stop_watching_work() noexcept;
+
+void feed_instantiated(CUgraphExec executable, CUgraph graph) noexcept;
+void feed_kept(std::uint64_t address) noexcept;
+
+inline constinit std::atomic<Watch> work_watch{Watch::nothing};
+
+/// One thread's count of its calls. It is never freed: a later thread takes it over.
+class alignas(64) CallCount {
+ public:
+  /// The thread reads `work_watch` after this, and a watcher reads the counts after it has set
+  /// that. All four are sequentially consistent, so at least one of the two sees the other.
+  void begin_unwatched() { steps_.store(steps_.load(std::memory_order_relaxed) + 1); }
+  void end_unwatched() { add(1); }
+  /// Takes back `begin_unwatched`, when the driver was not asked after all.
+  void withdraw() { add(-std::uint64_t{1}); }
+  void count_watched() { add(2); }
+
+  [[nodiscard]] bool is_under_way() const { return steps_.load() % 2 != 0; }
+  [[nodiscard]] std::uint64_t calls() const { return steps_.load() / 2; }
+
+  std::atomic<bool> is_taken{true};
+  CallCount* next = nullptr;
+
+ private:
+  void add(std::uint64_t steps) {
+    steps_.store(steps_.load(std::memory_order_relaxed) + steps, std::memory_order_release);
+  }
+
+  std::atomic<std::uint64_t> steps_{};  // Two for each call, so odd during one.
+};
+
+/// Null until the thread's first call through `show_and_queue`.
+inline constinit thread_local CallCount* own_calls = nullptr;
+
+/// A call to the driver with its arguments.
+struct DriverCall {
+  CUresult (*invoke)(const void* closure);
+  const void* closure;
+};
+
+/// What to do if the driver runs out of memory.
+enum class Retry : std::uint8_t { never, if_needed, now };
+
+/// Makes the call, and shows the listener as much of it as that has asked for.
+CUresult show_and_queue(const Work& work, DriverCall call, Retry retry);
+
+}  // namespace moorage::guard
