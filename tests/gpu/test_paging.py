@@ -1,0 +1,127 @@
+"""Jobs larger than their limit give the results that they give with room, and pages do move."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+PROGRAM = Path(__file__).resolve().parents[1] / "programs/oversized_jobs.py"
+MODES = ("overflow", "paged")
+LIMIT = 1 << 30
+LIMIT_SECONDS = 90
+
+
+@dataclass
+class Outcome:
+    status: int | str
+    text: str
+
+    @property
+    def report(self):
+        return json.loads(next(x for x in self.text.splitlines() if x.startswith('{"result"')))
+
+
+def run(flags, *job, seconds=LIMIT_SECONDS):
+    command = [sys.executable, PROGRAM, *job]
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        process = subprocess.Popen(
+            command if flags is None else ["moorage", "wrap", *flags, "--", *command],
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        try:
+            status = process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            status = f"none after {seconds} s"
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+        log.seek(0)
+        return Outcome(status, log.read())
+
+
+def limited(mode, *job):
+    return run(["--memory", mode, "--pool-limit", str(LIMIT)], *job)
+
+
+def result_of(outcome):
+    assert outcome.status == 0, outcome.text[-3000:]
+    return outcome.report["result"]
+
+
+def fault_in(outcome, expected, limit=LIMIT):
+    if outcome.status != 0 or "keeps its own" in outcome.text:
+        return f"status {outcome.status}\n{outcome.text[-2500:]}"
+    result, stats = outcome.report["result"], outcome.report["stats"]
+    if result != expected:
+        return f"WRONG RESULT {result}, not {expected}"
+    if not (stats["paged_in_bytes"] > 0 and stats["paged_out_bytes"] > 0):
+        return f"no pages moved: {stats}"
+    if not stats["peak_held_bytes"] <= limit < stats["peak_bytes"]:
+        return f"the job must pass its limit, and the pool keep it: {stats}"
+    return None
+
+
+def check(outcomes, expected):
+    faults = {mode: fault_in(outcome, expected) for mode, outcome in outcomes.items()}
+    if found := [f"{mode}: {fault}" for mode, fault in faults.items() if fault]:
+        pytest.fail("\n".join(found), pytrace=False)
+
+
+JOBS = [
+    "torch_compiled",
+    "torch_ddp",
+    "torch_streams_and_threads",
+    "torch_graphs",
+    "several_libraries",
+    "jax_steps",
+    "numba_kernels",
+    "cupy_plain",
+    "read_then_written",
+    "slices",
+    "waiting_kernel",
+    "coming_home",
+]
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_job_gives_the_same_result_as_with_room(job):
+    expected = result_of(run([], job))
+    check({mode: limited(mode, job) for mode in MODES}, expected)
+
+
+def test_a_dask_worker_pages():
+    expected = result_of(run([], "cupy_plain"))
+    check({mode: run(None, "dask_worker", mode) for mode in MODES}, expected)
+
+
+@pytest.mark.parametrize("way", ["copy", "kernel", "mapped", "xor"])
+def test_a_table_of_addresses_never_gives_a_wrong_result(way):
+    expected = result_of(run([], "table", way))
+    outcomes = {mode: limited(mode, "table", way) for mode in MODES}
+    paged = outcomes["paged"]
+    # Addresses in a plain copy can be seen to escape, so that job has no reason to stop.
+    if way != "copy" and isinstance(paged.status, int) and paged.status != 0:
+        notices = [line for line in paged.text.splitlines() if line.startswith("moorage")]
+        assert any("--memory overflow" in line for line in notices), paged.text[-3000:]
+        assert '{"result"' not in paged.text
+        del outcomes["paged"]
+    check(outcomes, expected)
+
+
+@pytest.mark.whole_gpu
+@pytest.mark.parametrize("mode", MODES)
+def test_a_job_larger_than_the_whole_card(mode):
+    import moorage
+
+    outcome = run(["--memory", mode], "whole_card", seconds=150)
+    assert fault_in(outcome, True, moorage.devices()[0]["memory_bytes"]) is None
