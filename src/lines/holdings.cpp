@@ -33,9 +33,7 @@ StackId Holdings::intern(Stack stack) {
 }
 
 void Holdings::allocated(std::uint64_t address, std::uint64_t bytes, StackId stack) {
-  const auto [block, is_new] = blocks_.try_emplace(address);
-  if (!is_new) release(block->second);
-  block->second = {bytes, stack};
+  if (const auto missed = blocks_.put(address, {bytes, stack})) release(*missed);
   KnownStack& known = stacks_[static_cast<std::size_t>(stack)];
   Amount& line = lines_[known.line].amount;
   known.amount.change_to(known.amount.live + bytes, peak_);
@@ -46,10 +44,7 @@ void Holdings::allocated(std::uint64_t address, std::uint64_t bytes, StackId sta
 }
 
 void Holdings::freed(std::uint64_t address) {
-  const auto block = blocks_.find(address);
-  if (block == blocks_.end()) return;
-  release(block->second);
-  blocks_.erase(block);
+  if (const auto block = blocks_.take(address)) release(*block);
 }
 
 void Holdings::release(const Block& block) {

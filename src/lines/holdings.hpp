@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <map>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
+#include "lines/address_map.hpp"
 #include "status/pool_figures.hpp"
 #include "status/profile.hpp"
 
@@ -81,7 +81,7 @@ class Holdings {
   std::vector<KnownStack> stacks_;
   std::map<std::string, std::size_t> line_numbers_;
   std::map<std::vector<std::string>, StackId> stack_ids_;
-  std::unordered_map<std::uint64_t, Block> blocks_;
+  AddressMap<Block> blocks_;
   std::uint64_t live_ = 0;
   std::uint64_t peak_ = 0;
   std::size_t stretch_ = 0;

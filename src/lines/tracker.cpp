@@ -27,7 +27,12 @@ std::uint64_t mixed(std::uint64_t hash, std::uint64_t value) {
   return hash * 0x9e3779b97f4a7c15 + (value ^ value >> 32);
 }
 
-std::uint64_t hash_of(std::string_view library) { return std::hash<std::string_view>{}(library); }
+/// For a few letters, this is quicker than calling `std::hash`.
+std::uint64_t hash_of(std::string_view library) {
+  std::uint64_t hash = 0;
+  for (const char letter : library) hash = mixed(hash, static_cast<unsigned char>(letter));
+  return hash;
+}
 
 }  // namespace
 

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "base/spin_lock.hpp"
 #include "lines/holdings.hpp"
 #include "status/python_frames.hpp"
 
@@ -35,7 +36,7 @@ class Tracker {
 
  private:
   using Clock = std::chrono::steady_clock;
-  using Lock = std::unique_lock<std::mutex>;
+  using Lock = std::unique_lock<SpinLock>;
 
   /// The outermost or the innermost of the program's own frames in a known stack.
   struct Witness {
@@ -68,7 +69,7 @@ class Tracker {
   std::atomic<bool> layout_is_proven_{false};
   std::atomic<status::Address> last_thread_{0};  ///< The Python thread that allocated last.
 
-  mutable std::mutex mutex_;  ///< Taken last, and never held while a file or the loader is asked.
+  mutable SpinLock mutex_;  ///< Taken last, and never held while a file or the loader is asked.
   Holdings holdings_;
   std::unordered_map<std::uint64_t, Known> known_;
   std::unordered_map<status::Address, std::shared_ptr<const status::PythonCode>> codes_;

@@ -71,7 +71,6 @@ Pool::Running& Pool::start() {
     gpu::Device device{ordinal_};
     observer_->starting(settings_, device);
     watches_blocks_ = observer_->watches_blocks();
-    if (watches_blocks_) clients_.watch();
     running_.emplace(std::move(device), *this);
     started_.store(true, std::memory_order_release);
     lanes_.open(running_->store->largest_small());

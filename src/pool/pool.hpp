@@ -44,6 +44,9 @@ class Pool {
                                                                gpu::Stream stream, Tag tag = 0) {
     Lane* lane = lanes_.guess_held(stream);
     if (lane == nullptr || bytes - 1 >= RangeHeap::kMaxSize) return 0;
+    if (watches_blocks_) [[unlikely]] {
+      return try_allocate_watched(*lane, client, bytes, stream, tag);
+    }
     const Order order{.bytes = bytes, .account = client.account, .tag = tag};
     return settle(lane->try_allocate(stream, client.trusted_holders(), order), client);
   }
@@ -164,6 +167,9 @@ class Pool {
     if (grant.may_be_peak != nullptr) meter_.settle(*grant.may_be_peak, client.account);
     return grant.address;
   }
+  std::uint64_t try_allocate_watched(Lane& lane, const Client& client, std::uint64_t bytes,
+                                     gpu::Stream stream, Tag tag);
+  bool try_free_watched(Lane& lane, std::uint64_t address, RangeView& view);
   std::uint64_t announce(Grant grant, const Client& client, std::uint64_t bytes,
                          gpu::Stream stream);
   [[nodiscard]] Order order_of(const Client& client, std::uint64_t bytes,

@@ -27,6 +27,23 @@ std::uint64_t Pool::announce(Grant grant, const Client& client, std::uint64_t by
   return settle(grant, client);
 }
 
+[[gnu::noinline]] std::uint64_t Pool::try_allocate_watched(Lane& lane, const Client& client,
+                                                           std::uint64_t bytes, gpu::Stream stream,
+                                                           Tag tag) {
+  const Order order = order_of(client, bytes, {.tag = tag});
+  return announce(lane.try_allocate(stream, client.trusted_holders(), order), client, bytes,
+                  stream);
+}
+
+/// The observer hears of the free before the address can be allocated again.
+[[gnu::noinline]] bool Pool::try_free_watched(Lane& lane, std::uint64_t address, RangeView& view) {
+  Range* const range = lane.try_retire_watched(address, view);
+  if (range == nullptr) return false;
+  observer_->freed(address, view.requested, view.stream);
+  lane.release(range, gpu::Fences::now());
+  return true;
+}
+
 /// Nothing if the stream may be being captured, unless the client holds it: then it has promised to
 /// name an arena for what the graph needs.
 std::optional<LaneKind> Pool::kind_for(const Client& client, gpu::Stream stream,
@@ -185,10 +202,14 @@ void Pool::free(Lane& lane, std::uint64_t address, gpu::Stream stream, bool is_u
 
 bool Pool::try_describe_and_free(std::uint64_t address, moorage_block& block) {
   Lane* lane = lane_directory.find(address);
+  if (lane == nullptr) return false;
+  Pool& pool = lane->pool();
   RangeView view;
-  if (lane == nullptr || !lane->try_free(address, MOORAGE_STREAM_ORIGIN, &view)) return false;
-  block = lane->pool().block_of(view);
-  return true;
+  const bool is_freed = pool.watches_blocks_
+                            ? pool.try_free_watched(*lane, address, view)
+                            : lane->try_free(address, MOORAGE_STREAM_ORIGIN, &view);
+  if (is_freed) block = pool.block_of(view);
+  return is_freed;
 }
 
 void Pool::record_stream(std::uint64_t address, gpu::Stream stream, std::optional<int> device) {

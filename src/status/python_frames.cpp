@@ -116,7 +116,7 @@ PythonReader::PythonReader(const PythonApi& api, Access access)
   writer_.reset(ends[1]);
 }
 
-std::string_view PythonReader::checked_bytes(Address address, std::size_t count) {
+[[gnu::noinline]] std::string_view PythonReader::checked_bytes(Address address, std::size_t count) {
   copy_.resize(count);
   for (std::size_t done = 0; done < count;) {
     const ssize_t sent = write(writer_.get(), reinterpret_cast<const void*>(address + done),
@@ -145,18 +145,24 @@ std::span<RawFrame> PythonReader::walk(Address thread, std::span<RawFrame> frame
   const std::size_t size = static_cast<std::size_t>(layout.frame_instruction) + sizeof(Address);
   Address frame = at(thread, layout.thread_frame);
   if (layout.cframe_frame >= 0) frame = at(frame, layout.cframe_frame);
-  std::size_t count = 0;
-  for (; frame != 0 && count < frames.size(); ++count) {
-    const std::string_view members = bytes(frame, size);
-    if (members.empty()) break;
-    // From 3.14 on, the code's low bits are flags.
-    frames[count] = {member_of<Address>(members, layout.frame_code) & ~Address{3},
-                     holds_index
-                         ? static_cast<Address>(member_of<int>(members, layout.frame_instruction))
-                         : member_of<Address>(members, layout.frame_instruction)};
-    frame = member_of<Address>(members, layout.frame_previous);
-  }
-  return frames.first(count);
+  // Compiled once for each access, so that the direct loop has no call in it.
+  const auto follow = [&](auto read) {
+    std::size_t count = 0;
+    for (; frame != 0 && count < frames.size(); ++count) {
+      const std::string_view members = read(frame);
+      if (members.empty()) break;
+      // From 3.14 on, the code's low bits are flags.
+      frames[count] = {member_of<Address>(members, layout.frame_code) & ~Address{3},
+                       holds_index
+                           ? static_cast<Address>(member_of<int>(members, layout.frame_instruction))
+                           : member_of<Address>(members, layout.frame_instruction)};
+      frame = member_of<Address>(members, layout.frame_previous);
+    }
+    return frames.first(count);
+  };
+  return access_ == Access::direct
+             ? follow([&](Address address) { return direct_bytes(address, size); })
+             : follow([&](Address address) { return checked_bytes(address, size); });
 }
 
 std::pair<std::string_view, std::size_t> PythonReader::letters_at(Address object) {
@@ -189,7 +195,7 @@ std::optional<PythonCode> PythonReader::code_of(const RawFrame& frame) {
   return code;
 }
 
-bool PythonReader::runs(const RawFrame& frame, const PythonCode& code) {
+[[gnu::flatten]] bool PythonReader::runs(const RawFrame& frame, const PythonCode& code) {
   return at(frame.code, object_type) == api_.code_type_ &&
          at<int>(frame.code, layout_.code_first_line) == code.first_line &&
          letters_at(at(frame.code, layout_.code_file)).first == code.file_letters &&

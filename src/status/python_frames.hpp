@@ -86,7 +86,10 @@ class PythonReader {
  private:
   /// Empty if any of it cannot be read. It lasts until the next call.
   [[nodiscard]] std::string_view bytes(Address address, std::size_t count) {
-    if (access_ == Access::checked) return checked_bytes(address, count);
+    return access_ == Access::checked ? checked_bytes(address, count)
+                                      : direct_bytes(address, count);
+  }
+  [[nodiscard]] static std::string_view direct_bytes(Address address, std::size_t count) {
     return address < lowest_address ? std::string_view{}
                                     : std::string_view{reinterpret_cast<char*>(address), count};
   }

@@ -19,15 +19,9 @@ Client& Clients::named(std::string_view name) {
   Client& client = clients_[count_];
   client = {
       .pool = &pool_, .account = static_cast<std::uint8_t>(count_), .name = std::string{name}};
-  if (!are_watched_) client.quick_bit = client.bit() | kHeldByGuard;
+  client.quick_bit = client.bit() | kHeldByGuard;
   ++count_;
   return client;
-}
-
-void Clients::watch() {
-  const std::lock_guard lock{mutex_};
-  are_watched_ = true;
-  for (Client& client : clients_) client.quick_bit = 0;
 }
 
 std::span<const Client> Clients::all() {

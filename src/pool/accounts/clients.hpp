@@ -18,9 +18,7 @@ class Pool;
 struct Client {
   Pool* pool = nullptr;
   std::uint8_t account = 0;
-  /// Its `bit` and the guard's. Zero if the pool's observer watches blocks, which closes the common
-  /// path.
-  std::uint32_t quick_bit = 0;
+  std::uint32_t quick_bit = 0;  ///< Its `bit` and the guard's.
   std::string name;
 
   /// Among the holders of a stream.
@@ -38,9 +36,6 @@ class Clients {
 
   explicit Clients(Pool& pool) : pool_{pool} {}
 
-  /// Closes the common path to every client. Only before the pool has a lane.
-  void watch();
-
   /// Adds it if it is new. Throws `Misuse`.
   [[nodiscard]] Client& named(std::string_view name);
   [[nodiscard]] Client& of_account(std::uint8_t account) { return clients_[account]; }
@@ -48,7 +43,6 @@ class Clients {
 
  private:
   Pool& pool_;
-  bool are_watched_ = false;
   std::mutex mutex_;  ///< Guards the count. Nothing is locked under it.
   std::array<Client, kAccounts> clients_;
   std::size_t count_ = 1;  ///< Account zero is the sum.

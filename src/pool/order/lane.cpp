@@ -64,6 +64,14 @@ std::optional<Lane::Retired> Lane::retire(std::uint64_t address) {
   return block;
 }
 
+Range* Lane::try_retire_watched(std::uint64_t address, RangeView& view) {
+  const std::lock_guard lock{lock_};
+  Range*& link = blocks_.find(address);
+  if (link == nullptr || link->cares != kIsWatched) return nullptr;
+  view = view_of(*link);
+  return retire(link);
+}
+
 void Lane::release(Range* retired, gpu::Epoch epoch) {
   const std::lock_guard lock{lock_};
   blocks_.release_as_of(retired, epoch);

@@ -7,11 +7,11 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/spin_lock.hpp"
 #include "gpu/fences.hpp"
 #include "moorage/moorage.h"
 #include "pool/fit/block_map.hpp"
 #include "pool/order/arenas.hpp"
-#include "pool/order/spin_lock.hpp"
 #include "pool/order/usage.hpp"
 
 namespace moorage::pool {
@@ -76,7 +76,7 @@ class alignas(64) Lane {
     const std::uint64_t size = order.size();
     const auto take = [size](RangeHeap& heap)
                           __attribute__((always_inline)) { return heap.take(size); };
-    return grant(blocks_.add(class_for(size), take), order, 0);
+    return grant(blocks_.add(class_for(size), take), order, order.is_watched ? kIsWatched : 0);
   }
 
   /// Frees a block that needs no care, on its own stream. False, with nothing changed, otherwise.
@@ -110,6 +110,8 @@ class alignas(64) Lane {
     std::vector<gpu::DeviceStream> other_users;
     bool was_pinned = false;
   };
+  /// Null, with nothing changed, unless being watched is the only care that the block needs.
+  [[nodiscard]] Range* try_retire_watched(std::uint64_t address, RangeView& view);
   // These six give nothing, or false, unless a live block starts at the address.
   [[nodiscard]] std::optional<Retired> retire(std::uint64_t address);
   [[nodiscard]] bool add_user(std::uint64_t address, gpu::DeviceStream user);

@@ -4,7 +4,7 @@
 #include <chrono>
 #include <thread>
 
-namespace moorage::pool {
+namespace moorage {
 
 /// A lock that costs one atomic exchange when uncontended, half of what a mutex costs. Nothing
 /// wakes a waiter, so it is for sections that do not block.
@@ -40,4 +40,4 @@ class SpinLock {
   std::atomic<bool> locked_{false};
 };
 
-}  // namespace moorage::pool
+}  // namespace moorage
