@@ -30,6 +30,9 @@ int moorage_sim_advance(void* stream, size_t steps);
 int moorage_sim_release(void* stream);
 /* Ends every hold, those of destroyed streams too. Settles. */
 void moorage_sim_release_all(void);
+/* For the rest of the process every stream, a library's own too, falls behind the host as on a GPU:
+ * a thread runs a few steps of a random one that is not held, some thousand times a second. */
+void moorage_sim_lag(uint64_t seed);
 /* Host functions and destructors of user objects run on another thread, as on a GPU. This waits
  * until none is running. */
 void moorage_sim_settle(void);

@@ -75,6 +75,10 @@ void moorage_sim_release_all() {
   });
 }
 
+void moorage_sim_lag(uint64_t seed) {
+  control([&](Driver& state) { state.timeline.lag(seed); });
+}
+
 void moorage_sim_settle() { control(resume); }
 
 size_t moorage_sim_pending(void* stream) {

@@ -1,6 +1,7 @@
 #include "simulator/cuda/timeline.hpp"
 
 #include <algorithm>
+#include <random>
 #include <utility>
 
 namespace moorage::simulated {
@@ -44,7 +45,7 @@ void Timeline::submit(Stream& stream, Step step) {
 
 bool Timeline::run_one(const std::shared_ptr<Stream>& stream) {
   if (stream->queue.empty() || stream->in_host_step) return false;
-  if (stream->held && stream->done >= stream->allowed) return false;
+  if ((stream->held || lags_) && stream->done >= stream->allowed) return false;
   Step& step = stream->queue.front();
   if (!all_reached(step.after)) return false;
   for (const Point& point : std::exchange(step.after, {})) {
@@ -111,6 +112,22 @@ bool Timeline::repeat_within(std::chrono::milliseconds limit) {
     }}.detach();
   }
   return repeats_;
+}
+
+void Timeline::lag(std::uint64_t seed) {
+  if (std::exchange(lags_, true)) return;
+  std::thread{[this, random = std::mt19937_64{seed}]() mutable {
+    while (true) {
+      std::this_thread::sleep_for(std::chrono::microseconds{random() % 200});
+      const std::lock_guard lock{mutex_};
+      progress_.wait(mutex_, [this] { return !busy_.empty(); });
+      Stream& stream = *busy_[random() % busy_.size()];
+      if (stream.held) continue;
+      const std::uint64_t steps = std::min<std::uint64_t>(1 + random() % 8, stream.queue.size());
+      stream.allowed = std::max(stream.allowed, stream.done + steps);
+      run();
+    }
+  }}.detach();
 }
 
 void Timeline::settle() {

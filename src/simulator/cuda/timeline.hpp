@@ -84,6 +84,8 @@ class Timeline {
   void reach(const std::vector<Point>& points);
   /// Calls the user's code on another thread, then `finish` under the mutex.
   void call_on_host(std::function<void()> code, std::function<void()> finish = {});
+  /// From now on a step runs only when something waits for it, or a thread picks it at random.
+  void lag(std::uint64_t seed);
   /// Waits until none of the user's code is running.
   void settle();
 
@@ -108,6 +110,7 @@ class Timeline {
   Stream* running_ = nullptr;
   bool repeats_ = false;  ///< Of the step that is running.
   bool has_alarm_ = false;
+  bool lags_ = false;
 };
 
 }  // namespace moorage::simulated
