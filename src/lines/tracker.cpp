@@ -11,6 +11,7 @@
 namespace moorage::lines {
 namespace {
 
+using status::mixed;
 using status::PythonReader;
 using status::RawFrame;
 
@@ -20,12 +21,6 @@ constexpr std::size_t most_known = 100'000;
 /// Another thread's stack can be read only through system calls, so the answer is kept this long,
 /// unless Python allocates meanwhile.
 constexpr std::chrono::milliseconds borrowing_time{10};
-
-/// Only one multiplication waits for the last frame's result, so a deep stack hashes quickly.
-std::uint64_t mixed(std::uint64_t hash, std::uint64_t value) {
-  value *= 0xbf58476d1ce4e5b9;
-  return hash * 0x9e3779b97f4a7c15 + (value ^ value >> 32);
-}
 
 /// For a few letters, this is quicker than calling `std::hash`.
 std::uint64_t hash_of(std::string_view library) {
@@ -100,8 +95,7 @@ std::optional<StackId> Tracker::python_stack(PythonReader& python, status::Addre
   std::array<RawFrame, deepest_python_stack> room;
   const std::span<const RawFrame> raw = python.walk(thread, room);
   if (raw.empty()) return std::nullopt;
-  std::uint64_t key = hash_of(library) + (elsewhere ? 1 : 0);
-  for (const RawFrame& frame : raw) key = mixed(key, frame.code * 0x10001 + frame.instruction);
+  const std::uint64_t key = mixed(python.hash_of_walk(), hash_of(library) + (elsewhere ? 1 : 0));
 
   lock.lock();
   // A notebook's next cell often has its code at the very address of the last one's.

@@ -148,6 +148,7 @@ std::span<RawFrame> PythonReader::walk(Address thread, std::span<RawFrame> frame
   // Compiled once for each access, so that the direct loop has no call in it.
   const auto follow = [&](auto read) {
     std::size_t count = 0;
+    std::uint64_t hash = 0;
     for (; frame != 0 && count < frames.size(); ++count) {
       const std::string_view members = read(frame);
       if (members.empty()) break;
@@ -157,7 +158,9 @@ std::span<RawFrame> PythonReader::walk(Address thread, std::span<RawFrame> frame
                            ? static_cast<Address>(member_of<int>(members, layout.frame_instruction))
                            : member_of<Address>(members, layout.frame_instruction)};
       frame = member_of<Address>(members, layout.frame_previous);
+      hash = mixed(hash, frames[count].code * 0x10001 + frames[count].instruction);
     }
+    hash_ = hash;
     return frames.first(count);
   };
   return access_ == Access::direct

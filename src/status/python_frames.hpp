@@ -52,6 +52,12 @@ struct RawFrame {
   Address instruction;
 };
 
+/// Only one multiplication waits for the last frame's result, so a deep stack hashes quickly.
+[[nodiscard]] constexpr std::uint64_t mixed(std::uint64_t hash, std::uint64_t value) {
+  value *= 0xbf58476d1ce4e5b9;
+  return hash * 0x9e3779b97f4a7c15 + (value ^ value >> 32);
+}
+
 /// A copy of what a code object says.
 struct PythonCode {
   std::string file;
@@ -77,6 +83,8 @@ class PythonReader {
   [[nodiscard]] Address thread_or_main(Address wanted);
   /// Fills in the thread's frames, innermost first, and returns those that it filled.
   [[nodiscard]] std::span<RawFrame> walk(Address thread, std::span<RawFrame> frames);
+  /// Of the frames that `walk` last gave. It is worked out while each next frame is being fetched.
+  [[nodiscard]] std::uint64_t hash_of_walk() const { return hash_; }
   /// Nothing for the import machinery, and for a frame that only marks a call from C.
   [[nodiscard]] std::optional<PythonCode> code_of(const RawFrame& frame);
   /// Whether the frame runs `code`. Python reuses the address of code that it has freed.
@@ -114,6 +122,7 @@ class PythonReader {
   Descriptor reader_;
   Descriptor writer_;
   std::string copy_;
+  std::uint64_t hash_ = 0;
 };
 
 }  // namespace moorage::status
