@@ -145,9 +145,9 @@ CUresult get_info(std::size_t* free, std::size_t* total) noexcept {
     Pool* pool = serves_all() ? &runtime::shared_pool(*device) : runtime::find_shared_pool(*device);
     if (pool == nullptr) return kNotServed;
     const CUresult result = cuda().cuMemGetInfo(free, total);
-    // A started pool counts in whole pages, so figures from before its start would show a leak.
-    if (result == CUDA_SUCCESS)
-      *free = serves_all() ? pool->available() : pool->available_of(*free);
+    // This starts the pool. It counts in whole pages, whose size it learns only then, so a figure
+    // from before its start would look like a leak beside a later one.
+    if (result == CUDA_SUCCESS) *free = pool->available();
     return result;
   });
 }

@@ -131,8 +131,6 @@ class Pool {
   [[nodiscard]] std::vector<moorage_client_stats> client_stats();
   void reset_peaks();
   [[nodiscard]] std::uint64_t available();
-  /// As `available`, but it does not start the pool. The driver has `free_bytes` free.
-  [[nodiscard]] std::uint64_t available_of(std::uint64_t free_bytes);
   [[nodiscard]] std::vector<moorage_block> blocks();
   [[nodiscard]] std::vector<RangeView> live_ranges();
   /// Whether its blocks are cuMemAlloc's own memory. Starts CUDA.

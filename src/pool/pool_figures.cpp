@@ -47,13 +47,6 @@ std::uint64_t Pool::available() {
   return session.running.store->available(session.running.reclaimer.reclaimable(false));
 }
 
-std::uint64_t Pool::available_of(std::uint64_t free_bytes) {
-  if (std::unique_lock lock{mutex_}; !has_started()) {
-    return std::min(excess(free_bytes, settings_.headroom.value_or(0)), settings_.limit);
-  }
-  return available();
-}
-
 std::vector<RangeView> Pool::live_ranges() {
   std::vector<RangeView> ranges;
   const std::lock_guard lock{mutex_};

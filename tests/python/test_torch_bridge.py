@@ -35,6 +35,20 @@ print(stats["requested_bytes.all.current"], stats["requested_bytes.small_pool.fr
     assert run(code) == ["32.0", "0.0", "96", "0", "1000"]
 
 
+def test_free_memory_reads_the_same_before_the_first_tensor_and_after_the_last(run):
+    code = """
+def free():
+    figures = ctypes.c_size_t(), ctypes.c_size_t()
+    assert driver.cuMemGetInfo_v2(*map(ctypes.byref, figures)) == 0
+    return figures[0].value
+torch.cuda.synchronize()
+before = free()
+empty(64 * MiB)
+print(before - free())
+"""
+    assert run(code) == ["0"]
+
+
 def test_history_and_the_profiler_hear_of_frees(run):
     code = """
 empty(MiB)
