@@ -49,16 +49,15 @@ wheel: setup
 	$(VENV)/bin/python tools/check_libraries.py dist/*.whl
 
 # libFuzzer needs Clang. Findings and the inputs worth keeping stay in build/fuzz.
-FUZZ_TARGETS ?= size id_set visibility machine_file allocation_log run_directory status_record \
-  config options_variable keys ticket legacy_handle page_request page_reply torchrun_line \
-  error_file device_list task
+# By default it runs every parser of tests/parsers/rules.cpp, which the program lists.
+FUZZ_TARGETS ?= $$(env -u MOORAGE_FUZZ bin/fuzz)
 FUZZ_SECONDS ?= 180
 FUZZ_CXX ?= clang++-19
 fuzz: setup
 	@$(if $(filter clang++-19,$(FUZZ_CXX)),tools/apt.sh clang-19 libclang-rt-19-dev)
 	cmake --preset fuzz -DCMAKE_CXX_COMPILER=$(FUZZ_CXX) --log-level=WARNING
 	cmake --build --preset fuzz
-	cd build/fuzz && for target in $(FUZZ_TARGETS); do \
+	cd build/fuzz && targets="$(FUZZ_TARGETS)" && for target in $$targets; do \
 	  mkdir -p corpus/$$target && MOORAGE_FUZZ=$$target nice -19 bin/fuzz corpus/$$target \
 	    -max_total_time=$(FUZZ_SECONDS) -timeout=20 -verbosity=0 -print_final_stats=1 || exit; \
 	done

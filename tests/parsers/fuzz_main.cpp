@@ -1,4 +1,5 @@
 // libFuzzer on the parser that $MOORAGE_FUZZ names. The first argument is its corpus folder.
+// Without that variable it prints the parsers' names.
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -15,8 +16,13 @@ const moorage::ParserRules* chosen = nullptr;
 extern "C" int LLVMFuzzerInitialize(const int* count, char*** words) {
   const char* name = std::getenv("MOORAGE_FUZZ");
   for (const moorage::ParserRules& rules : moorage::parser_rules()) {
-    if (name != nullptr && rules.name == name) chosen = &rules;
+    if (name == nullptr) {
+      std::puts(rules.name.c_str());
+    } else if (rules.name == name) {
+      chosen = &rules;
+    }
   }
+  if (name == nullptr) std::exit(0);
   if (chosen == nullptr || *count < 2) {
     std::fputs("Run this with `make fuzz FUZZ_TARGETS=NAME`; rules.cpp has the names\n", stderr);
     std::exit(2);
