@@ -93,6 +93,13 @@ Job native_job(const CommandLine& line, Settings settings) {
   if (settings.master_addr.empty()) settings.master_addr = host_name();
   if (settings.run_id.empty()) settings.run_id = random_id();
   const auto count = static_cast<unsigned>(node.plan.workers.size());
+  if (settings.nodes > 1) {
+    // The launchers never talk to each other, so none can tell that the others' counts differ.
+    node.plan.warnings.push_back(fmt::format(
+        "WORLD_SIZE={} and the ranks assume that each of the {} nodes has {} worker{}, as this one "
+        "has; if they differ, add --hand-over on all of them",
+        count * settings.nodes, settings.nodes, count, count == 1 ? "" : "s"));
+  }
   for (Worker& worker : node.plan.workers) {
     worker.env.merge(rank_variables(settings, worker, count, inherited));
   }
