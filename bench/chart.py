@@ -16,7 +16,7 @@ MOST_ROOM = 2.0
 def bars(axes: Axes, results: dict[str, Any], title: str, label: str, height: Any) -> None:
     """A group of bars for each case, with one bar for each allocator."""
     rivals = [name for name in results if not name.startswith("moorage,")]
-    cases = list(results["moorage"])
+    cases = list(results[rivals[0]])
     width = 0.86 / len(rivals)
     for place, (name, colour) in enumerate(zip(rivals, COLOURS, strict=False)):
         found = [(index, results[name].get(case)) for index, case in enumerate(cases)]
@@ -36,6 +36,21 @@ def bars(axes: Axes, results: dict[str, Any], title: str, label: str, height: An
 
 def spare_percent(result: dict[str, Any]) -> float:
     return ((result["fit"] or MOST_ROOM) - 1) * 100
+
+
+def draw_slowdowns(panels: dict[str, dict[str, dict[str, float | None]]], image: Path) -> None:
+    """For oversized.py: by title, then by way of running, then by job."""
+    figure = Figure(figsize=(9, 0.6 + 2.6 * len(panels)), layout="constrained")
+    rows = figure.subplots(len(panels), squeeze=False)[:, 0]
+    for axes, (title, results) in zip(rows, panels.items(), strict=True):
+        axes.set_yscale("log")
+        bars(axes, results, f"{title}: a step's time over that with room", "{:.3g}", float)
+        axes.axhline(1, color="black", linewidth=0.6)
+        axes.set_ylim(bottom=0.7)
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
+    figure.legend(*rows[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    figure.savefig(image, dpi=110)
 
 
 def main(source: str, image: str) -> None:
