@@ -21,7 +21,7 @@ class WorkerOptions(TypedDict, total=False):
     require_pool: bool | None
     pool_size: Size | None
     pool_limit: Size | None
-    memory: Literal["device", "plain", "overflow", "managed", "system", "auto"] | None
+    memory: Literal["device", "plain", "overflow", "paged", "managed", "system", "auto"] | None
     headroom: Size | None
     host_limit: Size | None
     guard: Literal["warn", "strict", "off"] | None

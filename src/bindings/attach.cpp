@@ -12,6 +12,7 @@
 #include "launch/run_recorder.hpp"
 #include "plan/selection.hpp"
 #include "status/journal.hpp"
+#include "status/work_link.hpp"
 
 namespace moorage {
 namespace {
@@ -178,6 +179,16 @@ Attachment attach(const std::optional<std::string>& device, OptionValues options
   const Environment now = current_environment();
   const Supervision logging = take_logging(options);
   Request request = parse_request(options, Scope::worker);
+  if (request.memory == Memory::paged) {
+    if (guard_link_v3() == nullptr) {
+      throw RequestError{
+          "--memory paged needs the guard, which only a new process can load; start the program "
+          "with `moorage wrap --memory paged`, or use --memory overflow"};
+    }
+    // Its default for --share replaces the usual one, but not a choice that was made earlier.
+    if (lookup(now, "MOORAGE_SHARE") == join(Request{}.share, ","))
+      options.try_emplace("share", "all");
+  }
   Survey found = attached ? attached->before : survey_gpus(Detail::full);
   const Environment& inherited = found.constraints.environment;
   const Devices usable = select_devices(found, {}).devices;

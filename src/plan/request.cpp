@@ -16,7 +16,8 @@ namespace {
 // In the order of the enumerations.
 constexpr std::array visible_names{"own", "all", "rotated"};
 constexpr std::array bind_names{"node", "cores", "none"};
-constexpr std::array memory_names{"device", "plain", "overflow", "managed", "system", "auto"};
+constexpr std::array memory_names{"device",  "plain",  "overflow", "paged",
+                                  "managed", "system", "auto"};
 constexpr std::array guard_names{"warn", "strict", "off"};
 
 constexpr unsigned most_ranks = 1'000'000;
@@ -130,7 +131,7 @@ constexpr Option options[] = {
      Scope::worker, [](Request& to, Text text) { to.pool_size = Size::parse(text); }},
     {"pool-limit", "SIZE", "Cap on each pool's device memory", Scope::worker,
      [](Request& to, Text text) { to.pool_limit = Size::parse(text); }},
-    {"memory", "MODE", "Source of pages: device, plain, overflow, managed, system or auto [device]",
+    {"memory", "MODE", "Pages: device, plain, overflow, paged, managed, system or auto [device]",
      Scope::worker, [](Request& to, Text text) { to.memory = choice<Memory>(text, memory_names); }},
     {"headroom", "SIZE", "Device memory that the pool leaves to others", Scope::worker,
      [](Request& to, Text text) { to.headroom = Size::parse(text); }},
@@ -191,6 +192,14 @@ Request parse_request(const OptionValues& values, Scope scope) {
   if (request.guard == Guard::off && share != values.end() &&
       std::ranges::count(split_list(lower(share->second)), "native") > 0) {
     throw RequestError{"--share native is served by the guard, so leave out --guard off or native"};
+  }
+  if (request.memory == Memory::paged) {
+    if (request.guard == Guard::off) {
+      throw RequestError{
+          "--memory paged learns from the guard what each kernel uses, so leave out --guard off "
+          "or use --memory overflow"};
+    }
+    if (share == values.end()) request.share = everything_to_share();
   }
   if (request.supervision.log_allocations && request.supervision.log_dir.empty()) {
     throw RequestError{"--log-allocations has nowhere to write; add --log-dir DIR"};

@@ -16,7 +16,7 @@ namespace moorage {
 
 enum class Visible { own, all, rotated };
 enum class Bind { node, cores, none };
-enum class Memory { device, plain, overflow, managed, system, automatic };
+enum class Memory { device, plain, overflow, paged, managed, system, automatic };
 enum class Guard { warn, strict, off };
 
 [[nodiscard]] std::string_view name_of(Memory memory);

@@ -51,6 +51,18 @@ TEST(Budget, AutoMeansSystemMemoryOnlyWhereItWorks) {
               testing::AllOf(HasSubstr("HMM or ATS"), HasSubstr("--memory auto")));
 }
 
+TEST(Budget, PagedMemorySharesWithAllAndNeedsTheGuard) {
+  const Plan plan =
+      planned(machine("dgx-1"), {{"memory", "paged"}, {"host-limit", "1GiB"}, {"workers", "1"}});
+  EXPECT_EQ(variable(plan, "MOORAGE_MEMORY"), "paged");
+  EXPECT_EQ(variable(plan, "MOORAGE_SHARE"), "torch,cupy,numba,rmm,jax,tensorflow,native");
+  EXPECT_EQ(plan.workers[0].pool.host_limit_bytes, 1_GiB);
+  const OptionValues chosen{{"memory", "paged"}, {"share", "cupy"}, {"workers", "1"}};
+  EXPECT_EQ(variable(planned(machine("dgx-1"), chosen), "MOORAGE_SHARE"), "cupy");
+  EXPECT_THAT(refusal(machine("dgx-1"), {{"memory", "paged"}, {"guard", "off"}}),
+              HasSubstr("leave out --guard off or use --memory overflow"));
+}
+
 TEST(Budget, HostMemoryIsHalfOfWhatTheJobMayUseDividedAmongWorkers) {
   Survey survey = machine("dgx-1");
   const auto limit = [&](const OptionValues& options) {
