@@ -214,6 +214,10 @@ typedef struct moorage_stats {
   uint64_t remapped_bytes;  /* Moved to another address under pressure. */
   uint64_t waits;           /* Times that the pool waited for a stream or the device. */
   uint64_t failures;        /* Refusals for lack of memory, even if a retry then succeeded. */
+  uint64_t paged_in_bytes;  /* Live memory copied from the host to the GPU so far. */
+  uint64_t paged_out_bytes; /* And from the GPU to the host. */
+  uint64_t stalled_ns;      /* Time for which the program's work waited for those moves. */
+  uint64_t asleep;          /* 1 while the pool sleeps, else 0. */
 } moorage_stats;
 
 typedef struct moorage_client_stats {

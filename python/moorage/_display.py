@@ -35,13 +35,17 @@ class Figures(dict[str, Any]):
             ["Pool", "Live", "Peak", "Held", "On the host", "Limit", "Out of memory"],
             [
                 [
-                    f"cuda:{self['device']}",
+                    f"cuda:{self['device']}" + (", asleep" if self["asleep"] else ""),
                     *sizes,
                     _size(limit) if limit else "none",
                     self["failures"],
                 ]
             ],
         )
+        moved = [self["paged_in_bytes"], self["paged_out_bytes"]]
+        if any(moved):
+            stalled = f"{self['stalled_seconds']:.1f} s"
+            tables += _table(["Paged in", "Paged out", "Stalled"], [[*map(_size, moved), stalled]])
         libraries = sorted(self["libraries"].items(), key=lambda item: -item[1]["live_bytes"])
         rows = [
             [name, _size(use["live_bytes"]), _size(use["peak_bytes"]), use["allocations"]]

@@ -29,6 +29,10 @@ class Stats(TypedDict):
     remapped_bytes: int
     waits: int
     failures: int
+    paged_in_bytes: int
+    paged_out_bytes: int
+    stalled_seconds: float
+    asleep: bool
     libraries: dict[str, LibraryStats]
     outside: dict[str, int]
     lines: dict[str, int]

@@ -56,6 +56,10 @@ nb::dict stats(int device) {
   result["remapped_bytes"] = now.remapped_bytes;
   result["waits"] = now.waits;
   result["failures"] = now.failures;
+  result["paged_in_bytes"] = now.paged_in_bytes;
+  result["paged_out_bytes"] = now.paged_out_bytes;
+  result["stalled_seconds"] = static_cast<double>(now.stalled_ns) / 1e9;
+  result["asleep"] = now.asleep != 0;
   result["libraries"] = libraries;
   result["outside"] = outside;
   result["lines"] = lines;

@@ -71,7 +71,9 @@ PoolFigures figures_of(Pool& pool) {
                       .peak_bytes = stats.peak_bytes,
                       .held_bytes = stats.held_bytes,
                       .host_bytes = stats.host_bytes,
-                      .failures = stats.failures};
+                      .failures = stats.failures,
+                      .paging = {stats.paged_in_bytes, stats.paged_out_bytes, stats.stalled_ns},
+                      .asleep = stats.asleep != 0};
   if (stats.limit_bytes != UINT64_MAX) figures.limit_bytes = stats.limit_bytes;
   for (const moorage_client_stats& client : pool.client_stats()) {
     if (client.allocations == 0) continue;

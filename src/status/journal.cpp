@@ -45,10 +45,12 @@ std::string json_seconds(std::uint64_t nanoseconds) {
 std::string json_members(const PoolFigures& pool) {
   return fmt::format(
       R"("ordinal":{},"live_bytes":{},"peak_bytes":{},"held_bytes":{},"host_bytes":{},)"
-      R"("limit_bytes":{},"failures":{},"libraries":{},"outside":{})",
+      R"("limit_bytes":{},"failures":{},"paged_in_bytes":{},"paged_out_bytes":{},)"
+      R"("stalled_seconds":{},"asleep":{},"libraries":{},"outside":{})",
       pool.ordinal, pool.live_bytes, pool.peak_bytes, pool.held_bytes, pool.host_bytes,
       pool.limit_bytes ? std::to_string(*pool.limit_bytes) : "null", pool.failures,
-      json_object(pool.libraries), json_object(pool.outside));
+      pool.paging.in_bytes, pool.paging.out_bytes, json_seconds(pool.paging.stalled_ns),
+      pool.asleep, json_object(pool.libraries), json_object(pool.outside));
 }
 
 Journal::Journal(std::string path)

@@ -15,6 +15,16 @@ struct LibraryBytes {
   bool operator==(const LibraryBytes&) const = default;
 };
 
+/// What moving a pool's live pages has cost so far.
+struct Paging {
+  std::uint64_t in_bytes = 0;
+  std::uint64_t out_bytes = 0;
+  std::uint64_t stalled_ns = 0;
+
+  [[nodiscard]] bool has_begun() const { return in_bytes > 0 || out_bytes > 0; }
+  bool operator==(const Paging&) const = default;
+};
+
 /// One pool at one moment.
 struct PoolFigures {
   static constexpr std::size_t most_lines = 5;
@@ -27,6 +37,8 @@ struct PoolFigures {
   std::uint64_t host_bytes = 0;  ///< Overflow.
   std::optional<std::uint64_t> limit_bytes;
   std::uint64_t failures = 0;
+  Paging paging;
+  bool asleep = false;
   std::vector<LibraryBytes> libraries;
   std::vector<LibraryBytes> outside;  ///< By native library, as far as the guard sees.
   std::vector<LibraryBytes> lines;    ///< With --lines, those that hold most, named "file:line".

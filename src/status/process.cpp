@@ -51,6 +51,10 @@ void each_field(Record& record, Field field) {
     field("host_bytes", record.host_bytes);
     field("limit_bytes", record.limit_bytes);
     field("failures", record.failures);
+    field("paged_in_bytes", record.paging.in_bytes);
+    field("paged_out_bytes", record.paging.out_bytes);
+    field("stalled_ns", record.paging.stalled_ns);
+    field("asleep", record.asleep);
     field("libraries", record.libraries);
     field("outside", record.outside);
     field("lines", record.lines);

@@ -67,6 +67,19 @@ std::string legend(const Series& series, const Palette& palette) {
   return element("ul", html, "legend");
 }
 
+std::string moves(const Series& series) {
+  std::vector<std::string> facts;
+  if (const status::Paging& paging = series.paging(); paging.has_begun()) {
+    facts.push_back(fmt::format("Paged {} out to the host and {} in. Work stalled for {}.",
+                                format_bytes(paging.out_bytes), format_bytes(paging.in_bytes),
+                                format_seconds(static_cast<double>(paging.stalled_ns) / 1e9)));
+  }
+  if (series.seconds_asleep() > 0) {
+    facts.push_back(fmt::format("Asleep for {}.", format_seconds(series.seconds_asleep())));
+  }
+  return facts.empty() ? "" : element("p", join(facts, " "));
+}
+
 std::string shortages(const Series& series) {
   constexpr std::size_t most_told = 3;
   const std::deque<Shortage>& all = series.shortages();
@@ -113,7 +126,7 @@ std::string memory_card(const Run& run, const Timeline& timeline, std::uint64_t 
                     fate_of(run, timeline).kind == Fate::Kind::failed ||
                     (&timeline == run.timelines.data() && run.status.value_or(0) == 0);
   return card(card_title(run, timeline, ordinal) + memory_chart(series, run.duration, palette) +
-                  legend(series, palette) + shortages(series),
+                  legend(series, palette) + moves(series) + shortages(series),
               open);
 }
 

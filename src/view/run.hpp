@@ -48,6 +48,8 @@ class Series {
   [[nodiscard]] const std::map<std::string, std::uint64_t>& outside() const { return outside_; }
   [[nodiscard]] std::uint64_t most_held_bytes() const { return most_held_bytes_; }
   [[nodiscard]] std::uint64_t most_host_bytes() const { return most_host_bytes_; }
+  [[nodiscard]] const status::Paging& paging() const { return paging_; }
+  [[nodiscard]] double seconds_asleep() const { return seconds_asleep_; }
 
  private:
   void raise_peak(double time, std::uint64_t bytes);
@@ -62,6 +64,8 @@ class Series {
   double peak_time_ = 0;
   std::uint64_t most_held_bytes_ = 0;
   std::uint64_t most_host_bytes_ = 0;
+  status::Paging paging_;
+  double seconds_asleep_ = 0;
 };
 
 /// One process that used a pool.

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <fstream>
 #include <functional>
 #include <limits>
@@ -75,6 +76,20 @@ std::vector<status::LibraryBytes> libraries(const Json& object) {
   return all;
 }
 
+/// Runs that were recorded before pages could move have none of these.
+status::Paging paging_figures(const Json& row) {
+  // A total may pass `largest_number` within days, and none is added to another.
+  const auto total = [&](const char* name) {
+    const Json value = row.value(name, Json(0U));
+    if (!value.is_number_unsigned()) throw Error{"a count is not a whole number in range"};
+    return value.get<std::uint64_t>();
+  };
+  constexpr double longest_stall = 1e9;
+  const double stalled = std::min(seconds(row.value("stalled_seconds", Json(0))), longest_stall);
+  return {total("paged_in_bytes"), total("paged_out_bytes"),
+          static_cast<std::uint64_t>(std::round(stalled * 1e9))};
+}
+
 status::PoolFigures pool_figures(const Json& row) {
   return {.live_bytes = number(row.at("live_bytes")),
           .peak_bytes = number(row.at("peak_bytes")),
@@ -82,6 +97,8 @@ status::PoolFigures pool_figures(const Json& row) {
           .host_bytes = number(row.at("host_bytes")),
           .limit_bytes = number_if_any(row, "limit_bytes"),
           .failures = number(row.at("failures")),
+          .paging = paging_figures(row),
+          .asleep = row.value("asleep", false),
           .libraries = libraries(row.at("libraries")),
           .outside = libraries(row.at("outside"))};
 }

@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <functional>
 
 #include "base/text.hpp"
 #include "status/journal.hpp"
@@ -39,10 +40,12 @@ std::string pool_json(const PoolFigures& pool) {
   };
   return fmt::format(
       R"({{"live_bytes": {}, "peak_bytes": {}, "held_bytes": {}, "host_bytes": {}, )"
-      R"("limit_bytes": {}, "failures": {}, "libraries": {{{}}}, "outside": {{{}}}, )"
+      R"("limit_bytes": {}, "failures": {}, "paged_in_bytes": {}, "paged_out_bytes": {}, )"
+      R"("stalled_seconds": {}, "asleep": {}, "libraries": {{{}}}, "outside": {{{}}}, )"
       R"("lines": {{{}}}}})",
       pool.live_bytes, pool.peak_bytes, pool.held_bytes, pool.host_bytes,
-      number_or_null(pool.limit_bytes), pool.failures, listed(pool.libraries, inside),
+      number_or_null(pool.limit_bytes), pool.failures, pool.paging.in_bytes, pool.paging.out_bytes,
+      status::json_seconds(pool.paging.stalled_ns), pool.asleep, listed(pool.libraries, inside),
       listed(pool.outside, outside), listed(pool.lines, outside));
 }
 
@@ -91,15 +94,16 @@ class Metrics {
                          name.ends_with("_total") ? "counter" : "gauge");
   }
 
-  void add(const std::string& labels, std::uint64_t value) {
+  template <typename Number>
+  void add(const std::string& labels, const Number& value) {
     text_ += fmt::format("moorage_{}{{{}}} {}\n", name_, labels, value);
   }
 
   template <typename Figure>
-  void of_pools(std::string_view name, std::string_view help, Figure PoolFigures::* figure) {
+  void of_pools(std::string_view name, std::string_view help, Figure figure) {
     begin(name, help);
     for (const LiveWorker& worker : snapshot_.workers) {
-      if (worker.pool) add_figure(labels_of(worker), *worker.pool.*figure);
+      if (worker.pool) add_figure(labels_of(worker), std::invoke(figure, *worker.pool));
     }
   }
 
@@ -119,6 +123,7 @@ class Metrics {
   void add_figure(const std::string& labels, const std::optional<std::uint64_t>& value) {
     if (value) add(labels, *value);
   }
+  void add_figure(const std::string& labels, const std::string& number) { add(labels, number); }
   void add_figure(const std::string& labels, const std::vector<LibraryBytes>& libraries) {
     for (const LibraryBytes& library : libraries) {
       add(labels + ",library=" + json_string(library.name), library.live_bytes);
@@ -159,6 +164,14 @@ std::string as_prometheus(const Snapshot& snapshot) {
   metrics.of_pools("outside_bytes", "Device memory taken outside the pool, by library.",
                    &PoolFigures::outside);
   metrics.of_pools("failures_total", "Allocations that the pool refused.", &PoolFigures::failures);
+  metrics.of_pools("paged_in_bytes_total", "Live memory moved from the host to the device.",
+                   [](const PoolFigures& pool) { return pool.paging.in_bytes; });
+  metrics.of_pools("paged_out_bytes_total", "Live memory moved from the device to the host.",
+                   [](const PoolFigures& pool) { return pool.paging.out_bytes; });
+  metrics.of_pools(
+      "stalled_seconds_total", "Time for which work waited for those moves.",
+      [](const PoolFigures& pool) { return status::json_seconds(pool.paging.stalled_ns); });
+  metrics.of_pools("asleep", "1 while the pool sleeps.", &PoolFigures::asleep);
   metrics.of_gpus("gpu_total_bytes", "The device's memory.", &LiveGpu::total_bytes);
   metrics.of_gpus("gpu_free_bytes", "Device memory that nobody holds.", &LiveGpu::free_bytes);
   metrics.of_gpus("gpu_utilisation_percent", "The share of the time that a kernel ran.",

@@ -93,6 +93,23 @@ std::string largest_library(const status::PoolFigures& pool) {
   return fmt::format("{:<6} {:>5}", cut(printable(most->name), 6), brief(most->live_bytes));
 }
 
+std::string paging_text(const status::Paging& paging) {
+  return fmt::format("paged {} in, {} out, stalled {:.1f} s", brief(paging.in_bytes),
+                     brief(paging.out_bytes), static_cast<double>(paging.stalled_ns) / 1e9);
+}
+
+/// The bytes of all the job's pools, and the time of the one that stalled longest.
+status::Paging paging_of_job(const std::vector<LiveWorker>& workers, const std::string& job) {
+  status::Paging all;
+  for (const LiveWorker& worker : workers) {
+    if (worker.process.job != job || !worker.pool) continue;
+    all.in_bytes += worker.pool->paging.in_bytes;
+    all.out_bytes += worker.pool->paging.out_bytes;
+    all.stalled_ns = std::max(all.stalled_ns, worker.pool->paging.stalled_ns);
+  }
+  return all;
+}
+
 class Table {
  public:
   Table(std::size_t columns, bool detail) : columns_{columns}, detail_{detail} {}
@@ -142,7 +159,7 @@ class Table {
     for (const LiveWorker& worker : workers) {
       const status::Process& process = worker.process;
       if (previous == nullptr || previous->job != process.job) {
-        add((process.simulated ? "(simulated) " : "") + printable(process.command), dim);
+        add_job(process, detail_ ? status::Paging{} : paging_of_job(workers, process.job));
       }
       previous = &process;
       add_worker(worker);
@@ -153,6 +170,14 @@ class Table {
   [[nodiscard]] std::vector<Line> lines() && { return std::move(lines_); }
 
  private:
+  void add_job(const status::Process& process, const status::Paging& paging) {
+    std::string name = printable(process.job);
+    if (paging.has_begun()) name += " (" + paging_text(paging) + ')';
+    add(fmt::format("{}{}{}{}", process.simulated ? "(simulated) " : "", name,
+                    name.empty() ? "" : ": ", printable(process.command)),
+        dim);
+  }
+
   void add_worker(const LiveWorker& worker) {
     const status::Process& process = worker.process;
     WorkerCells cells{process.rank ? std::to_string(*process.rank) : "",
@@ -169,8 +194,9 @@ class Table {
         cells[8] = percentage(pool->live_bytes, *limit);
         if (pool->live_bytes >= *limit / 10 * 9) style = yellow;
       }
+      if (pool->asleep) style = dim;
       cells[9] = worker.guarded ? brief(pool->outside_bytes()) : "";
-      cells[10] = brief(pool->host_bytes);
+      cells[10] = pool->asleep ? "asleep" : brief(pool->host_bytes);
       cells[11] = brief_count(pool->failures);
       if (pool->failures > 0) style = red;
     }
@@ -179,6 +205,7 @@ class Table {
   }
 
   void add_details(const status::PoolFigures& pool) {
+    if (pool.paging.has_begun()) add(fmt::format("{:13}{}", "", paging_text(pool.paging)), yellow);
     for (const status::LibraryBytes& library : pool.libraries) {
       add(fmt::format("{:13}{:<17} {:>5} {:>5}", "", cut(printable(library.name), 17),
                       brief(library.live_bytes), brief(library.peak_bytes)),

@@ -129,6 +129,20 @@ def test_version_1_still_opens(cli):
         "failed with status 137",
     ):
         assert fact in page.text
+    assert "Paged" not in page.text
+
+
+def test_paging_and_sleep_are_reported(cli, sample):
+    path = min(sample.glob("timeline-*"))
+    last = [row for row in map(json.loads, path.read_text().splitlines()) if "failures" in row][-1]
+    moved = {"paged_in_bytes": 3 * MiB, "paged_out_bytes": 2**55, "stalled_seconds": 1.5}
+    with path.open("a") as file:
+        for later, asleep in (1, True), (3, True), (5, False):
+            row = last | moved | {"time": last["time"] + later, "asleep": asleep}
+            print(json.dumps(row), file=file)
+    done = cli("report", sample, "--output", "-")
+    assert done.stderr == ""
+    assert "and 3.00 MiB in. Work stalled for 1.5 s. Asleep for 4 s." in Page(done.stdout).text
 
 
 def test_files_saved_on_windows_read_the_same(cli, sample):

@@ -45,11 +45,11 @@ def test_each_form_shows_each_workers_memory_by_library(site):
     }
 
     assert re.search(rf"^ +1 +{workers[1]['pid']} +5 +\S+ +96.0M +96.0M ", table, re.MULTILINE)
-    assert re.search(r"trainer +32.0M", table) and "(simulated)" in table
+    assert re.search(r"trainer +32.0M", table) and f"(simulated) {workers[0]['job']}: " in table
     assert max(map(len, table.splitlines())) == 80 and "\x1b" not in table
 
     samples = [line for line in metrics.splitlines() if not line.startswith("#")]
-    assert all(re.fullmatch(r'moorage_\w+\{(\w+="[^"]*",?)+\} \d+', line) for line in samples)
+    assert all(re.fullmatch(r'moorage_\w+\{(\w+="[^"]*",?)+\} [\d.]+', line) for line in samples)
     assert len({line.rpartition(" ")[0] for line in samples}) == len(samples)
     assert re.search(rf'live_bytes\{{.*gpu="5".*library="trainer"\}} {32 * MiB}\n', metrics)
 
