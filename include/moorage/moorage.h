@@ -46,7 +46,8 @@ typedef enum moorage_memory {
   MOORAGE_MEMORY_PLAIN = 1,    /* cuMemAlloc, for programs that need legacy CUDA IPC. */
   MOORAGE_MEMORY_OVERFLOW = 2, /* Device pages, then pinned host pages. */
   MOORAGE_MEMORY_MANAGED = 3,  /* Unified memory. */
-  MOORAGE_MEMORY_SYSTEM = 4    /* System-allocated memory; needs HMM or ATS. */
+  MOORAGE_MEMORY_SYSTEM = 4,   /* System-allocated memory; needs HMM or ATS. */
+  MOORAGE_MEMORY_PAGED = 5     /* As overflow, and pages also move beside running kernels. */
 } moorage_memory;
 
 #define MOORAGE_DEFAULT UINT64_MAX

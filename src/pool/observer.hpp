@@ -10,8 +10,8 @@
 
 namespace moorage::pool {
 
-/// How a pool tells the rest of the process what it does. Any thread may call it. No call may use
-/// the pool for anything but statistics.
+/// How a pool tells the rest of the process what it does. Any thread may call it. Unless it says
+/// otherwise, no call may use the pool for anything but statistics.
 class Observer {
  public:
   virtual ~Observer() = default;
@@ -36,6 +36,20 @@ class Observer {
   virtual void unpinned(std::uint64_t pin) = 0;
   /// Data has begun to live in host memory. Called once.
   virtual void overflowed(std::uint64_t device_bytes, std::uint64_t host_limit) = 0;
+
+  // With no lock held. These two may use the pool.
+  /// A request is about to look for more pages.
+  virtual void will_place(Pool& /*pool*/) {}
+  /// A request has been served while some of the pool's addresses have host pages.
+  virtual void placed_beside_host_pages(Pool& /*pool*/) {}
+
+  /// With no lock held: the pool's limit allows it `bytes` more, but the GPU has no room for them.
+  /// True if it may have more room now.
+  virtual bool borrow(std::uint64_t /*bytes*/) { return false; }
+  /// Under the pool's mutex, before each host page is made and after each has gone.
+  virtual bool claim_host(std::uint64_t /*bytes*/) { return true; }
+  virtual void release_host(std::uint64_t /*bytes*/) {}
+
   /// A `Shortage` is about to be thrown.
   virtual void refused(Pool& pool, const Shortage& shortage, gpu::Stream stream) = 0;
 };

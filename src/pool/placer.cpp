@@ -17,34 +17,74 @@ constexpr std::uint64_t kSmallBlocksReserve = 64_MiB;
 constexpr int kMostWaits = 16;
 /// How long a full GPU is believed to stay full, as far as other programs are concerned.
 constexpr std::chrono::seconds kRoomIsFresh{1};
-
-Reach reach_of(Tier tier) { return tier == Tier::host ? Reach::host : Reach::device; }
+/// Someone else may take the memory that was lent, before we do.
+constexpr int kMostLoans = 4;
+/// With a pager, free pages stay where they are, so that work which repeats gets the same addresses
+/// again. They are gathered once they are one part in this many of the capacity.
+constexpr std::uint64_t kScatteredShare = 4;
 
 }  // namespace
 
-Placer::Placer(const Budget& budget, Meter& meter, LaneTable& lanes, PageStore& store,
-               Reclaimer& reclaimer)
-    : budget_{budget}, meter_{meter}, lanes_{lanes}, store_{store}, reclaimer_{reclaimer} {}
+Placer::Placer(const Settings& settings, const Budget& budget, Meter& meter, LaneTable& lanes,
+               PageStore& store, Reclaimer& reclaimer, Observer& observer)
+    : settings_{settings},
+      budget_{budget},
+      meter_{meter},
+      lanes_{lanes},
+      store_{store},
+      reclaimer_{reclaimer},
+      observer_{observer} {}
 
 Grant Placer::place(const Request& request, PoolLock& lock) {
   const std::uint64_t size = request.order.size();
-  if (budget_.limit(Tier::host) == 0) return place_in(Tier::device, request, lock);
+  if (budget_.limit(Tier::host) == 0) return place_on_device(request, lock);
+  if (settings_.has_pager) return place_for_pager(request, lock);
 
+  const LaneKey on_host{request.kind, Tier::host};
   if (is_device_full(size, true)) {
     // Stranded memory may have come free, which the figures for whole pages do not show.
     Lane* lane = lanes_.find({request.kind});
     if (const Grant grant = lane != nullptr ? from_any_range(*lane, request.order) : Grant{}) {
       return grant;
     }
-    return place_in(Tier::host, request, lock);
+    return place_in(on_host, Reach::host, request, lock);
   }
-  if (const Grant grant = place_in(Tier::device, request, lock)) return grant;
+  if (const Grant grant = place_on_device(request, lock)) return grant;
   // During a capture it may be that the device was not full at all.
   device_full_.reset();
   if (!request.is_capturing && reclaimer_.rule().sees_no_capture()) {
     device_full_ = {size, device_bytes_in_use(), store_.room(), Clock::now()};
   }
-  return place_in(Tier::host, request, lock);
+  return place_in(on_host, Reach::host, request, lock);
+}
+
+Grant Placer::place_on_device(const Request& request, PoolLock& lock) {
+  for (int loans = 0;; ++loans) {
+    if (const Grant grant = place_in({request.kind}, Reach::device, request, lock)) return grant;
+    if (loans == kMostLoans || !borrow(request.order.size(), lock)) return {};
+  }
+}
+
+/// Lanes take no notice of tiers here: the pager brings a page to the GPU when it is worth that.
+Grant Placer::place_for_pager(const Request& request, PoolLock& lock) {
+  if (store_.table().host_bytes() == 0) {
+    if (const Grant grant = place_on_device(request, lock)) return grant;
+  }
+  return place_in({request.kind}, Reach::host, request, lock);
+}
+
+bool Placer::borrow(std::uint64_t bytes, PoolLock& lock) {
+  const std::uint64_t allowed = excess(budget_.limit(Tier::device), budget_.taken(Tier::device));
+  const std::uint64_t page_bytes = store_.page_bytes();
+  bytes = std::min(round_up(std::min(bytes, RangeHeap::kMaxSize), page_bytes),
+                   round_down(allowed, page_bytes));
+  if (bytes == 0 || store_.room() >= bytes) return false;
+  const Unlocked unlocked{lock};
+  return observer_.borrow(bytes);
+}
+
+bool Placer::has_much_to_gather(std::uint64_t size) {
+  return total_size(reclaimer_.free_pages()) >= size + budget_.capacity() / kScatteredShare;
 }
 
 Grant Placer::reuse_host_pages(const LaneKind& kind, const Order& order) {
@@ -78,9 +118,8 @@ Lane& Placer::lane_for(const LaneKey& key, const Request& request) {
   return lanes_.get(key, request.stream, request.arena);
 }
 
-Grant Placer::place_in(Tier tier, const Request& request, PoolLock& lock) {
+Grant Placer::place_in(const LaneKey& key, Reach reach, const Request& request, PoolLock& lock) {
   const Order& order = request.order;
-  const LaneKey key{request.kind, tier};
   Lane* lane = &lane_for(key, request);
   reclaimer_.waiting_room().collect();
   if (const Grant grant = lane->allocate(order, lane->class_for(order.size()), kNearFits)) {
@@ -96,14 +135,26 @@ Grant Placer::place_in(Tier tier, const Request& request, PoolLock& lock) {
   if (reclaimer_.gather({lane, order.size(), request.is_capturing}, lock)) {
     lane = &lane_for(key, request);
   }
-  if (const Grant grant = from_store(*lane, order, reach_of(tier))) return grant;
+  if (settings_.has_pager && reach == Reach::host) {
+    if (const Grant grant = lane->allocate(order, lane->class_for(order.size()), SIZE_MAX)) {
+      return grant;
+    }
+    if (has_much_to_gather(order.size())) {
+      reclaimer_.evict(reach);
+      reclaimer_.wait({.size = order.size(), .is_capturing = request.is_capturing}, false, lock);
+    } else {
+      borrow(order.size(), lock);
+    }
+    lane = &lane_for(key, request);
+  }
+  if (const Grant grant = from_store(*lane, order, reach)) return grant;
   if (const Grant grant = from_any_range(*lane, order)) return grant;
-  return under_pressure(key, request, lock);
+  return under_pressure(key, reach, request, lock);
 }
 
-Grant Placer::under_pressure(const LaneKey& key, const Request& request, PoolLock& lock) {
+Grant Placer::under_pressure(const LaneKey& key, Reach reach, const Request& request,
+                             PoolLock& lock) {
   const Order& order = request.order;
-  const Reach reach = reach_of(key.tier);
   const auto is_hopeless = [&] {
     const std::uint64_t taken = budget_.taken(Tier::device) + budget_.taken(Tier::host);
     const std::uint64_t room =
@@ -122,7 +173,7 @@ Grant Placer::under_pressure(const LaneKey& key, const Request& request, PoolLoc
       .size = order.size(),
       .is_capturing = request.is_capturing,
       // Host pages serve at once.
-      .is_patient = key.tier == Tier::host || budget_.limit(Tier::host) == 0};
+      .is_patient = reach == Reach::host || budget_.limit(Tier::host) == 0};
   for (int waits = 0;; ++waits) {
     if (const Grant grant = attempt()) return grant;
     if (waits == kMostWaits || is_hopeless()) return {};

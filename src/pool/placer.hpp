@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "pool/accounts/meter.hpp"
+#include "pool/observer.hpp"
 #include "pool/reclaimer.hpp"
 
 namespace moorage::pool {
@@ -12,8 +13,8 @@ namespace moorage::pool {
 /// call needs the pool's mutex.
 class Placer {
  public:
-  Placer(const Budget& budget, Meter& meter, LaneTable& lanes, PageStore& store,
-         Reclaimer& reclaimer);
+  Placer(const Settings& settings, const Budget& budget, Meter& meter, LaneTable& lanes,
+         PageStore& store, Reclaimer& reclaimer, Observer& observer);
 
   struct Request {
     Order order;
@@ -28,6 +29,9 @@ class Placer {
   /// While the device is known to be full: a block in the stream's free host pages, if it has any.
   /// It neither waits nor asks the driver.
   [[nodiscard]] Grant reuse_host_pages(const LaneKind& kind, const Order& order);
+  /// If it is the GPU and not the limit that lacks room for `bytes` more, asks others for it with
+  /// the mutex let go. True if there may be more room now. Needs a Device::Scope.
+  bool borrow(std::uint64_t bytes, PoolLock& lock);
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -39,8 +43,13 @@ class Placer {
     Clock::time_point room_seen;
   };
 
-  [[nodiscard]] Grant place_in(Tier tier, const Request& request, PoolLock& lock);
-  [[nodiscard]] Grant under_pressure(const LaneKey& key, const Request& request, PoolLock& lock);
+  [[nodiscard]] Grant place_on_device(const Request& request, PoolLock& lock);
+  [[nodiscard]] Grant place_for_pager(const Request& request, PoolLock& lock);
+  [[nodiscard]] Grant place_in(const LaneKey& key, Reach reach, const Request& request,
+                               PoolLock& lock);
+  [[nodiscard]] bool has_much_to_gather(std::uint64_t size);
+  [[nodiscard]] Grant under_pressure(const LaneKey& key, Reach reach, const Request& request,
+                                     PoolLock& lock);
   [[nodiscard]] Grant from_store(Lane& lane, const Order& order, Reach reach);
   [[nodiscard]] Grant from_quarantine(Lane& lane, const Order& order);
   [[nodiscard]] Grant from_other_class(Lane& lane, const Order& order);
@@ -50,11 +59,13 @@ class Placer {
   [[nodiscard]] bool is_device_full(std::uint64_t size, bool may_ask_driver);
   [[nodiscard]] std::uint64_t device_bytes_in_use();
 
+  const Settings& settings_;
   const Budget& budget_;
   Meter& meter_;
   LaneTable& lanes_;
   PageStore& store_;
   Reclaimer& reclaimer_;
+  Observer& observer_;
   std::optional<DeviceFull> device_full_;
 };
 

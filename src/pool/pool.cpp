@@ -16,7 +16,7 @@ std::unique_ptr<PageStore> open_store(const gpu::Device& device, const Settings&
                                       Budget& budget) {
   const gpu::Device::Scope scope{device};
   budget.open(device, settings);
-  return PageStore::open(device, settings.memory, budget);
+  return PageStore::open(device, settings, budget);
 }
 
 gpu::Device::Scope enter(const gpu::Device& device) {
@@ -30,15 +30,25 @@ Pool::Running::Running(gpu::Device started, Pool& pool)
     : device{std::move(started)},
       store{open_store(device, pool.settings_, pool.budget_)},
       reclaimer{device, pool.budget_, pool.lanes_, *store},
-      placer{pool.budget_, pool.meter_, pool.lanes_, *store, reclaimer} {}
+      placer{pool.settings_, pool.budget_, pool.meter_,    pool.lanes_,
+             *store,         reclaimer,    *pool.observer_} {}
 
 Pool::Session::Session(Pool& pool)
     : running{pool.start()}, scope_{enter(running.device)}, lock{pool.mutex_} {
   pool.unpin_closed_arenas();
 }
 
+Pool::Pages::Pages(Pool& pool)
+    : session_{pool},
+      store{dynamic_cast<MappedStore&>(*session_.running.store)},
+      reclaimer{session_.running.reclaimer} {
+  store.mapper().undo_failure();
+}
+
 Pool::Pool(const Settings& settings, std::unique_ptr<Observer> observer)
     : ordinal_{settings.device}, observer_{std::move(observer)} {
+  budget_.host_ledger = {[this](std::uint64_t bytes) { return observer_->claim_host(bytes); },
+                         [this](std::uint64_t bytes) { observer_->release_host(bytes); }};
   configure(settings);
 }
 
@@ -176,6 +186,21 @@ void Pool::allow_peer(int ordinal) {
 void Pool::require_gpu(int ordinal) {
   const int count = gpu::Device::count();
   if (ordinal < 0 || ordinal >= count) throw Misuse{NoSuchGpu{ordinal, count}};
+}
+
+void Pool::allow_overflow() {
+  const std::lock_guard lock{mutex_};
+  settings_.has_pager = true;
+  budget_.allow_overflow();
+}
+
+void Pool::set_limit(std::uint64_t bytes) {
+  Session session{*this};
+  settings_.limit = bytes;
+  settings_.size = std::min(settings_.size, bytes);
+  budget_.set_device_limit(bytes);
+  if (budget_.taken(Tier::device) > bytes)
+    session.running.reclaimer.trim(bytes, 0, {}, session.lock);
 }
 
 void Pool::trim(std::uint64_t keep_bytes) {

@@ -8,8 +8,10 @@
 #include <vector>
 
 #include "moorage/moorage.h"
+#include "pool/accounts/paging_figures.hpp"
 #include "pool/observer.hpp"
 #include "pool/order/lane_directory.hpp"
+#include "pool/pages/mapped_store.hpp"
 #include "pool/pins.hpp"
 #include "pool/placer.hpp"
 
@@ -114,8 +116,22 @@ class Pool {
   /// False if no block is left.
   bool start_afresh(const std::function<bool(Tag)>& survivors);
 
+  // ---- Moving live pages. These need a started pool that maps pages.
+
+  class Pages;
+  /// For the calls that it allows to any thread.
+  [[nodiscard]] const PageTable& table() { return running_->store->table(); }
+  [[nodiscard]] const Budget& budget() const { return budget_; }
+  [[nodiscard]] gpu::Fences& fences() { return running_->reclaimer.rule().fences(); }
+  [[nodiscard]] PagingCounters& paging_counters() { return paging_; }
+  /// From now on new blocks may have host pages, which a pager will move.
+  void allow_overflow();
+
   // ---- Giving back
 
+  /// Changes the limit, and returns what free pages it must to keep it. Live pages stay, so the
+  /// pool may be above the limit until they are freed or moved. Starts CUDA.
+  void set_limit(std::uint64_t bytes);
   void trim(std::uint64_t keep_bytes);
   /// Returns free pages so that the driver has `bytes` free; gives the bytes returned.
   std::uint64_t yield(std::uint64_t bytes);
@@ -125,8 +141,9 @@ class Pool {
   /// What has been freed, and cannot be used anywhere before the GPU has caught up.
   [[nodiscard]] std::uint64_t delayed_bytes();
 
-  // ---- Statistics. The first three never wait for an allocation in progress.
+  // ---- Statistics. The first four never wait for an allocation in progress.
 
+  [[nodiscard]] PagingFigures paging_figures() const { return paging_.read(); }
   [[nodiscard]] moorage_stats stats();
   [[nodiscard]] std::vector<moorage_client_stats> client_stats();
   void reset_peaks();
@@ -200,6 +217,7 @@ class Pool {
   Clients clients_{*this};
   Meter meter_;
   std::atomic<std::uint64_t> failures_{0};
+  PagingCounters paging_;
 
   /// Guards what follows, and every move of pages. It is let go while waiting for the GPU.
   std::mutex mutex_;
@@ -212,6 +230,20 @@ class Pool {
   std::atomic<bool> has_overflowed_{false};
   std::atomic<bool> started_{false};
   std::optional<Running> running_;  ///< Set once, before `started_`.
+};
+
+/// A pool's pages, kept from every other change for as long as this lives. Blocks are still
+/// allocated and freed meanwhile, on the common path.
+class Pool::Pages {
+ public:
+  explicit Pages(Pool& pool);
+
+ private:
+  Session session_;
+
+ public:
+  MappedStore& store;
+  Reclaimer& reclaimer;
 };
 
 }  // namespace moorage::pool

@@ -81,9 +81,14 @@ Pool::Allocation Pool::allocate(const Client& client, std::uint64_t bytes, gpu::
       return {announce(grant, client, bytes, stream)};
     }
   }
+  observer_->will_place(*this);
   const Grant grant = place(client, bytes, stream, wishes);
-  if (budget_.taken(Tier::host) > 0 && !has_overflowed_.exchange(true)) {
-    observer_->overflowed(budget_.taken(Tier::device), budget_.limit(Tier::host));
+  if (budget_.taken(Tier::host) > 0 && budget_.limit(Tier::host) > 0 &&
+      (!running_->store->remaps() || table().host_bytes() > 0)) {
+    if (!has_overflowed_.exchange(true)) {
+      observer_->overflowed(budget_.taken(Tier::device), budget_.limit(Tier::host));
+    }
+    observer_->placed_beside_host_pages(*this);
   }
   return {announce(grant, client, bytes, stream), true};
 }
@@ -133,7 +138,11 @@ Grant Pool::place(const Client& client, std::uint64_t bytes, gpu::Stream stream,
   }
 
   const std::uint64_t stock = round_down(settings_.size, session.running.store->page_bytes());
-  is_stocked_ = is_stocked_ || stock == 0 || session.running.store->stock(stock);
+  const auto take_stock = [&] {
+    is_stocked_ = is_stocked_ || stock == 0 || session.running.store->stock(stock);
+    return is_stocked_;
+  };
+  if (!take_stock() && session.running.placer.borrow(stock, session.lock)) take_stock();
   if (is_stocked_ && bytes <= RangeHeap::kMaxSize) {
     if (const Grant grant = session.running.placer.place(request, session.lock)) return grant;
   }

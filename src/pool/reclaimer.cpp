@@ -23,18 +23,6 @@ constexpr std::size_t kPileBlocks = 250'000;
 /// The capturing thread may be waiting for the one that is short of memory.
 constexpr std::chrono::seconds kPatienceWithCaptures{10};
 
-/// Lets a mutex go for as long as it lives.
-class Unlocked {
- public:
-  explicit Unlocked(PoolLock& lock) : lock_{lock} { lock_.unlock(); }
-  Unlocked(const Unlocked&) = delete;
-  Unlocked& operator=(const Unlocked&) = delete;
-  ~Unlocked() { lock_.lock(); }  // NOLINT(bugprone-exception-escape): it is ours, and unlocked.
-
- private:
-  PoolLock& lock_;
-};
-
 }  // namespace
 
 Reclaimer::Reclaimer(const gpu::Device& device, const Budget& budget, LaneTable& lanes,
@@ -201,6 +189,20 @@ std::vector<Extent> Reclaimer::free_pages() {
       all.push_back(pages.extent);
   }
   return all;
+}
+
+bool Reclaimer::is_dead(Extent page, gpu::Epoch finished) {
+  const auto is_within = [&](Extent run) { return run.start <= page.start && page.end <= run.end; };
+  if (Lane* lane = lane_directory.find(page.start)) {
+    return !lane->in_open_arena() &&
+           std::ranges::any_of(lane->free_pages(store_.page_bytes()), [&](const FreePages& free) {
+             return is_within(free.extent) && ReuseRule::last_use(*lane, free.epoch) <= finished;
+           });
+  }
+  for (const auto& [key, entry] : quarantine_.all()) {
+    if (is_within(entry.pages.extent)) return entry.pages.epoch <= finished;
+  }
+  return store_.idle(Tier::device).contains(page) || store_.idle(Tier::host).contains(page);
 }
 
 std::vector<Extent> Reclaimer::reclaimable(bool is_capturing) {

@@ -14,6 +14,18 @@ namespace moorage::pool {
 /// lane that has no block of the caller's is stale after that.
 using PoolLock = std::unique_lock<std::mutex>;
 
+/// Lets a mutex go for as long as it lives.
+class Unlocked {
+ public:
+  explicit Unlocked(PoolLock& lock) : lock_{lock} { lock_.unlock(); }
+  Unlocked(const Unlocked&) = delete;
+  Unlocked& operator=(const Unlocked&) = delete;
+  ~Unlocked() { lock_.lock(); }  // NOLINT(bugprone-exception-escape): it is ours, and unlocked.
+
+ private:
+  PoolLock& lock_;
+};
+
 /// Brings free pages from the lanes back to the store, as the reuse rule allows. Every call needs
 /// the pool's mutex, and one that may ask the driver a Device::Scope.
 class Reclaimer {
@@ -52,6 +64,9 @@ class Reclaimer {
   [[nodiscard]] std::vector<Extent> free_pages();
   /// Those, and the pages of waiting blocks, that waiting could now bring to the store.
   [[nodiscard]] std::vector<Extent> reclaimable(bool is_capturing);
+  /// Whether a page holds nothing that can be read again, once the work of `finished` is over. A
+  /// graph may read the free memory of its arena.
+  [[nodiscard]] bool is_dead(Extent page, gpu::Epoch finished);
 
   [[nodiscard]] ReuseRule& rule() { return rule_; }
   [[nodiscard]] WaitingRoom& waiting_room() { return waiting_room_; }

@@ -15,8 +15,8 @@ namespace moorage::runtime {
 namespace {
 
 /// In the order of `moorage_memory`.
-constexpr std::array<std::string_view, 5> kModes{"device", "plain", "overflow", "managed",
-                                                 "system"};
+constexpr std::array<std::string_view, 6> kModes{"device",  "plain",  "overflow",
+                                                 "managed", "system", "paged"};
 
 std::string_view variable(const char* name) {
   const char* value = std::getenv(name);
@@ -63,7 +63,7 @@ pool::Settings settings_from_environment(int device, std::string uuid) {
   const auto* known = mode.empty() ? kModes.begin() : std::ranges::find(kModes, mode);
   if (known == kModes.end()) {
     throw RequestError{fmt::format(
-        "MOORAGE_MEMORY is '{}'; use device, plain, overflow, managed or system", mode)};
+        "MOORAGE_MEMORY is '{}'; use device, plain, overflow, paged, managed or system", mode)};
   }
   return checked({.device = device,
                   .memory = static_cast<moorage_memory>(known - kModes.begin()),

@@ -35,7 +35,7 @@ struct alignas(64) Range {
   // The heap leaves the rest to whoever has taken the range.
   std::uint8_t heap;
   std::uint8_t account;
-  std::uint8_t cares;  ///< Bits: the reasons for which its free cannot take the common path.
+  std::uint8_t cares;  ///< Bits, such as the reasons that keep its free off the common path.
   std::uint16_t tag;
 
   [[nodiscard]] Extent extent() const { return {address, address + size}; }

@@ -104,6 +104,15 @@ std::optional<RangeView> Lane::describe_around(std::uint64_t address) {
   return range != nullptr ? std::optional{view_of(*range)} : std::nullopt;
 }
 
+std::optional<MarkedBlock> Lane::mark(std::uint64_t address, Marks marks) {
+  const std::lock_guard lock{lock_};
+  Range* range = blocks_.find_around(address);
+  if (range == nullptr) return std::nullopt;
+  const MarkedBlock block{range->extent(), static_cast<Marks>(range->cares & ~kAllCares)};
+  range->cares |= marks;
+  return block;
+}
+
 bool Lane::pin(std::uint64_t address) {
   const std::lock_guard lock{lock_};
   Range* range = blocks_.find(address);

@@ -57,6 +57,16 @@ struct RangeView {
   Tag tag = 0;  ///< Unless it is free.
 };
 
+/// Bits that the pager keeps on a block, so that they end with the block's life.
+using Marks = std::uint8_t;
+inline constexpr Marks kWasNamed = 8;
+inline constexpr Marks kHasEscaped = 16;
+
+struct MarkedBlock {
+  Extent extent;
+  Marks marks = 0;  ///< As they were before.
+};
+
 /// The pages that serve one stream, and the blocks in them. Work on a stream runs in order, so a
 /// range that is freed here can be handed out here at once. `ReuseRule` says when it may leave.
 ///
@@ -86,7 +96,8 @@ class alignas(64) Lane {
     const std::lock_guard lock{lock_};
     if (stream != MOORAGE_STREAM_ORIGIN && (stream != stream_ || holders_ == 0)) return false;
     Range*& link = blocks_.find(address);
-    if (link == nullptr || link->cares != 0 || (needs_tag && link->tag == 0)) return false;
+    if (link == nullptr || (link->cares & kAllCares) != 0 || (needs_tag && link->tag == 0))
+      return false;
     if (view != nullptr) *view = view_of(*link);
     blocks_.release(retire(link), gpu::Fences::now());
     return true;
@@ -121,6 +132,8 @@ class alignas(64) Lane {
   [[nodiscard]] bool pin(std::uint64_t address);
   /// Any address within the block will do.
   [[nodiscard]] std::optional<RangeView> describe_around(std::uint64_t address);
+  /// Adds marks to the live block around an address, if there is one.
+  [[nodiscard]] std::optional<MarkedBlock> mark(std::uint64_t address, Marks marks);
   /// `epoch` is that of the free.
   void release(Range* retired, gpu::Epoch epoch);
 
@@ -181,6 +194,7 @@ class alignas(64) Lane {
   static constexpr std::uint8_t kHasOtherUsers = 1;
   static constexpr std::uint8_t kIsWatched = 2;
   static constexpr std::uint8_t kIsPinned = 4;
+  static constexpr std::uint8_t kAllCares = 7;  ///< The other bits are a block's `Marks`.
 
   [[gnu::always_inline]] Grant grant(Range* range, const Order& order, std::uint8_t cares) {
     if (range == nullptr) return {};

@@ -27,12 +27,10 @@ void Budget::open(const gpu::Device& device, const Settings& settings) {
   // Modes that go past the device would otherwise fill it, and kernels need some of it to start.
   headroom_ =
       settings.headroom.value_or(stays_on_device ? 0 : std::min(1_GiB, device.total_bytes() / 16));
-  if (stays_on_device || device.abilities().is_integrated) {
-    limits_[Tier::host] = 0;
-  } else {
-    const std::uint64_t usable = usable_host_bytes();
-    limits_[Tier::host] = std::min(settings.host_limit.value_or(usable / 2), usable);
-  }
+  if (device.abilities().is_integrated) return;
+  const std::uint64_t usable = usable_host_bytes();
+  host_allowance_ = std::min(settings.host_limit.value_or(usable / 2), usable);
+  if (!stays_on_device) allow_overflow();
 }
 
 std::uint64_t Budget::capacity() const {
@@ -40,7 +38,8 @@ std::uint64_t Budget::capacity() const {
 }
 
 std::uint64_t Budget::room(Tier tier, std::uint64_t unit) const {
-  const std::uint64_t allowed = round_down(excess(limit(tier), taken(tier)), unit);
+  const std::uint64_t most = tier == Tier::host ? host_allowance_ : limit(tier);
+  const std::uint64_t allowed = round_down(excess(most, taken(tier)), unit);
   return tier == Tier::host || allowed == 0 ? allowed : room_in(device_->free_bytes(), unit);
 }
 

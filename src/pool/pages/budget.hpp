@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <functional>
 
 #include "gpu/virtual_memory.hpp"
 #include "pool/pages/settings.hpp"
@@ -27,7 +28,10 @@ class Budget {
   /// Works out what the settings leave to the machine. `device` must outlive the budget's use.
   void open(const gpu::Device& device, const Settings& settings);
 
-  /// The host's is zero if the pool never uses that tier.
+  /// From now on new blocks may have host pages.
+  void allow_overflow() { limits_[Tier::host] = host_allowance_; }
+
+  /// The host's is zero if no new block may have that tier. Live pages can still be moved there.
   [[nodiscard]] std::uint64_t limit(Tier tier) const { return limits_[tier]; }
   [[nodiscard]] std::uint64_t headroom() const { return headroom_; }
   /// The most device memory that the pool could ever have.
@@ -44,7 +48,14 @@ class Budget {
   void subtract(Tier tier, std::uint64_t bytes) { taken_[tier] -= bytes; }
   void reset_peak() { peak_ = taken(Tier::device); }
 
+  /// An account of host pages that other processes draw on too. `claim` is false if it is spent.
+  struct HostLedger {
+    std::function<bool(std::uint64_t)> claim;
+    std::function<void(std::uint64_t)> release;
+  } host_ledger;
+
  private:
+  std::uint64_t host_allowance_ = 0;
   const gpu::Device* device_ = nullptr;
   std::uint64_t headroom_ = 0;
   PerTier<std::atomic<std::uint64_t>> limits_;

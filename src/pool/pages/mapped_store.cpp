@@ -10,17 +10,20 @@ namespace {
 /// The driver's cost is per page whatever its size, and the waste at the ends of blocks is in
 /// proportion to that size. About this many pages in a full pool keep both small.
 constexpr std::uint64_t kPagesWhenFull = 4096;
+/// Live pages are remapped at every move. At 2 MiB that takes twice as long as their copies do.
+constexpr std::uint64_t kPagesWhenPaging = 128;
 constexpr std::uint64_t kLargestPage = 32_MiB;
 
-std::uint64_t page_size_for(const gpu::Device& device, const Budget& budget) {
-  return std::max({std::min(std::bit_floor(budget.capacity() / kPagesWhenFull), kLargestPage),
-                   kSmallestPage, gpu::smallest_page(device)});
+std::uint64_t page_size_for(const gpu::Device& device, const Budget& budget, bool has_pager) {
+  const std::uint64_t pages = has_pager ? kPagesWhenPaging : kPagesWhenFull;
+  return std::max({std::min(std::bit_floor(budget.capacity() / pages), kLargestPage), kSmallestPage,
+                   gpu::smallest_page(device)});
 }
 
 }  // namespace
 
-MappedStore::MappedStore(const gpu::Device& device, Budget& budget)
-    : PageStore{budget, page_size_for(device, budget)},
+MappedStore::MappedStore(const gpu::Device& device, Budget& budget, bool has_pager)
+    : PageStore{budget, page_size_for(device, budget, has_pager)},
       device_{device},
       addresses_{budget.capacity() + budget.limit(Tier::host), page_bytes()},
       mapper_{device, budget, table_} {}
@@ -65,7 +68,7 @@ bool MappedStore::add_addresses(std::uint64_t size) {
   const SizeClass size_class = class_of(size, largest_small());
   if (addresses_.grow(size, size_class)) return true;
   // Idle pages may be all that keeps other reservations from going back.
-  for (const Tier tier : {Tier::device, Tier::host}) unmap(donors(tier, {}), tier, UINT64_MAX);
+  for (const Tier tier : {Tier::device, Tier::host}) unmap_idle(tier, UINT64_MAX);
   addresses_.shrink(false);
   lacked_addresses_ = !addresses_.grow(size, size_class);
   return !lacked_addresses_;
@@ -78,15 +81,17 @@ std::uint64_t MappedStore::obtainable(Extent outside, Reach reach) const {
 }
 
 /// Turns the holes among `pages` into idle pages: new ones while there is room, then others that
-/// it moves. True if no hole is left.
+/// it moves. Host pages are slow to make, so there the order is the reverse. True if no hole is
+/// left.
 bool MappedStore::back(Tier tier, Extent pages) {
   ExtentSet& holes = addresses_.holes();
   const auto missing = [&] { return total_size(holes.within(pages)); };
   // A nearly full driver gives less than it shows as free, so the count is known only afterwards.
-  mapper_.add_spares(tier, missing());
+  if (tier == Tier::device) mapper_.add_spares(tier, missing());
   const std::uint64_t spare = mapper_.spare_bytes(tier);
   unmap(donors(tier, pages), tier, excess(missing(), spare));
   counters_.remapped += mapper_.spare_bytes(tier) - spare;
+  if (tier == Tier::host) mapper_.add_spares(tier, missing());
 
   for (Extent hole : holes.within(pages)) {
     hole.end = std::min(hole.end, hole.start + mapper_.spare_bytes(tier));
@@ -127,10 +132,19 @@ void MappedStore::unmap(const std::vector<Extent>& donors, Tier tier, std::uint6
 void MappedStore::release(std::uint64_t keep_bytes, std::uint64_t /*least_bytes*/) {
   mapper_.undo_failure();
   mapper_.release_spares();
-  unmap(donors(Tier::host, {}), Tier::host, UINT64_MAX);
-  unmap(donors(Tier::device, {}), Tier::device, excess(budget_.taken(Tier::device), keep_bytes));
+  unmap_idle(Tier::host, UINT64_MAX);
+  unmap_idle(Tier::device, excess(budget_.taken(Tier::device), keep_bytes));
   mapper_.release_spares();
   addresses_.shrink(true);
+}
+
+void MappedStore::replace(std::uint64_t address, Page page) {
+  const Page before = table_.at(address);
+  table_.replace(address, page);
+  mapper_.put_spare(before.tier, before.handle);
+  for (const Extent& idle : idle_[before.tier].remove({address, address + page_bytes()})) {
+    idle_[page.tier].insert(idle);
+  }
 }
 
 std::uint64_t MappedStore::available(const std::vector<Extent>& freed) const {

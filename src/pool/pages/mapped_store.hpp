@@ -11,7 +11,7 @@ namespace moorage::pool {
 /// never too scattered to use.
 class MappedStore final : public PageStore {
  public:
-  MappedStore(const gpu::Device& device, Budget& budget);
+  MappedStore(const gpu::Device& device, Budget& budget, bool has_pager);
 
   std::optional<std::vector<Extent>> take(const std::vector<Extent>& edges, std::uint64_t size,
                                           Reach reach) override;
@@ -30,6 +30,14 @@ class MappedStore final : public PageStore {
 
   void allow_peer(int ordinal) override { mapper_.allow_peer(ordinal); }
   [[nodiscard]] BlockPages pages_of(Extent block) const override;
+
+  // ---- For moving live pages
+
+  [[nodiscard]] PageMapper& mapper() { return mapper_; }
+  /// The caller has put `page` behind an address, idle or not. The one from before becomes a spare.
+  void replace(std::uint64_t address, Page page);
+  /// Makes spares of the idle pages of a tier, up to `bytes` of them.
+  void unmap_idle(Tier tier, std::uint64_t bytes) { unmap(donors(tier, {}), tier, bytes); }
 
  private:
   [[nodiscard]] std::optional<Window> window_for(const std::vector<Extent>& edges,

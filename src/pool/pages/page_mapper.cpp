@@ -14,11 +14,60 @@ PageMapper::~PageMapper() {
 
 void PageMapper::add_spares(Tier tier, std::uint64_t bytes) {
   for (bytes = std::min(bytes, room(tier)); spare_bytes(tier) < bytes;) {
-    const auto handle = gpu::create_page(device_, tier, table_.page_bytes());
-    if (!handle) return;
-    spares_[tier].push_back(*handle);
-    budget_.add(tier, table_.page_bytes());
+    if (!add_spare(tier)) return;
   }
+}
+
+bool PageMapper::add_spare(Tier tier) {
+  const std::uint64_t bytes = table_.page_bytes();
+  if (tier == Tier::host && !budget_.host_ledger.claim(bytes)) return false;
+  const auto withdraw_claim = [&] {
+    if (tier == Tier::host) budget_.host_ledger.release(bytes);
+  };
+  std::optional<gpu::PageHandle> page;
+  try {
+    page = gpu::create_page(device_, tier, bytes);
+  } catch (const std::exception&) {
+    withdraw_claim();
+    throw;
+  }
+  if (!page) {
+    withdraw_claim();
+    return false;
+  }
+  put_spare(tier, *page);
+  budget_.add(tier, bytes);
+  return true;
+}
+
+std::optional<gpu::PageHandle> PageMapper::take_spare(Tier tier) {
+  if (spares_[tier].empty()) add_spares(tier, table_.page_bytes());
+  if (spares_[tier].empty()) return std::nullopt;
+  const gpu::PageHandle page = spares_[tier].back();
+  spares_[tier].pop_back();
+  return page;
+}
+
+std::optional<std::uint64_t> PageMapper::second_address(gpu::PageHandle page) {
+  const std::uint64_t bytes = table_.page_bytes();
+  SecondAddress& second = second_addresses_[page];
+  if (second.address == 0) second.address = gpu::reserve_addresses(bytes, bytes).value_or(0);
+  if (second.address == 0) return std::nullopt;
+  second.is_mapped = second.is_mapped || gpu::map_page(second.address, bytes, page);
+  second.is_usable =
+      second.is_usable ||
+      (second.is_mapped && gpu::grant_access(second.address, bytes, users().first(1)));
+  return second.is_usable ? std::optional{second.address} : std::nullopt;
+}
+
+void PageMapper::drop_second_address(gpu::PageHandle page) {
+  const auto found = second_addresses_.find(page);
+  if (found == second_addresses_.end()) return;
+  SecondAddress& second = found->second;
+  if (second.is_mapped) gpu::unmap_page(second.address, table_.page_bytes());
+  second.is_mapped = second.is_usable = false;
+  if (second.address != 0) gpu::free_addresses(second.address, table_.page_bytes());
+  second_addresses_.erase(found);
 }
 
 bool PageMapper::map(Extent hole, Tier tier) {
@@ -49,11 +98,15 @@ void PageMapper::unmap(Extent pages) {
 }
 
 void PageMapper::release_spares() {
-  for (const Tier tier : {Tier::device, Tier::host}) {
-    for (auto& spares = spares_[tier]; !spares.empty(); spares.pop_back()) {
-      gpu::release_page(spares.back());
-      budget_.subtract(tier, table_.page_bytes());
-    }
+  for (const Tier tier : {Tier::device, Tier::host}) release_spares(tier);
+}
+
+void PageMapper::release_spares(Tier tier, std::uint64_t keep_bytes) {
+  for (auto& spares = spares_[tier]; spare_bytes(tier) > keep_bytes; spares.pop_back()) {
+    drop_second_address(spares.back());
+    gpu::release_page(spares.back());
+    budget_.subtract(tier, table_.page_bytes());
+    if (tier == Tier::host) budget_.host_ledger.release(table_.page_bytes());
   }
 }
 

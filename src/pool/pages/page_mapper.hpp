@@ -1,5 +1,8 @@
 #pragma once
 
+#include <optional>
+#include <span>
+#include <unordered_map>
 #include <vector>
 
 #include "pool/pages/budget.hpp"
@@ -26,7 +29,21 @@ class PageMapper {
   /// Makes spares of the pages within `pages`, which no queued work may use.
   void unmap(Extent pages);
   void release_spares();
+  /// Down to `keep_bytes` of them.
+  void release_spares(Tier tier, std::uint64_t keep_bytes = 0);
   void allow_peer(int ordinal);
+
+  // ---- For moving live pages
+
+  /// A spare, from the driver if need be. It is the caller's until it is a spare again or in the
+  /// table.
+  [[nodiscard]] std::optional<gpu::PageHandle> take_spare(Tier tier);
+  void put_spare(Tier tier, gpu::PageHandle page) { spares_[tier].push_back(page); }
+  /// An address that only copies use, which the page keeps for as long as the pool has it. Nothing
+  /// if the driver is too full to map it.
+  [[nodiscard]] std::optional<std::uint64_t> second_address(gpu::PageHandle page);
+  /// The ordinals of the GPUs that may use the pages.
+  [[nodiscard]] std::span<const int> users() const { return users_; }
 
   /// The bytes of spares, and what the budget still allows.
   [[nodiscard]] std::uint64_t room(Tier tier) const {
@@ -37,10 +54,20 @@ class PageMapper {
   }
 
  private:
+  struct SecondAddress {
+    std::uint64_t address = 0;
+    bool is_mapped = false;
+    bool is_usable = false;
+  };
+
+  [[nodiscard]] bool add_spare(Tier tier);
+  void drop_second_address(gpu::PageHandle page);
+
   const gpu::Device& device_;
   Budget& budget_;
   PageTable& table_;
-  std::vector<int> users_;  ///< The ordinals of the GPUs that may use the pages.
+  std::vector<int> users_;
+  std::unordered_map<gpu::PageHandle, SecondAddress> second_addresses_;
   PerTier<std::vector<gpu::PageHandle>> spares_;
   Extent unfinished_;
 };

@@ -5,16 +5,17 @@
 
 namespace moorage::pool {
 
-std::unique_ptr<PageStore> PageStore::open(const gpu::Device& device, moorage_memory memory,
+std::unique_ptr<PageStore> PageStore::open(const gpu::Device& device, const Settings& settings,
                                            Budget& budget) {
+  const moorage_memory memory = settings.memory;
   const bool can_map = device.abilities().maps_pages;
-  if (memory == MOORAGE_MEMORY_OVERFLOW && !can_map) {
+  if (settings.uses_host_pages() && !can_map) {
     throw RequestError{
-        "memory mode 'overflow' needs CUDA virtual memory, which this driver lacks; "
+        "memory modes 'overflow' and 'paged' need CUDA virtual memory, which this driver lacks; "
         "use 'managed' or 'device'"};
   }
-  if (can_map && (memory == MOORAGE_MEMORY_DEVICE || memory == MOORAGE_MEMORY_OVERFLOW)) {
-    return std::make_unique<MappedStore>(device, budget);
+  if (can_map && (memory == MOORAGE_MEMORY_DEVICE || settings.uses_host_pages())) {
+    return std::make_unique<MappedStore>(device, budget, settings.has_pager);
   }
   return std::make_unique<ChunkStore>(ChunkSource::open(device, memory, budget), budget);
 }

@@ -38,7 +38,7 @@ class PageStore {
  public:
   /// The store for a memory mode. Throws `RequestError` if the GPU cannot use that mode.
   [[nodiscard]] static std::unique_ptr<PageStore> open(const gpu::Device& device,
-                                                       moorage_memory memory, Budget& budget);
+                                                       const Settings& settings, Budget& budget);
   PageStore(const PageStore&) = delete;
   PageStore& operator=(const PageStore&) = delete;
   virtual ~PageStore() = default;
@@ -54,7 +54,7 @@ class PageStore {
   /// Takes `bytes` from the driver ahead of need. False if there is no room.
   [[nodiscard]] virtual bool stock(std::uint64_t bytes);
   /// Returns idle pages to the driver, until at most `keep_bytes` of device memory are taken, but
-  /// never so that fewer than `least_bytes` are.
+  /// never so that fewer than `least_bytes` are. Idle host pages all go.
   virtual void release(std::uint64_t keep_bytes, std::uint64_t least_bytes) = 0;
 
   /// What `take` could still get from the driver with Reach::device.

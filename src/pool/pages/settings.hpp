@@ -15,6 +15,12 @@ struct Settings {
   std::uint64_t limit = UINT64_MAX;
   std::optional<std::uint64_t> headroom;
   std::optional<std::uint64_t> host_limit;
+  /// A pager will move live pages to where they are needed, so a block may be given either kind.
+  bool has_pager = false;
+
+  [[nodiscard]] bool uses_host_pages() const {
+    return memory == MOORAGE_MEMORY_OVERFLOW || memory == MOORAGE_MEMORY_PAGED;
+  }
 };
 
 }  // namespace moorage::pool
