@@ -164,9 +164,7 @@ TEST_F(WatchedWork, TransfersShowFromTheirFirstByteToTheirLast) {
   CALL(cuMemcpyAtoD_v2)(0x1000, nullptr, 64, 9);
   EXPECT_EQ(seen.spans, (Spans{{0x1000, 9}}));
 
-  CUDA_MEMCPY2D flat{};
-  flat.srcMemoryType = CU_MEMORYTYPE_ARRAY;
-  flat.dstMemoryType = CU_MEMORYTYPE_DEVICE;
+  CUDA_MEMCPY2D flat{.srcMemoryType = CU_MEMORYTYPE_ARRAY, .dstMemoryType = CU_MEMORYTYPE_DEVICE};
   flat.dstDevice = 10'000;
   flat.dstPitch = 100;
   flat.dstXInBytes = 4;
@@ -176,9 +174,7 @@ TEST_F(WatchedWork, TransfersShowFromTheirFirstByteToTheirLast) {
   CALL(cuMemcpy2DAsync_v2)(&flat, stream);
   EXPECT_EQ(seen.spans, (Spans{{10'204, 210}}));
 
-  CUDA_MEMCPY3D deep{};
-  deep.dstMemoryType = CU_MEMORYTYPE_ARRAY;
-  deep.srcMemoryType = CU_MEMORYTYPE_UNIFIED;
+  CUDA_MEMCPY3D deep{.srcMemoryType = CU_MEMORYTYPE_UNIFIED, .dstMemoryType = CU_MEMORYTYPE_ARRAY};
   deep.srcDevice = 10'000;
   deep.srcPitch = 100;
   deep.srcHeight = 10;
@@ -200,8 +196,9 @@ TEST_F(WatchedWork, BatchesShowEveryMemberOrAreUnknown) {
   EXPECT_EQ(seen.spans, (Spans{{100, 1}, {300, 1}, {200, 2}, {400, 2}}));
   EXPECT_EQ(seen.work.stream, stream);
 
-  CUDA_MEMCPY3D_BATCH_OP box{};
-  box.src.type = box.dst.type = CU_MEMCPY_OPERAND_TYPE_POINTER;
+  CUDA_MEMCPY3D_BATCH_OP box{.src = {.type = CU_MEMCPY_OPERAND_TYPE_POINTER},
+                             .dst = {.type = CU_MEMCPY_OPERAND_TYPE_POINTER},
+                             .srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM};
   box.dst.op.ptr = {1000, 0, 0, {}};
   box.src.op.ptr = {2000, 10, 5, {}};
   box.extent = {4, 3, 2};
