@@ -7,13 +7,18 @@ namespace moorage::pool {
 
 moorage_stats Pool::stats() {
   const Meter::Figures total = meter_.figures(kAllClients);
+  const PagingFigures paging = paging_figures();
   moorage_stats stats{.live_bytes = total.live,
                       .peak_bytes = total.peak,
                       .held_bytes = budget_.taken(Tier::device),
                       .peak_held_bytes = budget_.peak_on_device(),
                       .host_bytes = budget_.taken(Tier::host),
                       .limit_bytes = budget_.limit(Tier::device),
-                      .failures = failures_};
+                      .failures = failures_,
+                      .paged_in_bytes = paging.paged_in_bytes,
+                      .paged_out_bytes = paging.paged_out_bytes,
+                      .stalled_ns = paging.stalled_ns,
+                      .asleep = paging.is_asleep ? 1U : 0U};
   if (!has_started()) return stats;
   const StoreCounters& counters = running_->store->counters();
   stats.waiting_bytes = running_->reclaimer.waiting_room().bytes();

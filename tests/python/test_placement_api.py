@@ -245,6 +245,18 @@ def test_attach_takes_its_rank_from_the_launcher(script):
     assert script(code, env={"LOCAL_RANK": 3, "LOCAL_WORLD_SIZE": 4}).stdout == "3 0\n"
 
 
+def test_attach_takes_paged_memory_only_in_a_guarded_process(cli):
+    code = (
+        "import os, moorage; moorage.attach(memory='paged')\n"
+        "print(os.environ['MOORAGE_MEMORY'], os.environ['MOORAGE_SHARE'].split(',')[-1])"
+    )
+    one = ("dgx-1", code, "--workers", 1)
+    assert cli.workers(*one).stdout == "paged native\n"
+    assert cli.workers(*one, "--share", "rmm").stdout == "paged rmm\n"
+    unguarded = cli.workers(*one, "--guard", "off", status=1)
+    assert "start the program with `moorage wrap --memory paged`" in unguarded.stderr
+
+
 def test_attach_in_a_worker_changes_only_what_it_names(cli):
     code = """
 import os, moorage
