@@ -17,9 +17,10 @@ DEPENDS: dict[str, list[str]] = {
     "pool/order": ["pool/pages"],
     "pool/accounts": ["pool/order"],
     "pool": ["pool/accounts"],
+    "paging": ["pool", "status"],
     "peers": ["pool"],
     "lines": ["status"],
-    "runtime": ["peers", "lines"],
+    "runtime": ["paging", "peers", "lines"],
     "native": ["runtime"],
     "replay": ["runtime"],
     "guard": ["status"],
@@ -31,7 +32,7 @@ DEPENDS: dict[str, list[str]] = {
     "simulator": ["machine"],
 }
 FRONTS = ["cli", "bindings"]
-THROUGH_GPU = ["pool", "peers", "runtime"]
+THROUGH_GPU = ["pool", "paging", "peers", "runtime"]
 
 
 def reachable(layer: str) -> set[str]:

@@ -22,6 +22,10 @@ Cuda load() {
   library.find(MOORAGE_SYMBOL(cuStreamGetCaptureInfo), table.cuStreamGetCaptureInfo);
   library.find(MOORAGE_SYMBOL(cuCtxRecordEvent), table.cuCtxRecordEvent);
   library.find(MOORAGE_SYMBOL(cuCtxSetFlags), table.cuCtxSetFlags);
+  library.find(MOORAGE_SYMBOL(cuFuncGetParamInfo), table.cuFuncGetParamInfo);
+  library.find(MOORAGE_SYMBOL(cuKernelGetParamInfo), table.cuKernelGetParamInfo);
+  library.find(MOORAGE_SYMBOL(cuMemcpyAsync), table.cuMemcpyAsync);
+  library.find("cuEventElapsedTime", table.event_elapsed_time);
   library.find(MOORAGE_SYMBOL(cuMemcpy), table.cuMemcpy);
   library.find(MOORAGE_SYMBOL(cuMemHostRegister), table.cuMemHostRegister);
   return table;

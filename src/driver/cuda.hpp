@@ -98,6 +98,11 @@ struct Cuda {
   MOORAGE_DECLARE(cuStreamGetCaptureInfo)
   MOORAGE_DECLARE(cuCtxRecordEvent)
   MOORAGE_DECLARE(cuCtxSetFlags)  ///< Null before CUDA 12.1.
+  // Null before CUDA 12.4.
+  MOORAGE_DECLARE(cuFuncGetParamInfo)
+  MOORAGE_DECLARE(cuKernelGetParamInfo)
+  MOORAGE_DECLARE(cuMemcpyAsync)
+  decltype(&::cuEventElapsedTime) event_elapsed_time = nullptr;  ///< The version that all have.
   // The simulator lacks these two.
   MOORAGE_DECLARE(cuMemcpy)
   MOORAGE_DECLARE(cuMemHostRegister)

@@ -72,7 +72,7 @@ void Context::reopen() {
   CUcontext same = nullptr;
   cuda().check(cuda().cuDevicePrimaryCtxRetain(&same, ordinal_), "opening the GPU's context again");
   if (is_retained_.exchange(true)) cuda().cuDevicePrimaryCtxRelease(ordinal_);
-  spares_.clear();
+  spares_ = {};
   ++life_;
   id_ = id_of(handle_);
   resets_ = resets_of(ordinal_);
@@ -99,7 +99,9 @@ Context::~Context() {
   if (!is_primary_) return;
   if_possible([this] {
     if (was_reset()) return;
-    for (CUevent event : spares_) cuda().cuEventDestroy(event);
+    for (const auto& events : spares_) {
+      for (CUevent event : events) cuda().cuEventDestroy(event);
+    }
   });
   const OwnCalls own;
   if (is_retained_) cuda().cuDevicePrimaryCtxRelease(ordinal_);
@@ -166,22 +168,24 @@ Relaxed::Relaxed() {
 
 Relaxed::~Relaxed() { cuda().cuThreadExchangeStreamCaptureMode(&mode_); }
 
-Event::Event(std::shared_ptr<Context> context) : context_{std::move(context)} {
+Event::Event(std::shared_ptr<Context> context, Clock clock)
+    : context_{std::move(context)}, spares_{context_->spares_[static_cast<std::size_t>(clock)]} {
   const auto alive = context_->lease();
   if (!alive) return;
-  if (const std::lock_guard lock{context_->spares_mutex_}; !context_->spares_.empty()) {
-    handle_ = context_->spares_.back();
-    context_->spares_.pop_back();
+  if (const std::lock_guard lock{context_->spares_mutex_}; !spares_.empty()) {
+    handle_ = spares_.back();
+    spares_.pop_back();
   }
   life_ = context_->life_;
   if (handle_ != nullptr) return;
   const Current current{context_->handle()};
-  cuda().check(cuda().cuEventCreate(&handle_, CU_EVENT_DISABLE_TIMING), "creating an event");
+  const unsigned flags = clock == Clock::with ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING;
+  cuda().check(cuda().cuEventCreate(&handle_, flags), "creating an event");
 }
 
 Event::~Event() {
   const std::lock_guard lock{context_->spares_mutex_};
-  if (handle_ != nullptr && life_ == context_->life_) context_->spares_.push_back(handle_);
+  if (handle_ != nullptr && life_ == context_->life_) spares_.push_back(handle_);
 }
 
 Context::Lease Event::lease() const {
@@ -211,6 +215,14 @@ bool Event::has_finished() const {
   if (result == CUDA_ERROR_NOT_READY) return false;
   cuda().check(result, "asking whether the GPU has finished");
   return true;
+}
+
+double Event::seconds_since(const Event& start) const {
+  const auto alive = lease();
+  if (!alive || start.life_ != life_) return 0;
+  float milliseconds = 0;
+  cuda().check(cuda().event_elapsed_time(&milliseconds, start.handle_, handle_), "timing work");
+  return milliseconds / 1e3;
 }
 
 void Event::wait() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -83,7 +84,7 @@ class Context {
   std::atomic<bool> is_closing_{false};
   std::atomic<bool> is_gone_{false};
   std::mutex spares_mutex_;  ///< Also for reopening. Nothing of ours is locked under it.
-  std::vector<CUevent> spares_;
+  std::array<std::vector<CUevent>, 2> spares_;  ///< By `Event::Clock`.
 };
 
 /// Whether a GPU's primary context exists now. Asking does not open it.
@@ -132,7 +133,9 @@ class Relaxed {
 /// context has gone counts as finished, because destroying a context waits for its work.
 class Event {
  public:
-  explicit Event(std::shared_ptr<Context> context);
+  /// An event with a clock costs the GPU a little more.
+  enum class Clock : std::uint8_t { without, with };
+  explicit Event(std::shared_ptr<Context> context, Clock clock = Clock::without);
   Event(const Event&) = delete;
   Event& operator=(const Event&) = delete;
   ~Event();
@@ -144,12 +147,15 @@ class Event {
 
   [[nodiscard]] bool has_finished() const;
   void wait() const;
+  /// Both have a clock and have finished. Zero if they have gone with their context.
+  [[nodiscard]] double seconds_since(const Event& start) const;
 
  private:
   /// Empty if the event has gone with its context.
   [[nodiscard]] Context::Lease lease() const;
 
   std::shared_ptr<Context> context_;
+  std::vector<CUevent>& spares_;
   CUevent handle_ = nullptr;
   std::uint64_t life_ = 0;
 };

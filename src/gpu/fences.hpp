@@ -16,11 +16,13 @@ namespace moorage::gpu {
 using Epoch = std::uint64_t;
 
 /// Proves that all the work that was queued in an epoch has finished, in every context of some
-/// GPUs. Thread-safe. All but the first two calls need a `Relaxed`.
+/// GPUs. Thread-safe. All but the first three calls need a `Relaxed`.
 class Fences {
  public:
   /// Work that this thread has queued, or knows of, belongs to this epoch or an earlier one.
   [[nodiscard]] static Epoch now() { return clock_.epoch.load(); }
+  /// Ends the present epoch with no fence, for a caller that has its own proof of when it finishes.
+  [[nodiscard]] static Epoch end_epoch() { return clock_.epoch++; }
   /// The newest epoch whose work is known to have finished.
   [[nodiscard]] Epoch finished() const { return finished_; }
 

@@ -56,6 +56,15 @@ std::optional<PageHandle> create_page(const Device& device, Tier tier, std::uint
   return page;
 }
 
+std::string refusal_of_host_pages(const Device& device) try {
+  if (const auto page = create_page(device, Tier::host, smallest_page(device))) {
+    if_possible([&] { release_page(*page); });
+  }
+  return {};
+} catch (const CudaError& error) {
+  return error.what();
+}
+
 void release_page(PageHandle page) {
   cuda().check(cuda().cuMemRelease(page), "returning a page to the driver");
 }

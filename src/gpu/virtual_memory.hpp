@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 
 #include "base/descriptor.hpp"
 #include "gpu/device.hpp"
@@ -24,6 +25,8 @@ void free_addresses(std::uint64_t start, std::uint64_t bytes);
 /// A host page lies on the GPU's NUMA node.
 [[nodiscard]] std::optional<PageHandle> create_page(const Device& device, Tier tier,
                                                     std::uint64_t bytes);
+/// Why the driver makes no host pages at all, as in some containers. Empty if it does.
+[[nodiscard]] std::string refusal_of_host_pages(const Device& device);
 /// The page lives on for as long as it is mapped.
 void release_page(PageHandle page);
 

@@ -6,6 +6,7 @@
 #include "native/libraries.hpp"
 #include "native/returner.hpp"
 #include "native/routes.hpp"
+#include "runtime/paging_connection.hpp"
 #include "runtime/pools.hpp"
 
 namespace moorage::native {
@@ -95,6 +96,7 @@ CUresult primary_released(CUdevice device) noexcept {
     if (pool == nullptr || !has_only_native_clients(*pool)) return CUDA_SUCCESS;
     if (!pool->maps_pages() && has_blocks_that_outlive_primary(device)) return CUDA_SUCCESS;
     const auto paused = pause_returning();
+    runtime::rest_pager(device);
     if (pool->device().context()->release_if_last()) start_afresh(*pool);
     return CUDA_SUCCESS;
   });
@@ -103,6 +105,7 @@ CUresult primary_released(CUdevice device) noexcept {
 CUresult primary_resetting(CUdevice device) noexcept {
   return answer([&] {
     const auto paused = pause_returning();
+    runtime::rest_pager(device);
     keep_nothing_on(device);
     return CUDA_SUCCESS;
   });

@@ -46,6 +46,9 @@ class Observer {
   /// With no lock held: the pool's limit allows it `bytes` more, but the GPU has no room for them.
   /// True if it may have more room now.
   virtual bool borrow(std::uint64_t /*bytes*/) { return false; }
+  /// The same for a caller that can use a part at once, and will ask again for the rest. It must be
+  /// false in the end.
+  virtual bool borrow_in_parts(std::uint64_t /*bytes*/) { return false; }
   /// Under the pool's mutex, before each host page is made and after each has gone.
   virtual bool claim_host(std::uint64_t /*bytes*/) { return true; }
   virtual void release_host(std::uint64_t /*bytes*/) {}

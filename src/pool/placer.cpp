@@ -76,9 +76,13 @@ Grant Placer::place_for_pager(const Request& request, PoolLock& lock) {
 bool Placer::borrow(std::uint64_t bytes, PoolLock& lock) {
   const std::uint64_t allowed = excess(budget_.limit(Tier::device), budget_.taken(Tier::device));
   const std::uint64_t page_bytes = store_.page_bytes();
-  bytes = std::min(round_up(std::min(bytes, RangeHeap::kMaxSize), page_bytes),
-                   round_down(allowed, page_bytes));
-  if (bytes == 0 || store_.room() >= bytes) return false;
+  const std::uint64_t wanted = round_up(std::min(bytes, RangeHeap::kMaxSize), page_bytes);
+  bytes = std::min(wanted, round_down(allowed, page_bytes));
+  if (bytes == 0) return false;
+  // The pool's own free pages will serve for a part.
+  const std::uint64_t own = excess(store_.available(reclaimer_.free_pages()), store_.room());
+  bytes = std::min(bytes, std::max(excess(wanted, own), page_bytes));
+  if (store_.room() >= bytes) return false;
   const Unlocked unlocked{lock};
   return observer_.borrow(bytes);
 }

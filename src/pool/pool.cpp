@@ -137,7 +137,7 @@ bool Pool::start_afresh(const std::function<bool(Tag)>& survivors) {
       running_->store->survive_reset() && std::ranges::any_of(live, survives, &RangeView::tag);
   lanes_.drop_holders(UINT32_MAX);
   arenas_.close_all();
-  is_stocked_ = false;
+  is_stocked_ = running_->store->keeps_host_pages = false;
   lock.unlock();
   // An object of a library may outlive the reset, and free its block at any time. That is harmless
   // only if no new block gets the address: its whole page is retired, or where a survivor may share
@@ -206,6 +206,7 @@ void Pool::set_limit(std::uint64_t bytes) {
 void Pool::trim(std::uint64_t keep_bytes) {
   if (!has_started()) return;
   Session session{*this};
+  session.running.store->keeps_host_pages = false;
   session.running.reclaimer.trim(std::max(keep_bytes, settings_.size), settings_.size, {},
                                  session.lock);
 }

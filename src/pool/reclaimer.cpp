@@ -159,7 +159,8 @@ void Reclaimer::trim(std::uint64_t keep_bytes, std::uint64_t least_bytes, const 
                      PoolLock& lock) {
   const auto release = [&] {
     store_.release(keep_bytes, least_bytes);
-    return budget_.taken(Tier::device) <= keep_bytes && budget_.taken(Tier::host) == 0;
+    return budget_.taken(Tier::device) <= keep_bytes &&
+           (budget_.taken(Tier::host) == 0 || store_.keeps_host_pages);
   };
   collect();
   if (release()) return;

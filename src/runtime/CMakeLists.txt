@@ -1,1 +1,1 @@
-moorage_layer(runtime DEPENDS moorage_peers moorage_lines)
+moorage_layer(runtime DEPENDS moorage_paging moorage_peers moorage_lines)

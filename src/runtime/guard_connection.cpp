@@ -8,6 +8,7 @@
 #include "gpu/capture_gate.hpp"
 #include "gpu/other_contexts.hpp"
 #include "runtime/messages.hpp"
+#include "runtime/paging_connection.hpp"
 #include "runtime/pools.hpp"
 #include "runtime/process_state.hpp"
 
@@ -18,7 +19,9 @@ constexpr std::size_t kMostOutsideLibraries = 32;
 
 std::uint64_t yield(int device, std::uint64_t bytes) noexcept try {
   pool::Pool* pool = process_state() == ProcessState::running ? find_shared_pool(device) : nullptr;
-  return pool == nullptr ? 0 : pool->yield(bytes);
+  if (pool == nullptr) return 0;
+  const std::uint64_t released = pool->yield(bytes);
+  return released + yield_live_pages(*pool, bytes);
 } catch (const std::exception&) {
   return 0;  // The caller reports its own shortage.
 }

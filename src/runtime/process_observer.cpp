@@ -4,9 +4,11 @@
 #include <cstdlib>
 
 #include "base/bytes.hpp"
+#include "paging/watcher.hpp"
 #include "peers/exports.hpp"
 #include "pool/fit/range_heap.hpp"
 #include "runtime/messages.hpp"
+#include "runtime/paging_connection.hpp"
 #include "runtime/process_state.hpp"
 #include "runtime/publication.hpp"
 #include "runtime/settings.hpp"
@@ -41,7 +43,9 @@ void ProcessObserver::starting(pool::Settings& settings, const gpu::Device& devi
   if (sharing_ == Sharing::separate) return;
   settings = settings_from_environment(device_, device.uuid());
   if (!is_given_to_us(device)) settings.size = 0;  // A worker does not fill its peers.
-  if (is_settled_) return;                         // An earlier start failed after this point.
+  choose_paging(settings, device);
+  settings_ = settings;
+  if (is_settled_) return;  // An earlier start failed after this point.
   if (const std::string folder = variable_text("MOORAGE_ALLOCATION_LOG"); !folder.empty()) {
     log_.emplace(folder, device_);
   }
@@ -49,7 +53,10 @@ void ProcessObserver::starting(pool::Settings& settings, const gpu::Device& devi
   is_settled_ = true;
 }
 
-void ProcessObserver::started(pool::Pool& pool, pool::Meter& meter) { record_start(pool, meter); }
+void ProcessObserver::started(pool::Pool& pool, pool::Meter& meter) {
+  if (sharing_ == Sharing::shared) start_paging(pool, settings_);
+  record_start(pool, meter);
+}
 
 void ProcessObserver::allocated(const pool::Client& client, std::uint64_t address,
                                 std::uint64_t bytes, gpu::Stream stream) {
@@ -65,7 +72,21 @@ void ProcessObserver::freed(std::uint64_t address, std::uint64_t bytes, gpu::Str
 void ProcessObserver::unpinned(std::uint64_t pin) { peers::forget_export(pin); }
 
 void ProcessObserver::overflowed(std::uint64_t device_bytes, std::uint64_t host_limit) {
-  status::write_quietly(STDERR_FILENO, overflow_notice(device_, device_bytes, host_limit));
+  // A pool in `device` mode gets here only by being given a pager's mode later.
+  const bool has_pager = settings_.has_pager ||
+                         (sharing_ == Sharing::shared && settings_.memory == MOORAGE_MEMORY_DEVICE);
+  const auto notice = has_pager ? paging_notice : overflow_notice;
+  status::write_quietly(STDERR_FILENO, notice(device_, device_bytes, host_limit));
+}
+
+void ProcessObserver::will_place(pool::Pool& pool) {
+  // New device pages would take the place that the sleeping ones need.
+  paging::Pager* pager = paging::pager_of(pool);
+  if (pager != nullptr && pager->is_asleep()) pager->wake();
+}
+
+void ProcessObserver::placed_beside_host_pages(pool::Pool& pool) {
+  if (paging::Pager* pager = paging::pager_of(pool)) pager->engage();
 }
 
 void ProcessObserver::refused(pool::Pool& pool, const pool::Shortage& shortage,

@@ -31,6 +31,8 @@ class ProcessObserver final : public pool::Observer {
 
   void unpinned(std::uint64_t pin) override;
   void overflowed(std::uint64_t device_bytes, std::uint64_t host_limit) override;
+  void will_place(pool::Pool& pool) override;
+  void placed_beside_host_pages(pool::Pool& pool) override;
   void refused(pool::Pool& pool, const pool::Shortage& shortage, gpu::Stream stream) override;
 
   void flush_log();
@@ -40,6 +42,7 @@ class ProcessObserver final : public pool::Observer {
  private:
   Sharing sharing_;
   int device_ = 0;
+  pool::Settings settings_;  ///< As the pool started with them.
   // Both are constant once `is_settled_` is set, or the pool has started.
   std::optional<AllocationLog> log_;
   std::optional<lines::Tracker> lines_;

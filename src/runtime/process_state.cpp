@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 
+#include "paging/watcher.hpp"
 #include "peers/exports.hpp"
 
 namespace moorage::runtime {
@@ -32,6 +33,7 @@ void note_cuda_has_started() {
     std::atexit([] {
       if (process_state() != ProcessState::running) return;
       process_state_flag = ProcessState::exiting;
+      paging::stop_pagers();
       peers::stop_serving_exports();
     });
   });

@@ -67,7 +67,7 @@ std::optional<Lane::Retired> Lane::retire(std::uint64_t address) {
 Range* Lane::try_retire_watched(std::uint64_t address, RangeView& view) {
   const std::lock_guard lock{lock_};
   Range*& link = blocks_.find(address);
-  if (link == nullptr || link->cares != kIsWatched) return nullptr;
+  if (link == nullptr || (link->cares & kAllCares) != kIsWatched) return nullptr;
   view = view_of(*link);
   return retire(link);
 }

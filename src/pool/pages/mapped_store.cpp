@@ -131,10 +131,11 @@ void MappedStore::unmap(const std::vector<Extent>& donors, Tier tier, std::uint6
 
 void MappedStore::release(std::uint64_t keep_bytes, std::uint64_t /*least_bytes*/) {
   mapper_.undo_failure();
-  mapper_.release_spares();
+  mapper_.release_spares(Tier::device);
   unmap_idle(Tier::host, UINT64_MAX);
   unmap_idle(Tier::device, excess(budget_.taken(Tier::device), keep_bytes));
-  mapper_.release_spares();
+  mapper_.release_spares(Tier::device);
+  if (!keeps_host_pages) mapper_.release_spares(Tier::host);
   addresses_.shrink(true);
 }
 

@@ -103,6 +103,7 @@ void PageMapper::release_spares() {
 
 void PageMapper::release_spares(Tier tier, std::uint64_t keep_bytes) {
   for (auto& spares = spares_[tier]; spare_bytes(tier) > keep_bytes; spares.pop_back()) {
+    if (being_copied_.contains(spares.back())) return;
     drop_second_address(spares.back());
     gpu::release_page(spares.back());
     budget_.subtract(tier, table_.page_bytes());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <span>
 #include <unordered_map>
 #include <vector>
@@ -42,6 +43,9 @@ class PageMapper {
   /// An address that only copies use, which the page keeps for as long as the pool has it. Nothing
   /// if the driver is too full to map it.
   [[nodiscard]] std::optional<std::uint64_t> second_address(gpu::PageHandle page);
+  /// Between these two a copy may read the page's second address, so it stays with the pool.
+  void begin_copy(gpu::PageHandle page) { being_copied_.insert(page); }
+  void end_copy(gpu::PageHandle page) { being_copied_.erase(page); }
   /// The ordinals of the GPUs that may use the pages.
   [[nodiscard]] std::span<const int> users() const { return users_; }
 
@@ -68,6 +72,7 @@ class PageMapper {
   PageTable& table_;
   std::vector<int> users_;
   std::unordered_map<gpu::PageHandle, SecondAddress> second_addresses_;
+  std::set<gpu::PageHandle> being_copied_;
   PerTier<std::vector<gpu::PageHandle>> spares_;
   Extent unfinished_;
 };

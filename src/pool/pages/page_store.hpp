@@ -87,6 +87,9 @@ class PageStore {
   [[nodiscard]] std::uint64_t page_bytes() const { return table_.page_bytes(); }
   [[nodiscard]] const StoreCounters& counters() const { return counters_; }
 
+  /// `release` leaves host pages as spares, for the next time that the pool gives up its memory.
+  bool keeps_host_pages = false;
+
  protected:
   PageStore(Budget& budget, std::uint64_t page_bytes) : budget_{budget}, table_{page_bytes} {}
 

@@ -1,0 +1,143 @@
+// How the pager waits for the GPU, and what it does when the driver fails.
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <thread>
+
+#include "gpu/capture_gate.hpp"
+#include "paging/pager.hpp"
+#include "paging/tuning.hpp"
+#include "paging/watcher.hpp"
+#include "status/files.hpp"
+
+namespace moorage::paging {
+namespace {
+
+/// A wait spins for this long, and then sleeps between its looks.
+constexpr std::chrono::microseconds kSpinTime{500};
+constexpr std::chrono::microseconds kNap{50};
+
+}  // namespace
+
+Pager::Standstill::Standstill(Pager& pager) : pager_{pager}, closed_{gate()} {
+  obstacle = pager.drain();
+  began_ = Clock::now();
+}
+
+Pager::Standstill::~Standstill() {
+  if (!pager_.is_asleep())
+    pager_.pool_.paging_counters().stalled_ns += nanoseconds_in(Clock::now() - began_);
+}
+
+/// The gate is closed.
+Obstacle Pager::drain() {
+  if (!sees_all_work()) return Obstacle::no_guard;
+  if (!gpu::CaptureGate::is_surely_open()) return Obstacle::capture;
+  update_watch();  // Another thread may be half way through `engage`.
+  const gpu::OwnCalls own;
+  const gpu::Relaxed relaxed;
+  if (!await([] { return gate().is_empty() && !has_unwatched_calls(); }))
+    return Obstacle::endless_work;
+  gpu::Fences& fences = pool_.fences();
+  const gpu::Epoch epoch = gpu::Fences::now();
+  if (!fences.place(epoch)) return fences.can_place() ? Obstacle::capture : Obstacle::no_guard;
+  const auto has_drained = [&] {
+    fences.poll();
+    return fences.finished() >= epoch;
+  };
+  if (!await(has_drained)) return Obstacle::endless_work;
+  const std::lock_guard lock{mutex_};
+  progress_.poll();
+  progress_.has_lost_track = false;
+  return Obstacle::none;
+}
+
+/// False while work that was given up on has not finished. Needs `mutex_` and a `Relaxed`.
+bool Pager::may_wait() {
+  if (!stuck_) return true;
+  gpu::Fences& fences = pool_.fences();
+  fences.poll();
+  if (fences.finished() < stuck_->epoch) {
+    stuck_->last_seen = Clock::now();
+    return false;
+  }
+  if (stuck_->last_seen - stuck_->since > kSoonAfter) {
+    patience_ = std::min<Clock::duration>(2 * patience_, kMostPatience);
+  } else {
+    no_moves_until_ = Clock::now() + 8 * patience_;
+  }
+  stuck_.reset();
+  return true;
+}
+
+/// Asks `is_done`, under `mutex_`, until it is true or the GPU has shown no progress for too long.
+bool Pager::await(const std::function<bool()>& is_done) {
+  Lock lock{mutex_};
+  if (is_done()) return true;
+  const gpu::Relaxed relaxed;
+  if (!may_wait()) return false;
+  const auto began = Clock::now();
+  const Ticket last_queued = progress_.newest();
+  Ticket seen = progress_.finished();
+  for (auto deadline = began + patience_; Clock::now() < deadline;) {
+    lock.unlock();
+    if (Clock::now() - began < kSpinTime) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(kNap);
+    }
+    lock.lock();
+    progress_.poll();
+    if (is_done()) return true;
+    // Work that other threads queue meanwhile does not count: it could go on for ever.
+    const Ticket finished = std::min(progress_.finished(), last_queued);
+    if (std::exchange(seen, finished) != finished) deadline = Clock::now() + patience_;
+  }
+  lock.unlock();
+  const gpu::Epoch epoch = gpu::Fences::now();
+  const bool is_placed = pool_.fences().place(epoch);
+  lock.lock();
+  stuck_ = {is_placed ? epoch : 0, Clock::now(), Clock::now()};
+  return false;
+}
+
+void Pager::poll() {
+  const gpu::Relaxed relaxed;
+  const std::lock_guard lock{mutex_};
+  progress_.poll();
+  static_cast<void>(may_wait());
+}
+
+bool Pager::guarded(const std::function<void()>& action) {
+  try {
+    action();
+    return true;
+  } catch (const CudaError& error) {
+    if (gpu::is_lasting(error)) note_fault(error);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): as any other failure.
+  }
+  const std::lock_guard lock{mutex_};
+  no_moves_until_ = Clock::now() + kRestAfterFailure;
+  return false;
+}
+
+/// The context is broken, and the program will hear that from its own next call. But it may not
+/// check, and it cannot know why.
+void Pager::note_fault(const CudaError& error) {
+  is_resting_ = true;
+  if (!gpu::is_bad_access(error) || !has_moved_beside_work_) return;
+  static std::once_flag once;
+  std::call_once(once, [] {
+    status::write_quietly(
+        STDERR_FILENO,
+        "moorage: a kernel used an address with no memory behind it, so the job stops. Under "
+        "--memory "
+        "paged that happens when a kernel reaches a moving page through an address that is not "
+        "among "
+        "its arguments. Run the job with --memory overflow, which is right for every program.\n");
+    std::_Exit(1);
+  });
+}
+
+}  // namespace moorage::paging

@@ -1,0 +1,164 @@
+#include "paging/watcher.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "gpu/arguments.hpp"
+#include "gpu/capture_gate.hpp"
+#include "paging/graphs.hpp"
+
+namespace moorage::paging {
+namespace {
+
+/// In the order of their making, and then nulls.
+constinit std::array<std::atomic<Pager*>, gpu::kMostDevices> pagers{};
+/// Orders the changes to `pagers` and to the watch. Nothing is locked under it.
+constinit std::mutex watch_mutex;
+
+const GuardLinkV3* work_link() {
+  static const GuardLinkV3* const link = guard_link_v3();
+  return link;
+}
+
+template <typename Action>
+void for_each_pager(Action action) {
+  for (const std::atomic<Pager*>& pager : pagers) {
+    if (pager.load() == nullptr) return;
+    action(*pager.load());
+  }
+}
+
+/// One call of the program, from `before` to `after`.
+struct Passage {
+  Sighting sighting;
+  gpu::Stream stream = nullptr;
+  std::vector<std::pair<Pager*, Pager::Call>> calls;
+
+  Pager::Call& call_for(Pager& pager) {
+    const auto found = std::ranges::find(calls, &pager, &decltype(calls)::value_type::first);
+    return found != calls.end() ? found->second : calls.emplace_back(&pager, Pager::Call{}).second;
+  }
+};
+/// Not the object itself, which would be gone when destructors launch work at a thread's end.
+constinit thread_local Passage* passage = nullptr;
+
+void note_escapes(const Sighting& sighting) {
+  if (!sighting.escapes.empty())
+    for_each_pager([&](Pager& pager) { pager.note_escapes(sighting); });
+}
+
+/// Work that is captured does not run, so it need not pass the gate.
+bool add_if_captured(const Work& work) {
+  const auto capture = gpu::graph_in_capture(work.stream);
+  if (!capture) return false;
+  Sighting sighting;
+  sighting.take(work);
+  note_escapes(sighting);
+  graphs().add(*capture, sighting);
+  return true;
+}
+
+bool is_any_paged() {
+  bool is = false;
+  for_each_pager([&](const Pager& pager) { is = is || pager.mode() == Mode::paged; });
+  return is;
+}
+
+// Host memory running out in these ends the process.
+// NOLINTBEGIN(bugprone-exception-escape)
+
+void before_work(const Work* work) noexcept {
+  if (add_if_captured(*work)) return;
+  passage = new Passage{.stream = work->stream};
+  Sighting& sighting = passage->sighting;
+  sighting.take(*work);
+  note_escapes(sighting);
+  // A process that is asked for its memory all the time must still get its work done.
+  for (int rounds = 0;; ++rounds) {
+    for_each_pager([&](Pager& pager) {
+      if (pager.is_engaged()) pager.prepare(*work, sighting, passage->call_for(pager));
+    });
+    gate().enter();
+    const auto must_wake = [](const auto& call) {
+      return call.first->must_wake_first(call.second);
+    };
+    if (rounds > 0 || std::ranges::none_of(passage->calls, must_wake)) break;
+    gate().leave();
+  }
+  for_each_pager([&](Pager& pager) {
+    if (pager.is_engaged()) pager.admit(*work, sighting, passage->call_for(pager));
+  });
+}
+
+void after_work(CUresult result) noexcept {
+  const std::unique_ptr<Passage> ended{std::exchange(passage, nullptr)};
+  if (!ended) return;
+  for (auto& [pager, call] : ended->calls)
+    pager->finish(ended->stream, result == CUDA_SUCCESS, call);
+  gate().leave();
+}
+
+void glimpse_work(const Work* work) noexcept {
+  if (add_if_captured(*work) || !is_any_paged()) return;
+  Sighting sighting;
+  sighting.take_escapes(*work);
+  note_escapes(sighting);
+}
+
+void note_kept(std::uint64_t address) noexcept {
+  Sighting sighting;
+  sighting.take_escape(address);
+  note_escapes(sighting);
+}
+
+constexpr WorkListener kWorkListener{
+    .before = before_work,
+    .after = after_work,
+    .glimpsed = glimpse_work,
+    .instantiated = [](CUgraphExec executable,
+                       CUgraph graph) noexcept { graphs().instantiated(executable, graph); },
+    .kept = note_kept};
+
+// NOLINTEND(bugprone-exception-escape)
+
+}  // namespace
+
+bool can_page() { return sees_all_work() && gpu::can_follow_work(); }
+
+bool sees_all_work() {
+  return work_link() != nullptr && work_link()->sees_all_work() &&
+         gpu::capture_gate().is_informed();
+}
+
+bool has_unwatched_calls() { return work_link()->unwatched_calls() > 0; }
+
+void add_pager(pool::Pool& pool, Mode mode) {
+  {
+    const std::lock_guard lock{watch_mutex};
+    *std::ranges::find(pagers, nullptr, [](const auto& slot) { return slot.load(); }) =
+        new Pager{pool, mode};
+  }
+  update_watch();
+}
+
+Pager* pager_of(const pool::Pool& pool) {
+  Pager* found = nullptr;
+  for_each_pager([&](Pager& pager) { found = &pager.pool() == &pool ? &pager : found; });
+  return found;
+}
+
+void update_watch() {
+  const std::lock_guard lock{watch_mutex};
+  Watch what = Watch::nothing;
+  for_each_pager([&](const Pager& pager) {
+    if (pager.mode() != Mode::device) what = std::max(what, Watch::addresses);
+    if (pager.is_engaged()) what = Watch::all;
+  });
+  work_link()->watch(&kWorkListener, what);
+}
+
+void stop_pagers() {
+  for_each_pager([](Pager& pager) { pager.stop(); });
+}
+
+}  // namespace moorage::paging
