@@ -1,9 +1,7 @@
 #include "replay/replay.hpp"
 
 #include <fmt/core.h>
-#include <unistd.h>
 
-#include <chrono>
 #include <cstdlib>
 #include <filesystem>
 
@@ -14,8 +12,11 @@
 #include "base/text.hpp"
 #include "cli/command.hpp"
 #include "cli/printing.hpp"
+#include "cli/progress.hpp"
+#include "cli/replay_accesses.hpp"
 #include "discover/survey.hpp"
 #include "gpu/device.hpp"
+#include "replay/access_reader.hpp"
 #include "replay/log_file.hpp"
 
 namespace moorage::cli {
@@ -33,35 +34,11 @@ bool choose_gpu() {
   return true;
 }
 
-/// One line on a terminal, for a pass that takes more than a moment.
-class Progress {
- public:
-  explicit Progress(std::string label) : label_{std::move(label)} {}
-  Progress(const Progress&) = delete;
-  Progress& operator=(const Progress&) = delete;
-  ~Progress() {
-    if (shown_) std::fputs("\r\x1b[K", stderr);
-  }
-
-  void show(double share) {
-    const auto now = std::chrono::steady_clock::now();
-    if (!on_terminal_ || now - last_ < std::chrono::milliseconds{200}) return;
-    last_ = now;
-    shown_ = true;
-    fmt::print(stderr, "\r{}: {:.0f}%", label_, 100 * share);
-  }
-
- private:
-  std::string label_;
-  bool on_terminal_ = isatty(STDERR_FILENO) != 0;
-  bool shown_ = false;
-  std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
-};
-
-Replayed pass(const std::string& path, std::optional<std::uint64_t> limit) {
-  Progress progress{limit ? "replaying under " + format_bytes(*limit) : "replaying"};
+/// Names the log in a refusal.
+template <typename Action>
+auto reading(const std::string& path, Action action) {
   try {
-    return replay(open_log(path, [&](double share) { progress.show(share); }), limit);
+    return action();
   } catch (const RequestError& error) {
     throw RequestError{fmt::format("{}: {}", printable(path), error.what())};
   }
@@ -107,13 +84,37 @@ int run(const Arguments& arguments) {
         fmt::format("--find-limit reads {} several times; save it to a file first", quote(path))};
   }
 
+  std::optional<Progress> progress;
+  const auto open = [&] {
+    return open_log(path, [&](double share) {
+      if (progress) progress->show(share);
+    });
+  };
+  ByteSource log = reading(path, open);
+  if (reading(path, [&] { return is_access_log(log); })) {
+    progress.emplace("reading");
+    const AccessLog accesses = reading(path, [&] { return read_accesses(std::move(log)); });
+    progress.reset();
+    return replay_accesses(accesses, arguments);
+  }
+  if (arguments.has("link-rate")) {
+    throw RequestError{"--link-rate is for an access log; leave it out, or name an accesses-*.txt"};
+  }
+  const auto pass = [&](ByteSource source, std::optional<std::uint64_t> limit) {
+    progress.emplace(limit ? "replaying under " + format_bytes(*limit) : "replaying");
+    Replayed replayed = reading(path, [&] { return replay(std::move(source), limit); });
+    progress.reset();
+    return replayed;
+  };
+
   const bool simulated = choose_gpu();
   const gpu::Device device{0};  // Keeps the context from one pass to the next.
-  const Replayed result = pass(path, size ? size->of(device.total_bytes()) : std::nullopt);
+  const Replayed result =
+      pass(std::move(log), size ? size->of(device.total_bytes()) : std::nullopt);
   std::optional<std::uint64_t> smallest;
   if (arguments.has("find-limit") && !result.shortage) {
-    smallest =
-        smallest_limit(result, [&](std::uint64_t limit) { return !pass(path, limit).shortage; });
+    smallest = smallest_limit(
+        result, [&](std::uint64_t limit) { return !pass(reading(path, open), limit).shortage; });
   }
   warn(result.warnings);
   print(result, smallest, simulated, arguments.has("json"));
@@ -124,15 +125,17 @@ int run(const Arguments& arguments) {
 }  // namespace
 
 Subcommand replay_command() {
-  return {
-      .name = "replay",
-      .summary = "Run an allocation log through the pool",
-      .example = "moorage replay rmm_log.dev0.csv --find-limit",
-      .operand = Flag{"trace", "TRACE", "A log in RMM's CSV format, plain or compressed with xz"},
-      .flags = {{"pool-limit", "SIZE", "Cap on the pool; the status is 1 if the log does not fit"},
-                {"find-limit", "", "Also find the smallest limit that fits"},
-                json_flag},
-      .run = run};
+  return {.name = "replay",
+          .summary = "Run an allocation log through the pool, or predict what paging costs",
+          .example = "moorage replay rmm_log.dev0.csv --find-limit",
+          .operand = Flag{"trace", "TRACE",
+                          "A log in RMM's CSV format, or an access log; it may be in xz"},
+          .flags = {{"pool-limit", "SIZE",
+                     "Cap on the pool; the status is 1 if allocations do not fit"},
+                    {"find-limit", "", "Also find the smallest limit that fits"},
+                    {"link-rate", "SIZE", "For an access log: bytes a second to the GPU [42GB]"},
+                    json_flag},
+          .run = run};
 }
 
 }  // namespace moorage::cli

@@ -12,7 +12,8 @@ namespace {
 
 /// In the order of their making, and then nulls.
 constinit std::array<std::atomic<Pager*>, gpu::kMostDevices> pagers{};
-/// Orders the changes to `pagers` and to the watch. Nothing is locked under it.
+constinit std::array<std::atomic<Witness*>, gpu::kMostDevices> witnesses{};
+/// Orders the changes to those two and to the watch. Nothing is locked under it.
 constinit std::mutex watch_mutex;
 
 const GuardLinkV3* work_link() {
@@ -28,11 +29,20 @@ void for_each_pager(Action action) {
   }
 }
 
+template <typename Action>
+void for_each_witness(Action action) {
+  for (const std::atomic<Witness*>& witness : witnesses) {
+    if (witness.load() == nullptr) return;
+    action(*witness.load());
+  }
+}
+
 /// One call of the program, from `before` to `after`.
 struct Passage {
   Sighting sighting;
   gpu::Stream stream = nullptr;
   std::vector<std::pair<Pager*, Pager::Call>> calls;
+  std::vector<Witness::Afterwards> afterwards;
 
   Pager::Call& call_for(Pager& pager) {
     const auto found = std::ranges::find(calls, &pager, &decltype(calls)::value_type::first);
@@ -88,11 +98,17 @@ void before_work(const Work* work) noexcept {
   for_each_pager([&](Pager& pager) {
     if (pager.is_engaged()) pager.admit(*work, sighting, passage->call_for(pager));
   });
+  for_each_witness([&](Witness& witness) {
+    if (auto then = witness.sees(*work, sighting)) passage->afterwards.push_back(std::move(then));
+  });
 }
 
 void after_work(CUresult result) noexcept {
   const std::unique_ptr<Passage> ended{std::exchange(passage, nullptr)};
   if (!ended) return;
+  if (result == CUDA_SUCCESS) {
+    for (const Witness::Afterwards& then : ended->afterwards) gpu::if_possible(then);
+  }
   for (auto& [pager, call] : ended->calls)
     pager->finish(ended->stream, result == CUDA_SUCCESS, call);
   gate().leave();
@@ -147,9 +163,17 @@ Pager* pager_of(const pool::Pool& pool) {
   return found;
 }
 
+void add_witness(Witness& witness) {
+  {
+    const std::lock_guard lock{watch_mutex};
+    *std::ranges::find(witnesses, nullptr, [](const auto& slot) { return slot.load(); }) = &witness;
+  }
+  update_watch();
+}
+
 void update_watch() {
   const std::lock_guard lock{watch_mutex};
-  Watch what = Watch::nothing;
+  Watch what = witnesses.front().load() != nullptr ? Watch::all : Watch::nothing;
   for_each_pager([&](const Pager& pager) {
     if (pager.mode() != Mode::device) what = std::max(what, Watch::addresses);
     if (pager.is_engaged()) what = Watch::all;
@@ -159,6 +183,7 @@ void update_watch() {
 
 void stop_pagers() {
   for_each_pager([](Pager& pager) { pager.stop(); });
+  for_each_witness([](Witness& witness) { witness.process_ends(); });
 }
 
 }  // namespace moorage::paging

@@ -29,16 +29,6 @@ std::string read_up_to(const ByteSource& source, std::size_t bytes) {
   return text;
 }
 
-ByteSource prefixed(std::string head, ByteSource rest) {
-  return
-      [head = std::move(head), rest = std::move(rest)](char* buffer, std::size_t capacity) mutable {
-        if (head.empty()) return rest(buffer, capacity);
-        const std::size_t size = head.copy(buffer, capacity);
-        head.erase(0, size);
-        return size;
-      };
-}
-
 /// Everything that a log needs is ASCII; other characters become '?'.
 ByteSource narrowed(ByteSource source, std::size_t low_byte) {
   return [source = std::move(source), low_byte](char* buffer, std::size_t capacity) {
@@ -66,6 +56,16 @@ ByteSource decoded(ByteSource source) {
 }
 
 }  // namespace
+
+ByteSource prefixed(std::string head, ByteSource rest) {
+  return
+      [head = std::move(head), rest = std::move(rest)](char* buffer, std::size_t capacity) mutable {
+        if (head.empty()) return rest(buffer, capacity);
+        const std::size_t size = head.copy(buffer, capacity);
+        head.erase(0, size);
+        return size;
+      };
+}
 
 LineReader::LineReader(ByteSource source)
     : source_{decoded(std::move(source))}, block_(kBlock, '\0') {}

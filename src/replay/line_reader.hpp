@@ -12,6 +12,9 @@ namespace moorage {
 /// Fills a buffer with the next bytes of some input, and returns how many; zero at its end.
 using ByteSource = std::function<std::size_t(char* buffer, std::size_t capacity)>;
 
+/// Gives `head`, and then what `rest` does.
+[[nodiscard]] ByteSource prefixed(std::string head, ByteSource rest);
+
 /// The lines of a text of any size: plain or xz-compressed; UTF-8 or UTF-16; with LF, CRLF or CR.
 /// Throws `RequestError` for damaged compression, or a line longer than kLongestLine.
 class LineReader {

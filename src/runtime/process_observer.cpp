@@ -18,6 +18,8 @@
 namespace moorage::runtime {
 namespace {
 
+constexpr const char* kLogVariable = "MOORAGE_ALLOCATION_LOG";
+
 /// True also for a process that moorage did not place.
 bool is_given_to_us(const gpu::Device& device) {
   const std::vector<std::string> own = status::assigned_devices();
@@ -46,7 +48,7 @@ void ProcessObserver::starting(pool::Settings& settings, const gpu::Device& devi
   choose_paging(settings, device);
   settings_ = settings;
   if (is_settled_) return;  // An earlier start failed after this point.
-  if (const std::string folder = variable_text("MOORAGE_ALLOCATION_LOG"); !folder.empty()) {
+  if (const std::string folder = variable_text(kLogVariable); !folder.empty()) {
     log_.emplace(folder, device_);
   }
   if (variable_text(lines::lines_variable) == "1") lines_.emplace();
@@ -55,17 +57,23 @@ void ProcessObserver::starting(pool::Settings& settings, const gpu::Device& devi
 
 void ProcessObserver::started(pool::Pool& pool, pool::Meter& meter) {
   if (sharing_ == Sharing::shared) start_paging(pool, settings_);
+  if (log_ && accesses_ == nullptr && paging::can_page()) {
+    accesses_ = new AccessLog{variable_text(kLogVariable), pool};
+    paging::add_witness(*accesses_);
+  }
   record_start(pool, meter);
 }
 
 void ProcessObserver::allocated(const pool::Client& client, std::uint64_t address,
                                 std::uint64_t bytes, gpu::Stream stream) {
   if (log_) log_->write("allocate", address, bytes, stream);
+  if (AccessLog* accesses = accesses_) accesses->allocated(address, bytes);
   if (lines_) lines_->allocated(address, round_up(bytes, pool::RangeHeap::kUnit), client.name);
 }
 
 void ProcessObserver::freed(std::uint64_t address, std::uint64_t bytes, gpu::Stream stream) {
   if (log_) log_->write("free", address, bytes, stream);
+  if (AccessLog* accesses = accesses_) accesses->freed(address);
   if (lines_) lines_->freed(address);
 }
 
@@ -99,6 +107,7 @@ void ProcessObserver::refused(pool::Pool& pool, const pool::Shortage& shortage,
 
 void ProcessObserver::flush_log() {
   if (is_settled_ && log_) log_->flush();
+  if (AccessLog* accesses = accesses_) accesses->flush();
 }
 
 const lines::Tracker* ProcessObserver::tracker() const {

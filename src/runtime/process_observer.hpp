@@ -6,6 +6,7 @@
 
 #include "lines/tracker.hpp"
 #include "pool/observer.hpp"
+#include "runtime/access_log.hpp"
 #include "runtime/allocation_log.hpp"
 
 namespace moorage::runtime {
@@ -46,6 +47,7 @@ class ProcessObserver final : public pool::Observer {
   // Both are constant once `is_settled_` is set, or the pool has started.
   std::optional<AllocationLog> log_;
   std::optional<lines::Tracker> lines_;
+  std::atomic<AccessLog*> accesses_{nullptr};  ///< Never destroyed. Set as the pool starts.
   std::atomic<bool> is_settled_{false};
 };
 

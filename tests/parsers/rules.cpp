@@ -1,6 +1,7 @@
 #include "parsers/rules.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 #include <stdexcept>
 #include <utility>
@@ -16,6 +17,7 @@
 #include "plan/selection.hpp"
 #include "plan/task.hpp"
 #include "replay/log_reader.hpp"
+#include "replay/prediction.hpp"
 #include "scratch_folder.hpp"
 #include "status/files.hpp"
 #include "torchrun/log_folder.hpp"
@@ -137,6 +139,29 @@ bool try_allocation_log(std::string_view input) {
   const auto whole = unless_refused([&] { return read_log(input, 1_MiB); });
   require(whole == unless_refused([&] { return read_log(input, 7); }), "a pipe reads like a file");
   return whole.has_value();
+}
+
+bool try_access_log(std::string_view input) {
+  ByteSource source = [&](char* buffer, std::size_t capacity) {
+    const std::size_t size = input.copy(buffer, std::min<std::size_t>(capacity, 50));
+    input.remove_prefix(size);
+    return size;
+  };
+  const auto says_so = unless_refused([&] { return is_access_log(source); });
+  const auto log = says_so ? unless_refused([&] { return read_accesses(source); }) : std::nullopt;
+  if (!log) return false;
+  require(*says_so, "a log that can be read is recognised");
+  for (const std::string& warning : log->warnings) require_printable(warning);
+  // Larger ones are as right, but slow to play.
+  const auto rehearsal = log->peak_live_bytes < 1_GiB
+                             ? unless_refused([&] { return rehearse(*log, 8_MiB, 1e9); })
+                             : std::nullopt;
+  if (!rehearsal) return true;
+  const Prediction cost = predict(*rehearsal, paging::Mode::paged);
+  require(least_traffic(*rehearsal) <= cost.paged_in_bytes + cost.in_place_bytes,
+          "no policy beats the least possible");
+  require(std::isfinite(cost.slowdown) && cost.slowdown > 0.999, "paging never saves time");
+  return true;
 }
 
 void check_page(std::string_view page) {
@@ -404,6 +429,7 @@ const std::vector<ParserRules>& parser_rules() {
         "1,0,allocate,0x20,4096,0x7\n1,0,free,0x10,256,0x0\n1,0,allocate failure,(nil),9,0x0\n",
         "\xEF\xBB\xBFLog\r\n\r\n\"ACTION\";\"Size\";Pointer\r\nallocate;\"1.024,00\";0xA\r\n"
         "free;1 024;0xa\r\n"}},
+      {"access_log", try_access_log, {source_file("tests/data/accesses-version-1.txt")}},
       {"config",
        try_config,
        {"# Ours\npool_limit = '24 GiB'  # each\ndevices = [0, 1]\n",

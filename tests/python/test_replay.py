@@ -6,6 +6,7 @@ import lzma
 import pytest
 from monitoring_support import DATA, MiB, Site
 
+ACCESSES = DATA / "accesses-version-1.txt"
 # Written by RMM 26.10's logging_resource_adaptor.
 RMM_LOG = DATA / "rmm-26.10.csv"
 PEAK = 3_000_000 + 123_456_789
@@ -63,3 +64,58 @@ def test_a_runs_own_allocation_log_is_replayed(cli, replay, tmp_path):
     result = json.loads(replay(log, "--json").stdout)
     assert (result["operations"], result["peak_live_bytes"]) == (6, 8 * MiB)
     assert "add --log-dir" in cli.on("dgx-1", "plan", "--log-allocations", status=2).stderr
+
+
+# A kernel of the simulator that is given a block, and computes for a millisecond.
+ROUNDS = """
+cuda, Address = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64
+blocks = [take(SIZE) for _ in range(COUNT)]
+context, kernel = ctypes.c_void_p(), ctypes.c_void_p()
+cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+cuda.cuCtxSetCurrent(context)
+body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: cuda.moorage_sim_compute(Address(10**6)))
+cuda.moorage_sim_function(body, (ctypes.c_size_t * 1)(8), Address(1), ctypes.byref(kernel))
+for block in blocks:
+    assert cuda.cuMemsetD8Async(Address(block.ptr), 0, Address(block.nbytes), None) == 0
+for block in blocks * ROUNDS:
+    address = Address(block.ptr)
+    parameters = (ctypes.c_void_p * 1)(ctypes.addressof(address))
+    assert cuda.cuLaunchKernel(kernel, 4, 1, 1, 1, 1, 1, 0, None, parameters, None) == 0
+    assert cuda.cuCtxSynchronize() == 0
+"""
+
+
+def test_a_runs_own_accesses_predict_its_paging(cli, tmp_path):
+    site = Site(cli, tmp_path)
+    site.run("SIZE, COUNT, ROUNDS = 8, 12, 5" + ROUNDS, "--log-allocations")
+    (log,) = site.logs.glob("run-*/accesses-*.txt")
+    times = [row.split()[1:] for row in log.read_text().splitlines() if row.startswith("took")]
+    assert [int(number) for number, _ in times] == list(range(1, 73))
+    assert int(times[-1][1]) == pytest.approx(10**6, rel=0.02)
+
+    done = cli("replay", log, "--pool-limit", "64MiB", "--json")
+    result = json.loads(done.stdout)
+    assert (result["launches"], result["peak_live_bytes"], done.stderr) == (72, 96 * MiB, "")
+    (tight,) = result["limits"]
+    assert tight["least_bytes"] == 5 * 32 * MiB
+    assert tight["overflow"]["paged_in_bytes"] >= tight["least_bytes"]
+    assert tight["overflow"]["predicted_warm_slowdown"] > 1
+    (roomy,) = json.loads(cli("replay", log, "--pool-limit", "50%", "--json").stdout)["limits"]
+    assert (roomy["least_bytes"], roomy["paged"]["predicted_slowdown"]) == (0, 1)
+
+
+def test_a_stored_access_log_reads_the_same_however_it_was_saved(cli, tmp_path):
+    clean = cli("replay", ACCESSES).stdout
+    assert "30 launches and copies; peak live 18.00 MiB" in clean and "a prediction" in clean
+    assert max(map(len, clean.splitlines())) <= 80
+    text = ACCESSES.read_text()
+    assert cli("replay", "/dev/stdin", input=text).stdout == clean
+    for saved in lzma.compress(text.encode()), ("\n" + text).replace("\n", "\r\n").encode("utf-16"):
+        (tmp_path / "log").write_bytes(saved)
+        assert cli("replay", tmp_path / "log").stdout == clean
+
+
+def test_each_kind_of_log_refuses_the_others_options(cli):
+    assert "allocations-*.csv" in cli("replay", ACCESSES, "--find-limit", status=2).stderr
+    assert "accesses-*.txt" in cli("replay", RMM_LOG, "--link-rate", "9GB", status=2).stderr
+    assert "as in 24GB" in cli("replay", ACCESSES, "--link-rate", "24", status=2).stderr

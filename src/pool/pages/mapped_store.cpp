@@ -14,16 +14,16 @@ constexpr std::uint64_t kPagesWhenFull = 4096;
 constexpr std::uint64_t kPagesWhenPaging = 128;
 constexpr std::uint64_t kLargestPage = 32_MiB;
 
-std::uint64_t page_size_for(const gpu::Device& device, const Budget& budget, bool has_pager) {
-  const std::uint64_t pages = has_pager ? kPagesWhenPaging : kPagesWhenFull;
-  return std::max({std::min(std::bit_floor(budget.capacity() / pages), kLargestPage), kSmallestPage,
-                   gpu::smallest_page(device)});
-}
-
 }  // namespace
 
+std::uint64_t page_size_for(std::uint64_t capacity, bool has_pager) {
+  const std::uint64_t pages = has_pager ? kPagesWhenPaging : kPagesWhenFull;
+  return std::clamp(std::bit_floor(capacity / pages), kSmallestPage, kLargestPage);
+}
+
 MappedStore::MappedStore(const gpu::Device& device, Budget& budget, bool has_pager)
-    : PageStore{budget, page_size_for(device, budget, has_pager)},
+    : PageStore{budget,
+                std::max(page_size_for(budget.capacity(), has_pager), gpu::smallest_page(device))},
       device_{device},
       addresses_{budget.capacity() + budget.limit(Tier::host), page_bytes()},
       mapper_{device, budget, table_} {}

@@ -7,6 +7,9 @@
 
 namespace moorage::pool {
 
+/// For a pool that may hold `capacity` bytes, unless its GPU's smallest page is larger.
+[[nodiscard]] std::uint64_t page_size_for(std::uint64_t capacity, bool has_pager);
+
 /// Pages in virtual memory. Any idle page can be moved to where a block needs it, so free memory is
 /// never too scattered to use.
 class MappedStore final : public PageStore {
