@@ -1,0 +1,1 @@
+moorage_test(policy DEPENDS moorage_paging)
