@@ -16,6 +16,7 @@ void Gate::enter() {
   std::unique_lock lock{mutex_};
   opened_.wait(lock, [this] { return closers_ == 0; });
   ++inside_;
+  ++entries_;
   is_inside_gate = true;
 }
 
@@ -28,6 +29,11 @@ void Gate::leave() {
 bool Gate::is_empty() {
   const std::lock_guard lock{mutex_};
   return inside_ == (is_inside_gate ? 1 : 0);
+}
+
+std::uint64_t Gate::entries() {
+  const std::lock_guard lock{mutex_};
+  return entries_;
 }
 
 Gate::Closed::Closed(Gate& gate) : gate_{gate} {

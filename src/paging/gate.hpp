@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <cstdint>
 #include <mutex>
 
 namespace moorage::paging {
@@ -26,12 +27,14 @@ class Gate {
   };
   /// This thread does not count: it is inside only while it makes room for a call that failed.
   [[nodiscard]] bool is_empty();
+  [[nodiscard]] std::uint64_t entries();
 
  private:
   std::mutex mutex_;  ///< Nothing is locked under it.
   std::condition_variable opened_;
   unsigned inside_ = 0;
   unsigned closers_ = 0;
+  std::uint64_t entries_ = 0;
 };
 
 /// Never destroyed.

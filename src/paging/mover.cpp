@@ -69,6 +69,7 @@ class Mover::Batch {
   }
 
   Outcome run() {
+    if (!orders_.is_all_unchanged) mapper_.forget_copies();
     reclaim_abandoned();
     for (auto last_progress = Clock::now();;) {
       bool has_progressed = false;
@@ -116,10 +117,12 @@ class Mover::Batch {
     if (mapper_.spare_bytes(to) == 0 && (is_short_[to] || !flights_[from].empty())) return false;
 
     std::optional<gpu::PageHandle> target;
+    if (to == Tier::host) target = mapper_.take_copy_of(waiting.front());
+    const bool is_clean = target.has_value();
     const bool is_lifted = attempt([&] {
-      target = mapper_.take_spare(to);
+      if (!is_clean) target = mapper_.take_spare(to);
       is_short_[to] = is_short_[to] || !target;
-      return target && lift({waiting.front(), *page, {to, *target}});
+      return target && lift({waiting.front(), *page, {to, *target}, nullptr, is_clean});
     });
     if (is_lifted) {
       waiting = waiting.subspan(1);
@@ -140,7 +143,8 @@ class Mover::Batch {
     gpu::unmap_page(flight.address, bytes_);
 
     // Asked only now: until the address was unmapped, a new block there could have been written.
-    if (!pages_.reclaimer.is_dead({flight.address, flight.address + bytes_}, orders_.finished)) {
+    if (!flight.is_clean &&
+        !pages_.reclaimer.is_dead({flight.address, flight.address + bytes_}, orders_.finished)) {
       const auto copy = [&] {
         stream.copy(*target, *source, bytes_);
         return true;
@@ -166,7 +170,7 @@ class Mover::Batch {
     const Flight flight = std::move(flights.front());
     flights.pop_front();
     if (attach(flight.address, flight.to.handle)) {
-      pages_.store.replace(flight.address, flight.to);
+      pages_.store.replace(flight.address, flight.to, flight.copied != nullptr);
       outcome_.bytes += bytes_;
       pool::PagingCounters& counters = mover_.pool_.paging_counters();
       if (flight.copied)

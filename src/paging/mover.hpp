@@ -41,6 +41,9 @@ class Mover {
   struct Orders {
     /// Memory that was freed up to this epoch has no work left on it, and need not be copied.
     gpu::Epoch finished = 0;
+    /// No work has run since the last move. Only that proves a page to be as its old host page has
+    /// it: a kernel may write whatever it can reach.
+    bool is_all_unchanged = false;
     /// Device pages go back to the driver as they are emptied.
     bool gives_back = false;
     /// Hears of each page whose address is usable again.
@@ -62,7 +65,8 @@ class Mover {
     PageId address = 0;
     pool::Page from;
     pool::Page to;
-    std::unique_ptr<gpu::Event> copied;  ///< Null for a dead page.
+    std::unique_ptr<gpu::Event> copied;  ///< Null for a clean page or a dead one.
+    bool is_clean = false;               ///< `to` has its data already.
   };
 
   pool::Pool& pool_;

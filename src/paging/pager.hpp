@@ -150,6 +150,8 @@ class Pager {
   std::mutex moving_;
   Mover mover_;
   bool has_measured_link_ = false;
+  std::uint64_t work_at_standstill_ = 0;
+  bool is_all_unchanged_ = false;  ///< As in `Mover::Orders`, while there is a standstill.
   Clock::duration calm_needed_;
 
   std::mutex mutex_;  ///< Guards what follows. Only the table's and the lanes' locks go under it.

@@ -117,8 +117,10 @@ Outcome Pager::bring_in(bool may_borrow) {
 /// Needs a `Standstill`.
 Outcome Pager::move_drained(pool::Pool::Pages& pages, const Moves& moves, bool gives_back) {
   pages.reclaimer.waiting_room().collect();
-  const Outcome outcome =
-      mover_.move(pages, moves, {.finished = UINT64_MAX, .gives_back = gives_back});
+  const Outcome outcome = mover_.move(pages, moves,
+                                      {.finished = UINT64_MAX,
+                                       .is_all_unchanged = std::exchange(is_all_unchanged_, true),
+                                       .gives_back = gives_back});
   if (room_ > 0) room_ = pages.store.room() / page_bytes_;
   const std::lock_guard lock{mutex_};
   horizon_until_ = 0;

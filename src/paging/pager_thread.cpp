@@ -108,6 +108,7 @@ bool Pager::move_ahead() {
   lock.unlock();
 
   has_moved_beside_work_ = true;
+  is_all_unchanged_ = false;
   Outcome outcome;
   guarded([&] {
     pool::Pool::Pages pages{pool_};

@@ -21,7 +21,11 @@ constexpr std::chrono::microseconds kNap{50};
 }  // namespace
 
 Pager::Standstill::Standstill(Pager& pager) : pager_{pager}, closed_{gate()} {
+  // A call that was counted before this but is held at the gate adds an entry when it goes on.
+  const auto work_so_far = [] { return calls_so_far() + gate().entries(); };
+  const std::uint64_t at_last_standstill = std::exchange(pager.work_at_standstill_, work_so_far());
   obstacle = pager.drain();
+  pager.is_all_unchanged_ = pager.is_all_unchanged_ && work_so_far() == at_last_standstill;
   began_ = Clock::now();
 }
 

@@ -148,6 +148,8 @@ bool sees_all_work() {
 
 bool has_unwatched_calls() { return work_link()->unwatched_calls() > 0; }
 
+std::uint64_t calls_so_far() { return work_link()->calls_so_far(); }
+
 void add_pager(pool::Pool& pool, Mode mode) {
   {
     const std::lock_guard lock{watch_mutex};

@@ -139,10 +139,10 @@ void MappedStore::release(std::uint64_t keep_bytes, std::uint64_t /*least_bytes*
   addresses_.shrink(true);
 }
 
-void MappedStore::replace(std::uint64_t address, Page page) {
+void MappedStore::replace(std::uint64_t address, Page page, bool was_copied) {
   const Page before = table_.at(address);
   table_.replace(address, page);
-  mapper_.put_spare(before.tier, before.handle);
+  mapper_.put_spare(before.tier, before.handle, was_copied ? address : 0);
   for (const Extent& idle : idle_[before.tier].remove({address, address + page_bytes()})) {
     idle_[page.tier].insert(idle);
   }

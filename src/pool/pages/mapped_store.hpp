@@ -38,7 +38,7 @@ class MappedStore final : public PageStore {
 
   [[nodiscard]] PageMapper& mapper() { return mapper_; }
   /// The caller has put `page` behind an address, idle or not. The one from before becomes a spare.
-  void replace(std::uint64_t address, Page page);
+  void replace(std::uint64_t address, Page page, bool was_copied);
   /// Makes spares of the idle pages of a tier, up to `bytes` of them.
   void unmap_idle(Tier tier, std::uint64_t bytes) { unmap(donors(tier, {}), tier, bytes); }
 

@@ -43,9 +43,21 @@ bool PageMapper::add_spare(Tier tier) {
 std::optional<gpu::PageHandle> PageMapper::take_spare(Tier tier) {
   if (spares_[tier].empty()) add_spares(tier, table_.page_bytes());
   if (spares_[tier].empty()) return std::nullopt;
-  const gpu::PageHandle page = spares_[tier].back();
+  const gpu::PageHandle page = spares_[tier].back().handle;
   spares_[tier].pop_back();
   return page;
+}
+
+std::optional<gpu::PageHandle> PageMapper::take_copy_of(std::uint64_t address) {
+  std::vector<Spare>& spares = spares_[Tier::host];
+  const auto found = std::ranges::find(spares, address, &Spare::copy_of);
+  if (found == spares.end()) return std::nullopt;
+  std::swap(*found, spares.back());
+  return take_spare(Tier::host);
+}
+
+void PageMapper::forget_copies() {
+  for (Spare& spare : spares_[Tier::host]) spare.copy_of = 0;
 }
 
 std::optional<std::uint64_t> PageMapper::second_address(gpu::PageHandle page) {
@@ -73,8 +85,8 @@ void PageMapper::drop_second_address(gpu::PageHandle page) {
 bool PageMapper::map(Extent hole, Tier tier) {
   unfinished_ = hole;
   for (std::uint64_t page = hole.start; page < hole.end; page += table_.page_bytes()) {
-    if (!gpu::map_page(page, table_.page_bytes(), spares_[tier].back())) return false;
-    table_.insert(page, {.tier = tier, .handle = spares_[tier].back()});
+    if (!gpu::map_page(page, table_.page_bytes(), spares_[tier].back().handle)) return false;
+    table_.insert(page, {.tier = tier, .handle = spares_[tier].back().handle});
     spares_[tier].pop_back();
   }
   if (!gpu::grant_access(hole.start, hole.size(), users_)) return false;
@@ -92,7 +104,7 @@ void PageMapper::unmap(Extent pages) {
   while (!table_.within(pages).empty()) {
     const auto [address, page] = table_.within(pages).front();
     gpu::unmap_page(address, table_.page_bytes());
-    spares_[page.tier].push_back(page.handle);
+    put_spare(page.tier, page.handle);
     table_.erase(address);
   }
 }
@@ -103,9 +115,9 @@ void PageMapper::release_spares() {
 
 void PageMapper::release_spares(Tier tier, std::uint64_t keep_bytes) {
   for (auto& spares = spares_[tier]; spare_bytes(tier) > keep_bytes; spares.pop_back()) {
-    if (being_copied_.contains(spares.back())) return;
-    drop_second_address(spares.back());
-    gpu::release_page(spares.back());
+    if (being_copied_.contains(spares.back().handle)) return;
+    drop_second_address(spares.back().handle);
+    gpu::release_page(spares.back().handle);
     budget_.subtract(tier, table_.page_bytes());
     if (tier == Tier::host) budget_.host_ledger.release(table_.page_bytes());
   }

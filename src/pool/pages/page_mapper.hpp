@@ -39,7 +39,14 @@ class PageMapper {
   /// A spare, from the driver if need be. It is the caller's until it is a spare again or in the
   /// table.
   [[nodiscard]] std::optional<gpu::PageHandle> take_spare(Tier tier);
-  void put_spare(Tier tier, gpu::PageHandle page) { spares_[tier].push_back(page); }
+  /// `copy_of` is the address whose data a host page still has, or zero.
+  void put_spare(Tier tier, gpu::PageHandle page, std::uint64_t copy_of = 0) {
+    spares_[tier].push_back({page, copy_of});
+  }
+  /// As `take_spare`, for the host page that has that address's data.
+  [[nodiscard]] std::optional<gpu::PageHandle> take_copy_of(std::uint64_t address);
+  /// The data at any address may have changed.
+  void forget_copies();
   /// An address that only copies use, which the page keeps for as long as the pool has it. Nothing
   /// if the driver is too full to map it.
   [[nodiscard]] std::optional<std::uint64_t> second_address(gpu::PageHandle page);
@@ -58,6 +65,10 @@ class PageMapper {
   }
 
  private:
+  struct Spare {
+    gpu::PageHandle handle = 0;
+    std::uint64_t copy_of = 0;
+  };
   struct SecondAddress {
     std::uint64_t address = 0;
     bool is_mapped = false;
@@ -73,7 +84,7 @@ class PageMapper {
   std::vector<int> users_;
   std::unordered_map<gpu::PageHandle, SecondAddress> second_addresses_;
   std::set<gpu::PageHandle> being_copied_;
-  PerTier<std::vector<gpu::PageHandle>> spares_;
+  PerTier<std::vector<Spare>> spares_;
   Extent unfinished_;
 };
 
