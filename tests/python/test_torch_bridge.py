@@ -1,6 +1,7 @@
 """PyTorch's tensors, statistics, history and MemPool on the simulator."""
 
 import importlib.util
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -47,6 +48,34 @@ empty(64 * MiB)
 print(before - free())
 """
     assert run(code) == ["0"]
+
+
+def test_raw_allocations_leave_the_pool_while_caching_is_off(run):
+    code = """
+kept = empty(MiB)
+torch.cuda.caching_allocator_enable(False)
+raw = torch.cuda.caching_allocator_alloc(8 * MiB)
+print(live())
+torch.cuda.caching_allocator_enable(True)
+torch.cuda.caching_allocator_delete(raw)
+raw = torch.cuda.caching_allocator_alloc(8 * MiB)
+print(live())
+"""
+    assert run(code) == ["1.0", "9.0"]
+
+
+def test_running_out_begins_with_torchs_own_sentences(start):
+    code = """
+try:
+    empty(100 << 30)
+except torch.OutOfMemoryError as error:
+    print(error)
+"""
+    assert re.match(
+        r"CUDA out of memory\. Tried to allocate 100\.00 GiB\. GPU 0 has a total capacity of "
+        r"31\.74 GiB\. moorage could not",
+        start(code).stdout,
+    )
 
 
 def test_history_and_the_profiler_hear_of_frees(run):

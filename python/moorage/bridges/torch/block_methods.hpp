@@ -77,7 +77,7 @@ class BlockMethods : public caching::CUDAAllocator {
   void* raw_alloc_with_stream(std::size_t bytes, cudaStream_t stream) override {
     DeviceMemory& memory = on(c10::cuda::current_device());
     const PrivatePools::Route route = memory.private_pools.route(stream);
-    if (!route.native) return take(memory, bytes, stream, false, route.arena);
+    if (!route.native && enabled_) return take(memory, bytes, stream, false, route.arena);
     void* pointer = native_.raw_alloc_with_stream(bytes, stream);
     return adopt({pointer, pointer, native_.raw_deleter(), memory.device()}).release_context();
   }
@@ -219,9 +219,11 @@ class BlockMethods : public caching::CUDAAllocator {
     for (const auto& observer : observers) observer(device.index(), bytes, allowed, free);
     TORCH_CHECK_WITH(OutOfMemoryError, bytes < std::size_t{1} << 60,
                      "CUDA out of memory. Tried to allocate more than 1EB memory.");
-    // Libraries recognise the first sentence, full stop included.
+    // Libraries recognise these words of PyTorch's, full stops included.
+    using c10::CachingAllocator::format_size;
     TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ",
-                     c10::CachingAllocator::format_size(bytes), ". ", shortage);
+                     format_size(bytes), ". GPU ", static_cast<int>(device.index()),
+                     " has a total capacity of ", format_size(total), ". ", shortage);
   }
 
   std::atomic<bool> enabled_{true};
