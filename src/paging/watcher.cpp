@@ -107,7 +107,7 @@ void after_work(CUresult result) noexcept {
   const std::unique_ptr<Passage> ended{std::exchange(passage, nullptr)};
   if (!ended) return;
   if (result == CUDA_SUCCESS) {
-    for (const Witness::Afterwards& then : ended->afterwards) gpu::if_possible(then);
+    for (const Witness::Afterwards& then : ended->afterwards) gpu::if_possible(std::cref(then));
   }
   for (auto& [pager, call] : ended->calls)
     pager->finish(ended->stream, result == CUDA_SUCCESS, call);

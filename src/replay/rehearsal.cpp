@@ -182,7 +182,8 @@ std::uint64_t least_traffic(const Rehearsal& rehearsal) {
       const std::uint64_t bytes = std::min(furthest->second, held - rehearsal.limit_bytes);
       held -= bytes;
       traffic += bytes;
-      if ((furthest->second -= bytes) == 0) kept.erase(furthest);
+      furthest->second -= bytes;
+      if (furthest->second == 0) kept.erase(furthest);
     }
   }
   return traffic;

@@ -99,6 +99,17 @@ def test_a_job_gives_the_same_result_as_with_room(job):
     check({mode: limited(mode, job) for mode in MODES}, expected)
 
 
+@pytest.mark.parametrize("job", ["cupy_plain", "torch_graphs"])
+def test_a_log_made_with_room_foretells_that_pages_must_move(job, tmp_path):
+    result_of(run(["--log-dir", str(tmp_path), "--log-allocations"], job))
+    (log,) = tmp_path.glob("run-*/accesses-*.txt")
+    command = ["moorage", "replay", log, "--pool-limit", str(LIMIT), "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    (forecast,) = json.loads(done.stdout)["limits"]
+    assert done.stderr == "" and forecast["least_bytes"] > 0
+    assert forecast["overflow"]["predicted_slowdown"] > 1
+
+
 def test_a_dask_worker_pages():
     expected = result_of(run([], "cupy_plain"))
     check({mode: run(None, "dask_worker", mode) for mode in MODES}, expected)
