@@ -136,8 +136,8 @@ void Context::synchronize() {
   cuda().check(cuda().cuCtxSynchronize(), "waiting for the GPU");
 }
 
-OwnCalls::OwnCalls() {
-  if (const auto mark = thread_marker.load()) was_marked_ = mark(true);
+OwnCalls::OwnCalls(bool are_own) {
+  if (const auto mark = thread_marker.load()) was_marked_ = mark(are_own);
 }
 
 OwnCalls::~OwnCalls() {

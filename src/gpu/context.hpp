@@ -91,9 +91,11 @@ class Context {
 [[nodiscard]] bool is_primary_context_open(int ordinal);
 
 /// While it lives, the guard takes this thread's calls for the pool's own, and leaves them alone.
+/// With `are_own` false it takes them for the program's again.
 class OwnCalls {
  public:
-  OwnCalls();
+  OwnCalls() : OwnCalls{true} {}
+  explicit OwnCalls(bool are_own);
   OwnCalls(const OwnCalls&) = delete;
   OwnCalls& operator=(const OwnCalls&) = delete;
   ~OwnCalls();

@@ -72,6 +72,8 @@ class Copier {
     std::atomic<std::size_t> next = 0;
     const auto work = [&](Stage* stage) {
       const Device::Scope scope{device};
+      // The pager must see these copies, or it could unmap a page under one.
+      const OwnCalls shown{false};
       for (std::size_t offset = 0; (offset = next.fetch_add(piece_bytes)) < total;) {
         move(stage->bytes.data(), offset, std::min(piece_bytes, total - offset));
       }

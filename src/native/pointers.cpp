@@ -138,6 +138,12 @@ std::optional<CUdeviceptr> write_attribute(const Apparent& allocation, void* val
   }
 }
 
+/// A page that is on its way has no address for the driver to answer about.
+pool::PoolLock keep_mapped(CUdeviceptr address) {
+  const pool::Lane* lane = pool::lane_directory.find(address);
+  return lane != nullptr ? lane->pool().hold_pages_still() : pool::PoolLock{};
+}
+
 /// Runs `action(const Apparent&)` if the address is one for which we answer.
 template <typename Action>
 CUresult answer_about(CUdeviceptr address, Action action) noexcept {
@@ -166,7 +172,9 @@ CUresult get_attribute(void* value, CUpointer_attribute which, CUdeviceptr addre
   if (value == nullptr) return kNotServed;
   return answer_about(address, [&](const Apparent& allocation) {
     const auto instead = write_attribute(allocation, value, which, address);
-    return instead ? cuda().cuPointerGetAttribute(value, which, *instead) : CUDA_SUCCESS;
+    if (!instead) return CUDA_SUCCESS;
+    const auto still = keep_mapped(*instead);
+    return cuda().cuPointerGetAttribute(value, which, *instead);
   });
 }
 
@@ -180,6 +188,7 @@ CUresult get_attributes(unsigned count, CUpointer_attribute* which, void** value
       if (which[at] == CU_POINTER_ATTRIBUTE_HOST_POINTER) {
         write(values[at], std::uintptr_t{0});
       } else if (const auto instead = write_attribute(allocation, values[at], which[at], address)) {
+        const auto still = keep_mapped(*instead);
         const CUresult result = cuda().cuPointerGetAttributes(1, which + at, values + at, *instead);
         if (result != CUDA_SUCCESS) return result;
       }

@@ -253,29 +253,40 @@ double Mover::measure_link(pool::Pool::Pages& pages) {
   pool::PageMapper& mapper = pages.store.mapper();
   const std::vector<PageId> on_device = pages.store.table().unpinned(Tier::device);
   const std::uint64_t bytes = pages.store.page_bytes();
-  const auto spare = on_device.empty() ? std::nullopt : mapper.take_spare(Tier::host);
-  if (!spare) return 0;
-  mapper.put_spare(Tier::host, *spare);
-  const auto target = mapper.second_address(*spare);
-  if (!target) return 0;
-
+  if (on_device.empty()) return 0;
   gpu::CopyStream& stream = *streams_[Tier::host];
   gpu::Event start{pool_.device().context(), gpu::Event::Clock::with};
-  gpu::Event end{pool_.device().context(), gpu::Event::Clock::with};
+  auto end = std::make_unique<gpu::Event>(pool_.device().context(), gpu::Event::Clock::with);
+  const pool::Page from = pages.store.table().at(on_device.front());
+  const auto source = mapper.second_address(from.handle);
+  const auto spare = source ? mapper.take_spare(Tier::host) : std::nullopt;
+  if (!spare) return 0;
+
   // The first copy hides the time that it takes to queue the second.
   const bool is_queued = attempt([&] {
-    stream.copy(*target, on_device.front(), bytes);
+    const auto target = mapper.second_address(*spare);
+    if (!target) return false;
+    stream.copy(*target, *source, bytes);
     start.record_on(stream.handle());
-    stream.copy(*target, on_device.front(), bytes);
+    stream.copy(*target, *source, bytes);
     return true;
   });
-  const auto finish = [&] {
-    end.record_on(stream.handle());
-    end.wait();
+  const auto mark = [&] {
+    end->record_on(stream.handle());
     return true;
   };
-  if (!insist(finish)) stop_for_lost_address(on_device.front());
-  const double seconds = is_queued ? end.seconds_since(start) : 0;
+  if (!insist(mark)) stop_for_lost_address(on_device.front());
+  const auto deadline = std::chrono::steady_clock::now() + kPatienceWithCopies;
+  while (!attempt([&] { return end->has_finished(); })) {
+    if (std::chrono::steady_clock::now() > deadline) {
+      mapper.begin_copy(from.handle);
+      abandoned_.push_back({on_device.front(), from, {Tier::host, *spare}, std::move(end)});
+      return 0;
+    }
+    std::this_thread::yield();
+  }
+  mapper.put_spare(Tier::host, *spare);
+  const double seconds = is_queued ? end->seconds_since(start) : 0;
   return seconds > 0 ? static_cast<double>(bytes) / seconds : 0;
 }
 

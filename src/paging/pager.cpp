@@ -217,9 +217,13 @@ void Pager::note_time(Kind kind, const Sample* sample, Ticket ticket) {
 
 void Pager::note_escapes(const Sighting& sighting) {
   if (mode_ != Mode::paged) return;
-  const std::lock_guard lock{mutex_};
+  Lock lock{mutex_};
   for (const auto& [pool, block] : sighting.escapes) {
-    if (pool == &pool_) claims_.note_escape(block);
+    if (pool != &pool_) continue;
+    claims_.note_escape(block);
+    // The launch that follows will not name the block, and so would not wait for it.
+    has_landed_.wait(lock,
+                     [this, extent = block] { return !claims_.is_any_in_flight({&extent, 1}); });
   }
 }
 

@@ -52,6 +52,8 @@ class Pager {
   /// Brings home what the limit allows, borrowing room if need be, and ends a sleep. The host pages
   /// are kept for the next time, until a trim.
   Outcome wake();
+  /// Calls `pin` with these pages on the GPU, where a pin keeps them, unless they cannot be moved.
+  void pin_at_home(Extent pages, const std::function<void()>& pin);
   /// From `Mode::device` to `Mode::overflow`.
   void allow_overflow();
   /// The context is about to end. Once this returns, the pager makes no call of its own to the
@@ -128,6 +130,7 @@ class Pager {
   Outcome command(const std::function<Outcome()>& action);
   enum class Reason : std::uint8_t { this_process, another_process, sleep };
   Outcome send_out(std::uint64_t bytes, Reason reason);
+  void bring_home(Extent wanted);
   Outcome bring_in(bool may_borrow);
   Outcome move_drained(pool::Pool::Pages& pages, const Moves& moves, bool gives_back);
 

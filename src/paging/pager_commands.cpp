@@ -42,6 +42,38 @@ Outcome Pager::wake() {
   });
 }
 
+void Pager::pin_at_home(Extent pages, const std::function<void()>& pin) {
+  if (is_displaced_) wake();
+  const std::lock_guard moving{moving_};
+  if (is_engaged_ && !is_stopped_) guarded([&] { bring_home(pages); });
+  pin();
+}
+
+/// Needs `moving_`. It does nothing if the GPU cannot hold them all.
+void Pager::bring_home(Extent wanted) {
+  if (pool_.table().on_host(wanted).empty()) return;
+  const auto is_wanted = [wanted](PageId page) {
+    return wanted.start <= page && page < wanted.end;
+  };
+  Moves moves{.in = pool_.table().unpinned(Tier::host)};
+  std::erase_if(moves.in, std::not_fn(is_wanted));
+  if (moves.in.empty()) return;
+
+  const gpu::OwnCalls own;
+  const Standstill standstill{*this};
+  if (standstill.obstacle != Obstacle::none) return;
+  pool::Pool::Pages pages{pool_};
+  {
+    const std::lock_guard lock{mutex_};
+    moves.out = coldest_first(outlook(), pool_.table().unpinned(Tier::device));
+  }
+  std::erase_if(moves.out, is_wanted);
+  const std::size_t lacking = excess(moves.in.size(), pages.store.room() / page_bytes_);
+  if (lacking > moves.out.size()) return;
+  moves.out.resize(lacking);
+  move_drained(pages, moves, false);
+}
+
 void Pager::allow_overflow() {
   Mode before = Mode::device;
   if (mode_.compare_exchange_strong(before, Mode::overflow)) pool_.allow_overflow();

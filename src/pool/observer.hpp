@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "gpu/stream.hpp"
 #include "pool/accounts/clients.hpp"
@@ -37,7 +38,11 @@ class Observer {
   /// Data has begun to live in host memory. Called once.
   virtual void overflowed(std::uint64_t device_bytes, std::uint64_t host_limit) = 0;
 
-  // With no lock held. These two may use the pool.
+  // With no lock held. These three may use the pool.
+  /// Calls `pin`, once as many of these pages as can be are on the GPU, and before any moves again.
+  virtual void pin_at_home(Pool& /*pool*/, Extent /*pages*/, const std::function<void()>& pin) {
+    pin();
+  }
   /// A request is about to look for more pages.
   virtual void will_place(Pool& /*pool*/) {}
   /// A request has been served while some of the pool's addresses have host pages.

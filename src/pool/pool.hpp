@@ -119,6 +119,8 @@ class Pool {
   // ---- Moving live pages. These need a started pool that maps pages.
 
   class Pages;
+  /// While this is held no page is on its way, and so the driver knows every address.
+  [[nodiscard]] PoolLock hold_pages_still() { return PoolLock{mutex_}; }
   /// For the calls that it allows to any thread.
   [[nodiscard]] const PageTable& table() { return running_->store->table(); }
   [[nodiscard]] const Budget& budget() const { return budget_; }
@@ -207,6 +209,7 @@ class Pool {
   [[noreturn]] void refuse(Session& session, const Placer::Request& request);
 
   [[nodiscard]] std::optional<Extent> run_around(std::uint64_t address);
+  PinId pin_where_it_is(const Region& region);
   PinId pin_block(Lane& lane, Extent block);
   void unpin_block(Extent block);
   void unpin_closed_arenas();

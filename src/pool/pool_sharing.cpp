@@ -57,6 +57,13 @@ std::optional<Extent> Pool::run_around(std::uint64_t address) {
 }
 
 PinId Pool::pin(const Region& region) {
+  PinId id = 0;
+  observer_->pin_at_home(*this, table().pages_around(region.extent),
+                         [&] { id = pin_where_it_is(region); });
+  return id;
+}
+
+PinId Pool::pin_where_it_is(const Region& region) {
   const auto [start, end] = region.extent;
   const std::lock_guard lock{mutex_};
   Lane* lane = lane_directory.find(start);

@@ -87,6 +87,12 @@ void ProcessObserver::overflowed(std::uint64_t device_bytes, std::uint64_t host_
   status::write_quietly(STDERR_FILENO, notice(device_, device_bytes, host_limit));
 }
 
+void ProcessObserver::pin_at_home(pool::Pool& pool, pool::Extent pages,
+                                  const std::function<void()>& pin) {
+  paging::Pager* pager = paging::pager_of(pool);
+  pager != nullptr ? pager->pin_at_home(pages, pin) : pin();
+}
+
 void ProcessObserver::will_place(pool::Pool& pool) {
   // New device pages would take the place that the sleeping ones need.
   paging::Pager* pager = paging::pager_of(pool);

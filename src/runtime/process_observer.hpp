@@ -32,6 +32,7 @@ class ProcessObserver final : public pool::Observer {
 
   void unpinned(std::uint64_t pin) override;
   void overflowed(std::uint64_t device_bytes, std::uint64_t host_limit) override;
+  void pin_at_home(pool::Pool& pool, pool::Extent pages, const std::function<void()>& pin) override;
   void will_place(pool::Pool& pool) override;
   void placed_beside_host_pages(pool::Pool& pool) override;
   void refused(pool::Pool& pool, const pool::Shortage& shortage, gpu::Stream stream) override;
