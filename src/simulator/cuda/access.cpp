@@ -82,7 +82,7 @@ double Driver::nanoseconds_for(Range range) {
 
 void Driver::copy_bytes(std::uint64_t target, std::uint64_t source, std::uint64_t bytes) {
   const bool overlaps = Range{target, bytes}.overlaps({source, bytes});
-  while (bytes >= granularity && !overlaps) {
+  while (bytes >= 64_KiB && !overlaps) {
     const auto to = mapping_at(target);
     const auto from = mapping_at(source);
     if (to == mappings.end() || from == mappings.end() || to->second.pages == from->second.pages) {
