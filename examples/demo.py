@@ -1,6 +1,6 @@
-"""Start a worker on each GPU, in which two libraries take turns with more than half of its pool.
+"""Show a job that is larger than its limit, then two libraries that share one pool on each GPU.
 
-With a pool each, the second would run out of memory. Without a GPU, a DGX-1 is simulated.
+Without a GPU, a DGX-1 is simulated.
 """
 
 import ctypes
@@ -10,6 +10,7 @@ import sys
 import sysconfig
 
 import moorage
+import oversized
 
 MiB = 1 << 20
 
@@ -30,7 +31,8 @@ def use(library: str, size: int, value: int) -> int:
     return buffer.ptr
 
 
-def worker() -> None:
+def take_turns() -> None:
+    """Each library takes more than half of the pool. With a pool each, the second would fail."""
     same = use("loader", 600 * MiB, 1) == use("trainer", 600 * MiB, 2)
     stats = moorage.stats()
     peaks = [f"{name} {one['peak_bytes'] // MiB} MiB" for name, one in stats["libraries"].items()]
@@ -41,21 +43,46 @@ def worker() -> None:
     )
 
 
+def outgrow() -> None:
+    try:
+        print(f"Finished with {oversized.work()}.")
+    except RuntimeError as error:
+        print(f"Failed in {error}.")
+        sys.exit(1)
+    stats = moorage.stats()
+    print(
+        f"At most {stats['peak_held_bytes'] // MiB} MiB was on the GPU;"
+        f" {stats['paged_in_bytes'] // MiB} MiB moved in and {stats['paged_out_bytes'] // MiB} out."
+    )
+
+
 def main() -> int:
-    search = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-    command = ["moorage", "run", "--pool-limit", "1GiB", "--", sys.executable, __file__]
     try:
         has_gpu = any(device["vendor"] == "nvidia" for device in moorage.devices())
     except moorage.Error:
         has_gpu = False
     if has_gpu:
         kind = "simulated " if "MOORAGE_SIMULATE" in os.environ else ""
-        print(f"Running on this machine's {kind}GPUs:", flush=True)
+        print(f"Running on this machine's {kind}GPUs.")
     else:
-        print("No NVIDIA GPU here, so running on a simulated DGX-1:", flush=True)
-        command = ["moorage", "simulate", "dgx-1", "--", *command]
-    return subprocess.run(command, env=os.environ | {"PATH": search}).returncode
+        print("No NVIDIA GPU here, so running on a simulated DGX-1.")
+
+    def show(title: str, words: str, scene: str) -> int:
+        print(f"\n{title}\n$ {words} -- python job.py", flush=True)
+        machine = [] if has_gpu else ["moorage", "simulate", "dgx-1", "--"]
+        search = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+        command = [*machine, *words.split(), "--", sys.executable, __file__, scene]
+        return subprocess.run(command, env=os.environ | {"PATH": search}).returncode
+
+    limited = "moorage wrap --pool-limit 1GiB"
+    show("1. A job that needs 1.5 GiB does not fit in 1 GiB.", limited, "outgrow")
+    return show("2. The same job, paged.", f"{limited} --memory paged", "outgrow") or show(
+        "3. A worker on each GPU, in which two libraries take turns with one pool.",
+        "moorage run --pool-limit 1GiB",
+        "take_turns",
+    )
 
 
 if __name__ == "__main__":
-    sys.exit(worker() if "MOORAGE_DEVICE_UUID" in os.environ else main())
+    scenes = {"outgrow": outgrow, "take_turns": take_turns}
+    sys.exit(scenes[sys.argv[1]]() if sys.argv[1:] else main())

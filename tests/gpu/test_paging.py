@@ -136,3 +136,10 @@ def test_a_job_larger_than_the_whole_card(mode):
 
     outcome = run(["--memory", mode], "whole_card", seconds=150)
     assert fault_in(outcome, True, moorage.devices()[0]["memory_bytes"]) is None
+
+
+def test_the_demo():
+    demo = PROGRAM.parents[2] / "examples/demo.py"
+    done = subprocess.run([sys.executable, demo], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Failed in cuMemAlloc" in done.stdout and "Finished with right results" in done.stdout

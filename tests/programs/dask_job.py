@@ -13,7 +13,7 @@ from pathlib import Path
 import engine_support
 import moorage
 from distributed import Client, wait
-from engine_support import MIB, contents, filled, perform, whereabouts
+from engine_support import MIB, contents, filled, outgrow, perform, whereabouts
 from moorage.dask import LocalCUDACluster, verify
 
 LOOPBACK_ONLY = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
@@ -84,6 +84,14 @@ def spilling():
         (stored,) = client.run(places).values()
         totals = client.gather(client.map(lambda result: total(result["part"][0]), results))
         return {"stored": stored, "totals": totals, "logs": os.listdir("logs")}
+
+
+def paging():
+    with (
+        LocalCUDACluster([3], memory="paged", rmm_maximum_pool_size="64MiB", **LOOPBACK_ONLY) as cluster,
+        Client(cluster) as client,
+    ):
+        return client.submit(outgrow).result()
 
 
 def pairs():

@@ -359,7 +359,7 @@ def dask_worker(memory):
 
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory": memory}
     if memory != "device":
-        options["pool_limit"] = "1GiB"
+        options["rmm_maximum_pool_size"] = "1GiB"
     with (
         LocalCUDACluster([moorage.devices()[0]["uuid"]], **options) as cluster,
         Client(cluster) as client,

@@ -5,7 +5,7 @@ import tempfile
 
 import moorage.ray
 import ray
-from engine_support import Eager, open_context, perform, whereabouts
+from engine_support import Eager, open_context, outgrow, perform, whereabouts
 
 
 @ray.remote(num_cpus=0)
@@ -29,6 +29,7 @@ def jobs():
     actor = Actor.options(num_gpus=1).remote()
     found["actor"] = ray.get(actor.look.remote())
     found["task"] = ray.get(ray.remote(num_gpus=1)(task).remote(Eager()))
+    found["paged"] = ray.get(ray.remote(num_gpus=0.05)(outgrow).remote())
     found["no gpu"] = ray.get(ray.remote(lambda: dict(os.environ)).remote())
 
     pair = Actor.options(num_gpus=2).remote()
@@ -62,7 +63,7 @@ def node():
             num_cpus=1,
             include_dashboard=False,
             object_store_memory=100 << 20,
-            runtime_env=moorage.ray.runtime_env(pool_limit="8GiB", guard="strict"),
+            runtime_env=moorage.ray.runtime_env(pool_limit="8GiB", memory="paged", guard="strict"),
             _node_ip_address="127.0.0.1",
             _temp_dir=short,
         )

@@ -5,7 +5,7 @@ import sys
 from operator import itemgetter
 
 import moorage.spark
-from engine_support import Eager, open_context, perform, whereabouts
+from engine_support import Eager, open_context, outgrow, perform, whereabouts
 from pyspark import TaskContext
 from pyspark.resource import ResourceProfileBuilder, TaskResourceRequests
 from pyspark.sql import SparkSession
@@ -92,7 +92,11 @@ def local_cluster():
 
 def fractions():
     ours = moorage.spark.settings(
-        "local-cluster[1,4,1024]", gpus_per_executor=2, pool_limit="12GiB", guard="strict"
+        "local-cluster[1,4,1024]",
+        gpus_per_executor=2,
+        pool_limit="12GiB",
+        memory="paged",
+        guard="strict",
     )
     with session(ours, {"spark.task.resource.gpu.amount": "0.08"}) as spark:
         context = spark.sparkContext
@@ -100,8 +104,9 @@ def fractions():
         # The second is how spark-rapids-ml trains: a whole GPU, and most of the executor's cores.
         stages = [{}, {"gpus": 1, "cpus": 3}, {"gpus": 2}]
         tasks = [look(context, 1, table, **demands)[0] for demands in stages]
+        paged = context.range(1, numSlices=1).map(lambda _: outgrow()).collect()[0]
         context.setLocalProperty("spark.task.resource.gpu.amount", "1")
-        return {"tasks": tasks + look(context, 1, table, gpus=1)}
+        return {"paged": paged, "tasks": tasks + look(context, 1, table, gpus=1)}
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -70,6 +71,18 @@ def whereabouts():
         "guarded": "libmoorage_guard" in Path("/proc/self/maps").read_text(),
         "env": dict(os.environ),
     }
+
+
+def outgrow():
+    """Works on 1.5 times the pool's limit, and checks the results."""
+    limit = moorage.stats()["limit_bytes"]
+    runpy.run_path(HERE.parents[1] / "examples/oversized.py")["work"](limit // 8 // MIB * MIB)
+    return dict(moorage.stats())
+
+
+def assert_paged(stats):
+    assert stats["peak_held_bytes"] <= stats["limit_bytes"] < stats["peak_bytes"]
+    assert stats["paged_in_bytes"] > 0 and stats["paged_out_bytes"] > 0
 
 
 class Eager:

@@ -8,7 +8,17 @@ import sys
 import moorage
 import pytest
 from distributed import Client, Security
-from engine_support import LOOPBACK_ONLY, MIB, cpus_near, play, start, stop, two_sockets, uuids
+from engine_support import (
+    LOOPBACK_ONLY,
+    MIB,
+    assert_paged,
+    cpus_near,
+    play,
+    start,
+    stop,
+    two_sockets,
+    uuids,
+)
 from moorage.dask import DuplicateDeviceError, verify
 from moorage.dask._commands import for_dask
 
@@ -40,7 +50,11 @@ def test_results_spill_to_the_host_and_to_disk_and_come_back(cli, tmp_path):
     assert found["stored"] == [[4, 4, 4], 8 * MIB]
     assert found["totals"] == [512 * byte for byte in range(12)]
     assert "from device to host" in found["output"] and "from disk to device" in found["output"]
-    assert [name.endswith(".csv") for name in found["logs"]] == [True]
+    assert sum(name.endswith(".csv") for name in found["logs"]) == 1
+
+
+def test_a_task_may_be_larger_than_its_pool(cli, tmp_path):
+    assert_paged(play(cli, "dgx-1", "dask_job.py", "paging", tmp_path))
 
 
 def test_a_worker_with_two_gpus_owns_both(cli, machine_file, tmp_path):

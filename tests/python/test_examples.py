@@ -1,6 +1,7 @@
 """The programs of examples/, on a simulated machine."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +18,12 @@ def simulate(cli, *command):
 
 
 def test_demo(cli):
-    assert simulate(cli, sys.executable, EXAMPLES / "demo.py").count("at the same address") == 2
+    printed = simulate(cli, sys.executable, EXAMPLES / "demo.py")
+    assert printed.count("Failed in cuMemAlloc_v2: CUDA_ERROR_OUT_OF_MEMORY") == 1
+    assert "Finished with right results in 1536 MiB" in printed
+    held, fetched = re.search(r"At most (\d+) MiB was on the GPU; (\d+) MiB", printed).groups()
+    assert int(held) <= 1024 and int(fetched) > 0
+    assert printed.count("at the same address") == 2
 
 
 def test_shards(cli):

@@ -5,7 +5,7 @@ import json
 import moorage
 import moorage.ray
 import pytest
-from engine_support import HERE, cpus_near, play, two_sockets, uuids
+from engine_support import HERE, assert_paged, cpus_near, play, two_sockets, uuids
 
 GIB = 1 << 30
 GPUS = [name[4:] for name in uuids("dgx-1")]
@@ -43,6 +43,8 @@ def test_tasks_and_actors_get_the_gpu_that_ray_assigned(cli, machine_file, tmp_p
     assert found["actor"]["limit"] == found["task"]["limit"] == 8 * GIB
     assert [part["limit"] for part in found["parts"]] == [2 * GIB, 6 * GIB]
     assert [worker["limit"] for worker in found["reused"]] == [8 * GIB, 4 * GIB]
+
+    assert_paged(found["paged"])
 
     pair = found["pair"]
     assert sorted(pair["sees"]) == sorted(GPUS[int(index)] for index in pair["assigned"])

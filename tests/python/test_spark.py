@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import moorage
 import moorage.spark
 import pytest
-from engine_support import MIB, cpus_near, new_uuids, play, two_sockets, uuids
+from engine_support import MIB, assert_paged, cpus_near, new_uuids, play, two_sockets, uuids
 from moorage.spark._orders import Orders
 from moorage.spark._task import Worker
 
@@ -73,7 +73,9 @@ def test_local_cluster_binds_each_task_to_the_address_that_spark_gave_it(spark):
 
 
 def test_a_fraction_divides_the_users_limit_and_a_stage_may_ask_for_more(spark):
-    tasks = spark("fractions")["tasks"]
+    found = spark("fractions")
+    assert_paged(found["paged"])
+    tasks = found["tasks"]
     assert [task["limit"] // MIB for task in tasks] == [1024, 12288, 12288, 12288]
     pair = tasks[2]
     assert sorted(pair["contexts"]) == sorted([GPUS[5], GPUS[2]])
