@@ -151,6 +151,10 @@ void Pager::admit(const Work& work, const Sighting& sighting, Call& call) {
   // The pager may have been engaged since the call began.
   if (call.step == 0) record(work, sighting, call);
   if (call.step == 0) return;
+  if (gpus_ > 1 && work.kind != Work::Kind::kernel && !call.footprint.claims.empty() &&
+      gpu::device_of(work.stream) != pool_.ordinal()) {
+    is_copied_elsewhere_ = true;
+  }
   std::vector<Extent>& extents = call.footprint.claims;
   for (const auto& [pool, block] : sighting.escapes) {
     if (pool == &pool_) extents.push_back(block);

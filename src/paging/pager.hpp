@@ -112,7 +112,9 @@ class Pager {
 
   // pager_waits.cpp
   [[nodiscard]] Obstacle drain();
+  [[nodiscard]] Obstacle wait_behind(gpu::Fences& fences);
   [[nodiscard]] bool may_wait();
+  void rest_after_failure();
   [[nodiscard]] bool await(const std::function<bool()>& is_done);
   void poll();
   /// Runs an action that calls the driver. False if it failed.
@@ -146,6 +148,10 @@ class Pager {
   std::atomic<bool> is_resting_{false};
   std::atomic<bool> is_stopped_{false};
   std::atomic<bool> has_moved_beside_work_{false};
+  const int gpus_ = gpu::Device::count();
+  /// Another GPU may have a copy of our pages queued. That needs no peer access, so the pool's own
+  /// fences need not cover it.
+  std::atomic<bool> is_copied_elsewhere_{false};
   std::atomic<std::size_t> room_{0};  ///< In pages, when last seen.
   std::once_flag has_thread_;
 
@@ -172,6 +178,7 @@ class Pager {
   std::uint64_t horizon_until_ = 0;    ///< believed until this step.
   std::set<PageId> unhelped_;          ///< Wanted since then, in vain.
   Clock::time_point no_moves_until_;
+  Clock::duration last_rest_{};  ///< Zero once a batch has gone through.
   std::uint64_t most_live_ =
       0;  ///< The most live bytes that a launch has seen since the last look.
   Clock::time_point last_pressure_;

@@ -156,7 +156,11 @@ Outcome Pager::move_drained(pool::Pool::Pages& pages, const Moves& moves, bool g
   if (room_ > 0) room_ = pages.store.room() / page_bytes_;
   const std::lock_guard lock{mutex_};
   horizon_until_ = 0;
-  if (outcome.obstacle != Obstacle::none) no_moves_until_ = Clock::now() + kRestAfterFailure;
+  if (outcome.obstacle != Obstacle::none) {
+    rest_after_failure();
+  } else if (outcome.bytes > 0) {
+    last_rest_ = {};
+  }
   return outcome;
 }
 

@@ -17,6 +17,7 @@ void Pager::engage() {
   {
     const std::lock_guard lock{mutex_};
     progress_.has_lost_track = true;
+    is_copied_elsewhere_ = gpus_ > 1;
     is_engaged_ = true;
     is_resting_ = false;
     last_pressure_ = Clock::now();
@@ -120,7 +121,11 @@ bool Pager::move_ahead() {
   has_landed_.notify_all();
   link_shared_until_ =
       std::min(progress_.newest(), progress_.finished() + 2 * kLaunchesBetweenPolls);
-  if (outcome.obstacle != Obstacle::none) no_moves_until_ = Clock::now() + kRestAfterFailure;
+  if (outcome.obstacle != Obstacle::none) {
+    rest_after_failure();
+  } else if (outcome.bytes > 0) {
+    last_rest_ = {};
+  }
   return outcome.bytes > 0;
 }
 

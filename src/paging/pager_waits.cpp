@@ -17,6 +17,7 @@ namespace {
 /// A wait spins for this long, and then sleeps between its looks.
 constexpr std::chrono::microseconds kSpinTime{500};
 constexpr std::chrono::microseconds kNap{50};
+constexpr std::chrono::milliseconds kFirstRest{20};
 
 }  // namespace
 
@@ -43,18 +44,34 @@ Obstacle Pager::drain() {
   const gpu::Relaxed relaxed;
   if (!await([] { return gate().is_empty() && !has_unwatched_calls(); }))
     return Obstacle::endless_work;
-  gpu::Fences& fences = pool_.fences();
+  if (const Obstacle own_work = wait_behind(pool_.fences()); own_work != Obstacle::none)
+    return own_work;
+  if (is_copied_elsewhere_) {
+    gpu::Fences everywhere{pool_.device()};
+    for (int ordinal = 0; ordinal < gpus_; ++ordinal) everywhere.cover(ordinal);
+    if (const Obstacle copies = wait_behind(everywhere); copies != Obstacle::none) return copies;
+    is_copied_elsewhere_ = false;
+  }
+  const std::lock_guard lock{mutex_};
+  progress_.poll();
+  progress_.has_lost_track = false;
+  return Obstacle::none;
+}
+
+Obstacle Pager::wait_behind(gpu::Fences& fences) {
   const gpu::Epoch epoch = gpu::Fences::now();
   if (!fences.place(epoch)) return fences.can_place() ? Obstacle::capture : Obstacle::no_guard;
   const auto has_drained = [&] {
     fences.poll();
     return fences.finished() >= epoch;
   };
-  if (!await(has_drained)) return Obstacle::endless_work;
-  const std::lock_guard lock{mutex_};
-  progress_.poll();
-  progress_.has_lost_track = false;
-  return Obstacle::none;
+  return await(has_drained) ? Obstacle::none : Obstacle::endless_work;
+}
+
+/// A failure that passes costs little, and one that lasts is seldom tried again. Needs `mutex_`.
+void Pager::rest_after_failure() {
+  last_rest_ = std::clamp<Clock::duration>(2 * last_rest_, kFirstRest, kRestAfterFailure);
+  no_moves_until_ = std::max(no_moves_until_, Clock::now() + last_rest_);
 }
 
 /// False while work that was given up on has not finished. Needs `mutex_` and a `Relaxed`.
@@ -122,7 +139,7 @@ bool Pager::guarded(const std::function<void()>& action) {
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): as any other failure.
   }
   const std::lock_guard lock{mutex_};
-  no_moves_until_ = Clock::now() + kRestAfterFailure;
+  rest_after_failure();
   return false;
 }
 

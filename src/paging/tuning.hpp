@@ -26,7 +26,7 @@ inline constexpr std::chrono::seconds kLeastPatience{1};
 inline constexpr std::chrono::seconds kMostPatience{8};
 /// Work that ends this soon after the launches were let go was waiting for them.
 inline constexpr std::chrono::milliseconds kSoonAfter{200};
-/// No move is tried for this long after one that failed.
+/// No move is tried for up to this long after one that failed.
 inline constexpr std::chrono::seconds kRestAfterFailure{1};
 
 /// How often the pager's thread plans while work is queued, and looks at the pool otherwise.

@@ -73,12 +73,16 @@ void rest_pager(int device) {
   if (paging::Pager* pager = pool != nullptr ? paging::pager_of(*pool) : nullptr) pager->rest();
 }
 
-std::string paging_notice(int device, std::uint64_t device_bytes, std::uint64_t host_limit) {
+std::string paging_notice(int device, std::uint64_t device_bytes, std::uint64_t host_limit,
+                          moorage_memory memory) {
+  // A program that aborts at its first error leaves no moment at which to say this afterwards.
+  constexpr const char* if_it_faults =
+      " If it stops with an illegal address, use --memory overflow.";
   return fmt::format(
       "moorage: the pool is full at {} on cuda:{}, so paging begins: what is needed last goes to "
-      "host "
-      "memory, up to {}. The job will be slower; `moorage top` shows how much moves.\n",
-      format_bytes(device_bytes), device, format_bytes(host_limit));
+      "host memory, up to {}. The job will be slower; `moorage top` shows how much moves.{}\n",
+      format_bytes(device_bytes), device, format_bytes(host_limit),
+      memory == MOORAGE_MEMORY_PAGED ? if_it_faults : "");
 }
 
 }  // namespace moorage::runtime

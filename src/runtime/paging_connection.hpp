@@ -17,6 +17,6 @@ void start_paging(pool::Pool& pool, const pool::Settings& settings);
 void rest_pager(int device);
 
 [[nodiscard]] std::string paging_notice(int device, std::uint64_t device_bytes,
-                                        std::uint64_t host_limit);
+                                        std::uint64_t host_limit, moorage_memory memory);
 
 }  // namespace moorage::runtime

@@ -83,8 +83,9 @@ void ProcessObserver::overflowed(std::uint64_t device_bytes, std::uint64_t host_
   // A pool in `device` mode gets here only by being given a pager's mode later.
   const bool has_pager = settings_.has_pager ||
                          (sharing_ == Sharing::shared && settings_.memory == MOORAGE_MEMORY_DEVICE);
-  const auto notice = has_pager ? paging_notice : overflow_notice;
-  status::write_quietly(STDERR_FILENO, notice(device_, device_bytes, host_limit));
+  status::write_quietly(
+      STDERR_FILENO, has_pager ? paging_notice(device_, device_bytes, host_limit, settings_.memory)
+                               : overflow_notice(device_, device_bytes, host_limit));
 }
 
 void ProcessObserver::pin_at_home(pool::Pool& pool, pool::Extent pages,

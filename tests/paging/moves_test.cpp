@@ -41,10 +41,12 @@ TEST_P(Moves, AFailedMoveLosesNothing) {
   Job job{GetParam()};
   auto arrays = job.oversized();
   job.page(arrays);
-  // The pager rests for a second after each failure, so each mode fails at another point.
-  const std::uint64_t nth = GetParam() == "paged" ? 1 : 3;
-  for (const char* function : {"cuMemUnmap", "cuMemcpyAsync", "cuMemMap", "cuMemSetAccess"}) {
-    SCOPED_TRACE(function);
+  const std::array functions{"cuMemUnmap", "cuMemcpyAsync", "cuMemMap", "cuMemSetAccess",
+                             "cuEventRecord"};
+  for (std::uint64_t trial = 0; trial < 15; ++trial) {
+    const char* function = functions.at(trial % 5);
+    const std::uint64_t nth = 1 + trial / 5 * 2;
+    SCOPED_TRACE(std::string{function} + " " + std::to_string(nth));
     // The second failure meets the attempt to undo the move, or the next move.
     const std::uint64_t first = moorage_sim_calls(function) + nth;
     ASSERT_OK(moorage_sim_fail_nth(function, nth, kInjected));
@@ -55,6 +57,7 @@ TEST_P(Moves, AFailedMoveLosesNothing) {
     }));
     Job::verify(arrays);
     moorage_sim_clear_faults();
+    job.page(arrays);
   }
 }
 
@@ -262,6 +265,37 @@ TEST_P(Moves, APeerGpuSeesEveryPage) {
   job.page(arrays);
   other.get();
   Job::verify(arrays);
+}
+
+TEST_P(Moves, ACopyOnAnotherGpuIsWaitedForWithoutPeerAccess) {
+  Job job{GetParam()};
+  CUcontext own = nullptr;
+  CUcontext other = nullptr;
+  CUdeviceptr there = 0;
+  std::vector<Array> cold{job.array(8_MiB)};
+  ASSERT_OK(cuCtxGetCurrent(&own));
+  ASSERT_OK(cuDevicePrimaryCtxRetain(&other, 1));
+  ASSERT_OK(cuCtxSetCurrent(other));
+  ASSERT_OK(cuMemAlloc(&there, 8));
+  CUstream stream = Job::new_stream();
+  // The first copy is queued before paging begins, and the second under it.
+  for (int time = 0; time < 2; ++time) {
+    ASSERT_OK(moorage_sim_hold(stream));
+    ASSERT_OK(cuMemcpyPeerAsync(there, other, cold[0].cells.address, own, 8, stream));
+    auto later = std::async(std::launch::async, [stream] {
+      std::this_thread::sleep_for(std::chrono::milliseconds{300});
+      moorage_sim_release(stream);
+    });
+    ASSERT_OK(cuCtxSetCurrent(own));
+    auto arrays = job.oversized();
+    job.page(arrays);
+    later.get();
+    EXPECT_EQ(read_cell(there, stream), cold[0].model[0]);
+    for (const Array& array : arrays) Job::free(array);
+    Job::work_on(cold, 4);
+    Job::verify(cold);
+    ASSERT_OK(cuCtxSetCurrent(other));
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, Moves, ::testing::Values("overflow", "paged"),

@@ -70,6 +70,7 @@ TEST_P(PagingProcess, AHiddenAccessIsRightOrStopsTheJobWithAdvice) {
     EXPECT_EQ(GetParam(), "paged") << ending.errors;
     EXPECT_NE(ending.status, W_EXITCODE(kFailedExpectation, 0))
         << "the job ended with a wrong number";
+    EXPECT_THAT(ending.errors, HasSubstr("so the job stops"));
     EXPECT_THAT(ending.errors, HasSubstr("--memory overflow"));
   }
 }

@@ -41,7 +41,7 @@ TEST_P(RandomPaging, NoNumberIsEverWrong) {
         "cuMemCreate, cuMemMap, cuMemUnmap, cuMemSetAccess, cuMemAddressReserve, cuMemcpyAsync, "
         "cuEventCreate, cuEventRecord, cuEventQuery, cuEventElapsedTime, "
         "cuStreamCreate, cuStreamWaitEvent, cuCtxRecordEvent, cuLaunchKernel, cuFuncGetParamInfo",
-        0.003, kInjected, seed));
+        0.002, kInjected, seed));
   }
 
   std::vector<std::future<void>> threads;

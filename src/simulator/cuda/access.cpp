@@ -53,10 +53,10 @@ bool Driver::can_reach(const Context& context, Range range, Use use) {
   return true;
 }
 
-bool Driver::reach_or_fault(Range range, Use use) {
+bool Driver::reach_or_fault(Range range, Use use, const Context* as) {
   Context& context = *timeline.running().context;
   if (context.owner().has_faulted) return false;
-  if (can_reach(context, range, use)) return true;
+  if (can_reach(as != nullptr ? *as : context, range, use)) return true;
   context.owner().has_faulted = true;
   ++violations;
   last_violation =

@@ -217,8 +217,8 @@ struct Driver {
   /// Ordinary memory of the process, which a device can use under HMM or ATS.
   [[nodiscard]] bool is_system_memory(Range range);
   [[nodiscard]] bool can_reach(const Context& context, Range range, Use use);
-  /// For the step that is running. If it cannot reach the range, its context has faulted.
-  [[nodiscard]] bool reach_or_fault(Range range, Use use);
+  /// For the step that is running. If its context, or `as`, cannot reach the range, it has faulted.
+  [[nodiscard]] bool reach_or_fault(Range range, Use use, const Context* as = nullptr);
   [[nodiscard]] double nanoseconds_for(Range range);
   /// A memmove after which what was never written still costs no memory.
   void copy_bytes(std::uint64_t target, std::uint64_t source, std::uint64_t bytes);

@@ -130,6 +130,7 @@ const std::vector<EntryPoint>& entry_points() {
       MOORAGE_SINCE(4010, cuIpcCloseMemHandle),
       MOORAGE_SINCE(3020, cuMemsetD8Async),
       MOORAGE_SINCE(4000, cuMemcpyAsync),
+      MOORAGE_SINCE(4000, cuMemcpyPeerAsync),
       MOORAGE_SINCE(3020, cuMemcpyDtoDAsync),
       MOORAGE_SINCE(3020, cuMemcpyDtoHAsync),
       MOORAGE_SINCE(3020, cuMemcpyHtoDAsync),

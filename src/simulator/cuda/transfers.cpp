@@ -18,6 +18,9 @@ struct Copy {
   std::uint64_t source = 0;
   Side source_side = Side::device;
   std::uint64_t bytes = 0;
+  // Between GPUs, each end is reached as its own context would. Null is the stream's.
+  CUcontext target_context = nullptr;
+  CUcontext source_context = nullptr;
 };
 
 std::uint64_t address_of(const void* pointer) { return reinterpret_cast<std::uint64_t>(pointer); }
@@ -38,11 +41,15 @@ CUresult queue_copy(std::string_view symbol, Copy copy, CUstream handle, bool wa
       state.invalidate(*stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
                        "the stream is capturing");
     }
+    const auto context_of = [&](CUcontext given) {
+      return given != nullptr ? &state.context(given) : stream->context;
+    };
+    const Context* reader = context_of(copy.source_context);
+    const Context* writer = context_of(copy.target_context);
     const Range to{copy.target, copy.bytes};
     Range from{copy.source, copy.bytes};
-    const bool from_pageable =
-        check_end(state, *stream->context, from, copy.source_side, Use::read);
-    const bool to_pageable = check_end(state, *stream->context, to, copy.target_side, Use::write);
+    const bool from_pageable = check_end(state, *reader, from, copy.source_side, Use::read);
+    const bool to_pageable = check_end(state, *writer, to, copy.target_side, Use::write);
     Step step{.checks_itself = true};
     if (!from_pageable) step.touches.push_back(from);
     if (!to_pageable) step.touches.push_back(to);
@@ -54,9 +61,9 @@ CUresult queue_copy(std::string_view symbol, Copy copy, CUstream handle, bool wa
           std::make_shared<std::string>(static_cast<char*>(as_pointer(from.address)), from.bytes);
       from.address = address_of(staged->data());
     }
-    step.action = [&state, from, to, from_pageable, to_pageable, staged] {
-      if (!from_pageable && !state.reach_or_fault(from, Use::read)) return;
-      if (!to_pageable && !state.reach_or_fault(to, Use::write)) return;
+    step.action = [&state, reader, writer, from, to, from_pageable, to_pageable, staged] {
+      if (!from_pageable && !state.reach_or_fault(from, Use::read, reader)) return;
+      if (!to_pageable && !state.reach_or_fault(to, Use::write, writer)) return;
       state.copy_bytes(to.address, from.address, to.bytes);
       state.timeline.running().nanoseconds +=
           std::max(state.nanoseconds_for(from), state.nanoseconds_for(to));
@@ -125,6 +132,13 @@ CUresult cuMemcpyAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes, CUs
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes, CUstream handle) {
   return queue_copy(__func__, {.target = target, .source = source, .bytes = bytes}, handle, false);
+}
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr target, CUcontext target_context, CUdeviceptr source,
+                           CUcontext source_context, size_t bytes, CUstream handle) {
+  return queue_copy(
+      __func__, {target, Side::device, source, Side::device, bytes, target_context, source_context},
+      handle, false);
 }
 
 CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t bytes, CUstream handle) {
