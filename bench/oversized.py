@@ -42,6 +42,8 @@ class Job:
     edits: Mapping[str, str] = field(default_factory=dict)
     #: How far, relatively, results may be from those with room, if the kernels are not repeatable.
     tolerance: float = 0
+    #: Its steps are one request over and over. Where that has several results with room, any will do.
+    repeats: bool = False
     is_timed: bool = True
 
 
@@ -54,7 +56,9 @@ JOBS = {
         {"by-hand": "--by-hand offload --steps 4", "recompute": "--by-hand checkpoint"},
         tolerance=1e-3,
     ),
-    "generate_llm": Job("generate_llm.py", {"by-hand": "--by-hand {limit} --steps 2"}),
+    "generate_llm": Job(
+        "generate_llm.py", {"by-hand": "--by-hand {limit} --steps 2"}, repeats=True
+    ),
     "train_exact": Job("train_llm.py --exact --steps 6", is_timed=False),
 }
 
@@ -184,8 +188,10 @@ def slowdown(run: Run, outcomes: Outcomes) -> float | None:
 def first_difference(run: Run, outcomes: Outcomes) -> int | None:
     """The first step whose result is not that with room. Both runs must have finished."""
     tolerance = JOBS[run.job].tolerance
-    pairs = zip(outcomes[run.name]["results"], outcomes[native(run.job)]["results"], strict=False)
-    for step, (own, base) in enumerate(pairs):
+    bases = outcomes[native(run.job)]["results"]
+    for step, (own, base) in enumerate(zip(outcomes[run.name]["results"], bases, strict=False)):
+        if JOBS[run.job].repeats and own in bases:
+            continue
         if not (math.isclose(own, base, rel_tol=tolerance) if tolerance else own == base):
             return step
     return None

@@ -1,7 +1,10 @@
 #include "paging/census.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
+
+#include "base/bytes.hpp"
 
 namespace moorage::paging {
 namespace {
@@ -14,6 +17,13 @@ constexpr std::uint64_t kDeathsRemembered = 4096;
 constexpr std::size_t kMostSlicings = 256;
 constexpr std::size_t kMostSlices = 1 << 14;
 constexpr std::size_t kFewestTiles = 8;
+
+/// Whether it may be no address at all, but a number and the padding after it, which still has the
+/// upper half of an old address. Such a word is sure to lie in any block of over 4 GiB nearby.
+bool may_be_half_stale(std::uint64_t word) {
+  const auto low = static_cast<std::uint32_t>(word);
+  return low < 1_MiB || low == std::bit_cast<std::uint32_t>(1.0F);
+}
 
 }  // namespace
 
@@ -79,13 +89,20 @@ void Census::add_slice(Block& block, const Launch& launch, const Mention& mentio
   } else if (start != slicing.starts.begin()) {
     gap = *start - *std::prev(start);
   }
+  const Extent whole = mention.block;
+  std::uint64_t tile = slicing.scalars_vary ? 0 : slicing.tile;
+  if (tile > 0) block.tile = tile;
   // Closer addresses are those of columns, each of which runs through the whole block.
   const bool is_slice = gap >= page_bytes_ / kSmallShare;
-  const Extent whole = mention.block;
-  footprint.touches.push_back(
-      {is_slice ? Extent{*start, std::min(*start + gap, whole.end)} : whole, 1, block.is_lasting});
+  if (is_slice) block.gap = gap;
 
-  const std::uint64_t tile = slicing.scalars_vary ? 0 : slicing.tile;
+  if (is_slice) {
+    footprint.touches.push_back({{*start, std::min(*start + gap, whole.end)}, 1, block.is_lasting});
+  } else if (block.gap > 0 && *start - whole.start >= block.gap && may_be_half_stale(*start)) {
+    tile = block.tile;
+  } else {
+    footprint.touches.push_back({whole, 1, block.is_lasting});
+  }
   // A stencil reads some of its neighbours.
   footprint.claims.push_back(tile == 0 ? whole
                                        : Extent{*start - std::min(tile, *start - whole.start),

@@ -52,6 +52,8 @@ class Census {
     std::uint64_t first_step = 0;
     std::uint64_t last_step = 0;
     bool is_lasting = false;
+    std::uint64_t tile = 0;  ///< The latest with which any slicing has tiled it.
+    std::uint64_t gap = 0;   ///< The latest guess at a slice's size.
     std::map<std::uint64_t, Slicing> slicings;
   };
 

@@ -158,7 +158,7 @@ class Pager {
   /// Held for each move, and for every call that the pager's own thread makes to the driver.
   std::mutex moving_;
   Mover mover_;
-  bool has_measured_link_ = false;
+  int link_probes_ = 0;
   std::uint64_t work_at_standstill_ = 0;
   bool is_all_unchanged_ = false;  ///< As in `Mover::Orders`, while there is a standstill.
   Clock::duration calm_needed_;

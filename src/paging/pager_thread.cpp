@@ -57,6 +57,7 @@ void Pager::run() {
   pthread_setname_np(pthread_self(), "moorage-pager");
   const gpu::OwnCalls own;
   std::uint64_t last_step = 0;
+  Clock::time_point last_move;
   for (auto next_look = Clock::now(); !is_stopped_;) {
     bool has_moved = false;
     if (const std::lock_guard moving{moving_}; is_engaged_ && !is_resting_ && !is_stopped_) {
@@ -75,10 +76,12 @@ void Pager::run() {
     if (!is_engaged_) {
       has_work_.wait(lock, [this] { return is_engaged_.load(); });
     } else if (has_moved) {
+      last_move = Clock::now();
       // Long enough for a thread that wants the pool's mutex or `moving_` to get it.
       has_work_.wait_for(lock, std::chrono::microseconds{20});
     } else if (mode_ == Mode::paged && is_active && !is_resting_) {
-      has_work_.wait_for(lock, kPlanPeriod);
+      has_work_.wait_for(lock,
+                         Clock::now() - last_move < kLookPeriod ? kPlanPeriod : 4 * kPlanPeriod);
     } else {
       has_work_.wait_for(lock, kLookPeriod);
     }
@@ -140,12 +143,14 @@ void Pager::look_around() {
     reachable = pool_.budget().taken(Tier::device) + pool_.budget().room(Tier::device, page_bytes_);
     if (host_bytes() > 0) {
       pages.store.mapper().add_spares(Tier::host, kSpareHostPages * page_bytes_);
-      if (!has_measured_link_) rate = mover_.measure_link(pages);
-      has_measured_link_ = true;
+      if (link_probes_ < kLinkProbes) {
+        ++link_probes_;
+        rate = mover_.measure_link(pages);
+      }
     }
   }
   Lock lock{mutex_};
-  if (rate > 0) link_rate_ = rate;
+  link_rate_ = std::max(link_rate_, rate);
   const std::uint64_t live = std::max(std::exchange(most_live_, 0), pool_.stats().live_bytes);
   if (live > reachable) last_pressure_ = Clock::now();
   if (host_bytes() > 0 && (Clock::now() - last_pressure_ < calm_needed_ || stuck_)) return;

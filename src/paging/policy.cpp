@@ -1,7 +1,10 @@
 #include "paging/policy.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <ranges>
+
+#include "base/bytes.hpp"
 
 namespace moorage::paging {
 namespace {
@@ -10,6 +13,7 @@ namespace {
 /// as early as possible would send every page round in every round; this moves at most half as much
 /// again as the least.
 constexpr std::uint64_t kLeadRatio = 3;
+constexpr float kAboutEqual = 1.15F;
 
 struct Ranked {
   std::uint64_t distance;
@@ -45,6 +49,29 @@ void trade_within_step(const Outlook& outlook, std::vector<PageId> absent,
   }
 }
 
+/// If the page that is needed last would then be read where it lies, any other that costs no more
+/// in a round is as good. Taking them in a scattered order spreads the slow kernels through the
+/// round, where they overlap the time that the CPU takes to launch the quick ones.
+void scatter_equals(const Outlook& outlook, std::vector<Ranked>& present) {
+  const auto end =
+      std::ranges::find_if_not(present, [&](Ranked one) { return outlook.foresees(one.distance); });
+  if (end == present.begin()) return;
+  const Ranked last = *std::prev(end);
+  const auto would_stay = [&](PageId page) {
+    return !outlook.is_worth_a_swap(page, last.distance + 1);
+  };
+  if (last.distance == 0 || !would_stay(last.page)) return;
+  const float most =
+      kAboutEqual * outlook.cost_of_round(last.page, std::numeric_limits<float>::max());
+  const auto is_worse = [&](Ranked one) {
+    return kLeadRatio * one.distance < last.distance || !would_stay(one.page) ||
+           outlook.cost_of_round(one.page, most) > most;
+  };
+  const auto equals = std::ranges::stable_partition(present.begin(), end, is_worse);
+  std::ranges::sort(equals, {}, [](Ranked one) { return mixed(0, one.page / 2_MiB); });
+  for (Ranked& one : equals) one.distance = last.distance;
+}
+
 }  // namespace
 
 std::uint64_t Outlook::distance(PageId page) const {
@@ -71,12 +98,12 @@ float Outlook::cost_between(std::span<const History::Use> uses, std::uint64_t fi
   return cost;
 }
 
-bool Outlook::is_worth_a_swap(PageId page, std::uint64_t horizon) const {
+bool Outlook::is_worth_a_swap(PageId page, std::uint64_t horizon, float swap_cost) const {
   const auto uses = history_.uses_of(page);
   const std::uint64_t now = history_.now();
   const std::uint64_t then = now - period_;
   const float present = cost_now(page);
-  const float lacking = kSwapCost - present;
+  const float lacking = swap_cost - present;
   if (lacking < 0) return true;
   if (horizon <= 1) return false;
 
@@ -92,12 +119,23 @@ bool Outlook::is_worth_a_swap(PageId page, std::uint64_t horizon) const {
   return cost > lacking;
 }
 
+float Outlook::cost_of_round(PageId page, float enough) const {
+  const std::uint64_t now = history_.now();
+  return cost_between(history_.uses_of(page), now - period_ + 1, now, enough);
+}
+
 Moves plan(const Outlook& outlook, const Placement& placement, const Terms& terms) {
   const auto may_move = [&](PageId page) { return !terms.may_move || terms.may_move(page); };
   std::vector<Ranked> present = ranked(outlook, placement.on_device);
+  const float swap_cost = terms.works_ahead ? kOverlappedSwapCost : kSwapCost;
   std::size_t room = placement.room;
   std::vector<PageId> left_out;
   Moves moves;
+  const auto next_victims_distance = [&] {
+    while (!present.empty() && present.back().distance > 0 && !may_move(present.back().page))
+      present.pop_back();
+    return present.empty() ? 0 : present.back().distance;
+  };
 
   for (const auto [distance, page] : ranked(outlook, placement.on_host)) {
     if (distance > 0 && (!outlook.foresees(distance) || moves.in.size() >= terms.batch ||
@@ -110,16 +148,17 @@ Moves plan(const Outlook& outlook, const Placement& placement, const Terms& term
       moves.in.push_back(page);
       continue;
     }
-    while (!present.empty() && present.back().distance > 0 && !may_move(present.back().page)) {
-      present.pop_back();
-    }
-    const std::uint64_t horizon = present.empty() ? 0 : present.back().distance;
+    const std::uint64_t horizon = next_victims_distance();
     if (horizon == 0 && distance == 0) {
       left_out.push_back(page);
       continue;
     }
     if (terms.lag + horizon < kLeadRatio * (terms.lag + distance)) break;
-    if (!outlook.is_worth_a_swap(page, horizon)) continue;
+    if (!outlook.is_worth_a_swap(page, horizon, swap_cost)) continue;
+    if (moves.out.empty()) {
+      scatter_equals(outlook, present);  // Only now, since most plans move nothing.
+      next_victims_distance();
+    }
     moves.in.push_back(page);
     moves.out.push_back(present.back().page);
     present.pop_back();

@@ -14,7 +14,9 @@ namespace moorage::paging {
 
 /// What it costs to bring a page in, and sooner or later to send one out for it, with the
 /// remapping.
-inline constexpr float kSwapCost = 2.2F;
+inline constexpr float kSwapCost = 3;
+/// Beside running work, a part of that is hidden.
+inline constexpr float kOverlappedSwapCost = 2.2F;
 
 /// What a history says of each page's future. Where nothing repeats, the future is taken for the
 /// mirror of the past: a page is next used as far ahead as it was last used behind.
@@ -31,7 +33,10 @@ class Outlook {
   /// What it costs to leave the page on the host for the latest step.
   [[nodiscard]] float cost_now(PageId page) const;
   /// Whether leaving it there from the latest step until `horizon` steps on costs more than a swap.
-  [[nodiscard]] bool is_worth_a_swap(PageId page, std::uint64_t horizon) const;
+  [[nodiscard]] bool is_worth_a_swap(PageId page, std::uint64_t horizon,
+                                     float swap_cost = kSwapCost) const;
+  /// What it would cost there for a whole round. It stops adding at `enough`.
+  [[nodiscard]] float cost_of_round(PageId page, float enough) const;
 
  private:
   [[nodiscard]] float cost_of(const History::Use& use) const {

@@ -19,6 +19,8 @@ inline constexpr std::uint64_t kLaunchesBetweenPolls = 16;
 inline constexpr double kFewestBytesToTime = 1 << 20;
 /// Bytes a second, as on PCIe 5, until the link has been measured.
 inline constexpr double kUsualLinkRate = 42e9;
+/// The best of these counts, since the program may be using the link too.
+inline constexpr int kLinkProbes = 8;
 
 /// How long the GPU may show no progress before a wait is given up: its work may itself be waiting
 /// for a launch that is held. This doubles whenever the work turns out to have been merely long.
@@ -29,7 +31,7 @@ inline constexpr std::chrono::milliseconds kSoonAfter{200};
 /// No move is tried for up to this long after one that failed.
 inline constexpr std::chrono::seconds kRestAfterFailure{1};
 
-/// How often the pager's thread plans while work is queued, and looks at the pool otherwise.
+/// How often the pager's thread plans while pages have lately moved, and looks at the pool.
 inline constexpr std::chrono::microseconds kPlanPeriod{1000};
 inline constexpr std::chrono::milliseconds kLookPeriod{50};
 /// Pages come home when all live data has fitted on the GPU for this long. It doubles each time,

@@ -56,6 +56,20 @@ TEST_F(Slices, ThoseOfAMiddleAxisClaimTheWhole) {
   EXPECT_EQ(launch(2 * kPage).claims.at(0), whole_);
 }
 
+TEST(Census, ANumberWithHalfOfAnOldAddressNamesNoWholeBlock) {
+  const Extent whole{3_GiB, 15_GiB};
+  Census census{32_MiB, 8_GiB};
+  std::uint64_t step = 0;
+  const auto launch = [&](std::uint64_t kernel, std::uint64_t address) {
+    return census.footprint({++step, kernel}, std::vector<Mention>{{whole, address}});
+  };
+  for (std::uint64_t slice = whole.start; slice < whole.end; slice += 256_MiB) launch(1, slice);
+  const Footprint stale = launch(2, 8_GiB + 1024);
+  EXPECT_TRUE(stale.touches.empty());
+  EXPECT_EQ(stale.claims.at(0).size(), 768_MiB);
+  EXPECT_EQ(launch(3, 9_GiB).claims.at(0), whole);
+}
+
 TEST(Census, ABlockLastsOnceItHasOutlivedTheTemporaries) {
   Census census{kPage, 1_GiB};
   Footprint last;

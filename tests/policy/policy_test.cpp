@@ -63,6 +63,15 @@ TEST(Policy, RoundsWithOtherKernelsOnTheSameBlocksAreToldApart) {
   EXPECT_LE(tally.swaps, 3U * 2 * 33);
 }
 
+TEST(Policy, PagesThatAreReadInPlaceDoNotAllComeLastInTheRound) {
+  Model model{96, 64, {.batch = 8}};
+  model.warm(2, [&] {
+    sweep(model, kManyPasses, 0, 96);
+    for (int word = 0; word < 7; ++word) sweep(model, kOnePass, 0, 96);
+  });
+  EXPECT_GE(std::distance(model.on_host.begin(), model.on_host.lower_bound(48 * kPage)), 12);
+}
+
 TEST(Policy, VaryingKernelsAndTemporariesDoNotHideTheRound) {
   Model model{104, 72};
   std::mt19937 random{1};
