@@ -19,6 +19,8 @@ using gpu::Tier;
 constexpr std::size_t kFlightsEachWay = 4;
 /// A copy can be queued behind one of the program's that waits for a launch which we hold up.
 constexpr std::chrono::seconds kPatienceWithCopies{5};
+/// Each look at a copy takes a lock of the driver that the program's launches need.
+constexpr std::chrono::microseconds kBetweenLooks{10};
 constexpr int kMostTries = 200;
 
 /// Repeats a call that must not fail. False if it never succeeds.
@@ -72,11 +74,11 @@ class Mover::Batch {
     if (!orders_.is_all_unchanged) mapper_.forget_copies();
     reclaim_abandoned();
     for (auto last_progress = Clock::now();;) {
+      // The driver's changes to a mapping wait behind queued copies, for up to a millisecond. So the
+      // slowest, which maps a host page, comes straight after both copies have been queued.
       bool has_progressed = false;
-      for (const Tier to : {Tier::host, Tier::device}) {
-        has_progressed = lift_next(to) || has_progressed;
-        has_progressed = land_next(to) || has_progressed;
-      }
+      for (const Tier to : {Tier::device, Tier::host}) has_progressed |= lift_next(to);
+      for (const Tier to : {Tier::host, Tier::device}) has_progressed |= land_next(to);
       if (has_progressed) {
         last_progress = Clock::now();
       } else if (flights_[Tier::host].empty() && flights_[Tier::device].empty()) {
@@ -84,7 +86,7 @@ class Mover::Batch {
       } else if (Clock::now() - last_progress > kPatienceWithCopies) {
         abandon_all();
       } else {
-        std::this_thread::yield();
+        std::this_thread::sleep_for(kBetweenLooks);
       }
     }
     if (!waiting_[Tier::host].empty()) note(Obstacle::full_host);
