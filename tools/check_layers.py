@@ -18,7 +18,7 @@ DEPENDS: dict[str, list[str]] = {
     "pool/accounts": ["pool/order"],
     "pool": ["pool/accounts"],
     "paging": ["pool", "status"],
-    "peers": ["pool"],
+    "peers": ["pool", "status"],
     "lines": ["status"],
     "runtime": ["paging", "peers", "lines"],
     "native": ["runtime"],

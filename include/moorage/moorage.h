@@ -91,6 +91,19 @@ MOORAGE_API moorage_status moorage_client_get(moorage_pool* pool, const char* na
 MOORAGE_API moorage_status moorage_pool_trim(moorage_pool* pool,
                                              uint64_t keep_bytes) MOORAGE_NOEXCEPT;
 
+/* Waits for queued work, moves a shared pool's live pages to host memory and returns its device
+ * memory. Addresses stay valid, and the next launch or copy wakes it. Both need the guard. If
+ * something is in the way they fail and say what; every block is still usable then. */
+MOORAGE_API moorage_status moorage_pool_sleep(moorage_pool* pool) MOORAGE_NOEXCEPT;
+MOORAGE_API moorage_status moorage_pool_wake(moorage_pool* pool) MOORAGE_NOEXCEPT;
+
+/* Changes the cap on device memory; MOORAGE_DEFAULT lifts it. Idle pages above it are returned.
+ * Live ones move to the host in the modes that allow that, and otherwise stay. This starts CUDA. */
+MOORAGE_API moorage_status moorage_pool_set_limit(moorage_pool* pool,
+                                                  uint64_t bytes) MOORAGE_NOEXCEPT;
+/* Changes a pool's mode from MOORAGE_MEMORY_DEVICE to MOORAGE_MEMORY_OVERFLOW. This starts CUDA. */
+MOORAGE_API moorage_status moorage_pool_allow_overflow(moorage_pool* pool) MOORAGE_NOEXCEPT;
+
 /* Lets kernels on the device `peer` use the pool's memory, present and future. Under the
  * guard, cudaDeviceEnablePeerAccess does this too. */
 MOORAGE_API moorage_status moorage_pool_allow_peer(moorage_pool* pool, int peer) MOORAGE_NOEXCEPT;
@@ -249,7 +262,8 @@ MOORAGE_API moorage_status moorage_pool_stats(moorage_pool* pool, moorage_stats*
                                               size_t struct_size) MOORAGE_NOEXCEPT;
 /* Makes every peak equal to the present value. */
 MOORAGE_API moorage_status moorage_pool_reset_peaks(moorage_pool* pool) MOORAGE_NOEXCEPT;
-/* The size of a block that device memory has room for now. This starts CUDA. */
+/* The size of a block that device memory has room for now, with what the user's idle programs would
+ * lend. This starts CUDA. */
 MOORAGE_API moorage_status moorage_pool_available(moorage_pool* pool,
                                                   uint64_t* bytes) MOORAGE_NOEXCEPT;
 /* Describes the live block that starts at `pointer`. */

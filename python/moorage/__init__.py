@@ -2,7 +2,7 @@
 
 from moorage._core import Error, RequestError, __version__
 from moorage._placement import attach, devices, plan, run
-from moorage._pool import Buffer, record_stream, stats, trim
+from moorage._pool import Buffer, record_stream, set_limit, sleep, stats, trim, wake
 from moorage._spawn import spawn
 
 __all__ = [
@@ -15,7 +15,10 @@ __all__ = [
     "plan",
     "record_stream",
     "run",
+    "set_limit",
+    "sleep",
     "spawn",
     "stats",
     "trim",
+    "wake",
 ]

@@ -24,6 +24,7 @@ class WorkerOptions(TypedDict, total=False):
     memory: Literal["device", "plain", "overflow", "paged", "managed", "system", "auto"] | None
     headroom: Size | None
     host_limit: Size | None
+    sleep_after: float | None
     guard: Literal["warn", "strict", "off"] | None
     lines: bool | None
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _POOL_SETTINGS = {
     b"MOORAGE_" + name
     for name in b"POOL_SIZE POOL_LIMIT HEADROOM HOST_LIMIT MEMORY RUN_DIR LINES".split()
+    + b"HOST_LIMIT_TOTAL SLEEP_AFTER".split()
 }
 _attaching = threading.RLock()
 
@@ -76,7 +77,10 @@ def attach(device: Listing | None = None, **options: Unpack[AttachOptions]) -> d
             else:
                 os.environb[name] = value
         if _POOL_SETTINGS.intersection(changes) and stats()["driver_takes"]:
-            notices.append("the pool is in use and keeps its settings; call attach before that")
+            notices.append(
+                "the pool is in use and keeps its settings; call attach before that, "
+                "or change its limit and mode with moorage.set_limit"
+            )
         for notice in notices:
             _sharing.notice(notice)
         shared = os.environ.get("MOORAGE_SHARE", "none")

@@ -2,10 +2,11 @@
 
 import os
 import sys
-from typing import Any, TypedDict, cast
+from typing import Any, Literal, TypedDict, cast
 
 from moorage import _core
 from moorage._display import Figures
+from moorage._options import Size, as_word
 from moorage._streams import handle_of
 
 
@@ -66,6 +67,34 @@ def stats(device: int | None = None) -> Stats:
 def trim(keep_bytes: int = 0, device: int | None = None) -> None:
     """Return idle memory to the driver, down to `keep_bytes` or the pool's configured size."""
     _core.pool_trim(_ordinal(device), _count(keep_bytes, "keep"))
+
+
+def sleep(device: int | None = None) -> None:
+    """Move the live memory of every GPU, or of one, to the host, and return the GPU's.
+
+    Addresses stay valid, and the next launch or copy wakes the pool. It needs the guard. Raises
+    `Error` if something is in the way; nothing is lost then.
+    """
+    _core.pool_sleep(device)
+
+
+def wake(device: int | None = None) -> None:
+    """Bring that memory back now. Raises `Error` if the GPU has no room for it."""
+    _core.pool_wake(device)
+
+
+def set_limit(
+    size: Size | None, device: int | None = None, *, memory: Literal["overflow"] | None = None
+) -> None:
+    """Change the pool's limit to a size such as "20GiB" or "50%"; `None` lifts it. Starts CUDA.
+
+    With `memory="overflow"`, data past the limit goes to the host from now on.
+    """
+    if memory not in (None, "overflow"):
+        raise _core.RequestError(
+            f"a running pool cannot change to {memory!r}; give 'overflow', or start again"
+        )
+    _core.pool_set_limit(_ordinal(device), as_word(size), memory is not None)
 
 
 class Buffer(_core.Buffer):

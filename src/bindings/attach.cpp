@@ -126,6 +126,8 @@ EnvironmentChanges named_by(const OptionValues& options, const EnvironmentChange
       {"memory", "MOORAGE_MEMORY"},
       {"memory", "MOORAGE_HOST_LIMIT"},
       {"host-limit", "MOORAGE_HOST_LIMIT"},
+      {"host-limit", "MOORAGE_HOST_LIMIT_TOTAL"},
+      {"sleep-after", "MOORAGE_SLEEP_AFTER"},
       {"workers-per-gpu", "MOORAGE_WORKERS_PER_GPU"},
       {"workers-per-gpu", "MOORAGE_POOL_LIMIT"}};
   EnvironmentChanges changes;

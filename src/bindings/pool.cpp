@@ -1,4 +1,5 @@
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 
 #include <map>
 #include <utility>
@@ -7,6 +8,7 @@
 #include "bindings/buffer.hpp"
 #include "bindings/gil.hpp"
 #include "bindings/pool.hpp"
+#include "runtime/private_api.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -70,6 +72,33 @@ void trim_pool(int device, std::uint64_t keep_bytes) {
   moorage_pool* pool = pool_of(device);
   const WithoutGil unlocked;
   check_status(moorage_pool_trim(pool, keep_bytes));
+}
+
+/// On one GPU, or on all that have a pool. Each is tried before a failure is raised.
+template <moorage_status (*Action)(moorage_pool*) noexcept>
+void on_pools(std::optional<int> device) {
+  std::vector<moorage_pool*> pools;
+  const auto add = [](int /*device*/, moorage_pool* pool, void* all) {
+    static_cast<std::vector<moorage_pool*>*>(all)->push_back(pool);
+  };
+  if (device) pools.push_back(pool_of(*device));
+  if (!device) check_status(moorage_visit_pools(add, &pools));
+  const WithoutGil unlocked;
+  moorage_status worst = MOORAGE_OK;
+  for (moorage_pool* pool : pools) {
+    if (const moorage_status status = Action(pool); status != MOORAGE_OK) worst = status;
+  }
+  check_status(worst);
+}
+
+void set_limit(int device, const nb::bytes& size, bool overflows) {
+  moorage_pool* pool = pool_of(device);
+  const char* text = size.c_str();
+  const WithoutGil unlocked;
+  std::uint64_t bytes = 0;
+  check_status(moorage_private_read_limit(pool, text, &bytes));
+  if (overflows) check_status(moorage_pool_allow_overflow(pool));
+  check_status(moorage_pool_set_limit(pool, bytes));
 }
 
 std::uint64_t available(int device) {
@@ -213,6 +242,9 @@ void bind_pool(nb::module_& module) {
 
   module.def("pool_stats", stats);
   module.def("pool_trim", trim_pool);
+  module.def("pool_sleep", on_pools<moorage_pool_sleep>, "device"_a.none());
+  module.def("pool_wake", on_pools<moorage_pool_wake>, "device"_a.none());
+  module.def("pool_set_limit", set_limit);
   module.def("pool_available", available);
   module.def("on_shortage", on_shortage);
 }

@@ -9,6 +9,7 @@ target_link_libraries(moorage_cli PRIVATE
   moorage_doctor
   moorage_launch
   moorage_options
+  moorage_peers
   moorage_replay
   moorage_torchrun
   moorage_view

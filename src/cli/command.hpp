@@ -23,6 +23,7 @@ struct Arguments {
   OptionValues options;  ///< Those of the request, for `parse_request`.
   std::vector<options::Setting> defaults;  ///< Those of `options` that were not typed.
   std::string operand;
+  std::string second_operand;
   std::vector<std::string> command;
 
   [[nodiscard]] bool has(std::string_view flag) const { return flags.contains(flag); }
@@ -39,6 +40,7 @@ struct Subcommand {
   std::string_view summary;
   std::string_view example;
   std::optional<Flag> operand;  ///< A required argument without dashes.
+  std::optional<Flag> second_operand;
   std::vector<Flag> flags;
   std::optional<Scope> options;  ///< Which of the request's options it takes.
   TakesCommand command = TakesCommand::no;
@@ -68,5 +70,10 @@ Subcommand top_command();
 Subcommand report_command();
 Subcommand replay_command();
 Subcommand completion_command();
+// These four are in errands.cpp.
+Subcommand sleep_command();
+Subcommand wake_command();
+Subcommand trim_command();
+Subcommand limit_command();
 
 }  // namespace moorage::cli

@@ -25,6 +25,10 @@ std::vector<Subcommand> subcommands() {
       dask_worker_command(),  //
       simulate_command(),     //
       top_command(),          //
+      sleep_command(),        //
+      wake_command(),         //
+      trim_command(),         //
+      limit_command(),        //
       report_command(),       //
       replay_command(),       //
       completion_command(),   //
@@ -76,9 +80,12 @@ void add_flag(CLI::App& parser, const Flag& flag, OptionValues& values) {
 void describe(CLI::App& parser, const Subcommand& subcommand, Arguments& arguments) {
   std::string usage{subcommand.name};
   if (subcommand.options || !subcommand.flags.empty()) usage += " [OPTIONS]";
-  if (const auto& operand = subcommand.operand) {
+  for (const auto& [operand, value] :
+       {std::tie(subcommand.operand, arguments.operand),
+        std::tie(subcommand.second_operand, arguments.second_operand)}) {
+    if (!operand) continue;
     usage += fmt::format(" {}", operand->value);
-    parser.add_option(std::string{operand->value}, arguments.operand, std::string{operand->help})
+    parser.add_option(std::string{operand->value}, value, std::string{operand->help})
         ->option_text(" ")
         ->required();
   }

@@ -86,6 +86,7 @@ CUresult set_mempool_access(Real<CUmemoryPool, const CUmemAccessDesc*, size_t> r
 }
 
 bool make_room(CUdevice device, std::uint64_t bytes, int attempt) {
+  if (pool_yield == nullptr) load_server();  // It can ask other processes.
   const GuardLink::Yield yield = pool_yield;
   if (yield == nullptr || is_pool_thread || bytes > more_than_any_device) return false;
   if (device < 0) device = current_context().device;

@@ -6,6 +6,7 @@
 #include "native/returner.hpp"
 #include "native/routes.hpp"
 #include "native/xla.hpp"
+#include "runtime/neighbours.hpp"
 #include "runtime/pools.hpp"
 
 namespace moorage::native {
@@ -147,7 +148,7 @@ CUresult get_info(std::size_t* free, std::size_t* total) noexcept {
     const CUresult result = cuda().cuMemGetInfo(free, total);
     // This starts the pool. It counts in whole pages, whose size it learns only then, so a figure
     // from before its start would look like a leak beside a later one.
-    if (result == CUDA_SUCCESS) *free = pool->available();
+    if (result == CUDA_SUCCESS) *free = pool->available() + runtime::on_offer_to(*pool);
     return result;
   });
 }

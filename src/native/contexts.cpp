@@ -8,11 +8,15 @@
 #include "native/routes.hpp"
 #include "runtime/paging_connection.hpp"
 #include "runtime/pools.hpp"
+#include "runtime/sharer.hpp"
 
 namespace moorage::native {
 namespace {
 
 using pool::Pool;
+
+/// We hear nothing of a reset that fails.
+constexpr std::chrono::seconds kLongestReset{5};
 
 Pool* started_pool(int device) {
   Pool* pool = runtime::find_shared_pool(device);
@@ -104,6 +108,7 @@ CUresult primary_released(CUdevice device) noexcept {
 
 CUresult primary_resetting(CUdevice device) noexcept {
   return answer([&] {
+    runtime::suspend_errands(kLongestReset);
     const auto paused = pause_returning();
     runtime::rest_pager(device);
     keep_nothing_on(device);
@@ -115,6 +120,7 @@ CUresult primary_reset(CUdevice device) noexcept {
   return answer([&] {
     const auto paused = pause_returning();
     if (Pool* pool = started_pool(device)) start_afresh(*pool);
+    runtime::suspend_errands({});
     return CUDA_SUCCESS;
   });
 }

@@ -3,6 +3,7 @@
 
 #include "paging/pager.hpp"
 #include "paging/tuning.hpp"
+#include "paging/watcher.hpp"
 
 namespace moorage::paging {
 
@@ -76,7 +77,9 @@ void Pager::bring_home(Extent wanted) {
 
 void Pager::allow_overflow() {
   Mode before = Mode::device;
-  if (mode_.compare_exchange_strong(before, Mode::overflow)) pool_.allow_overflow();
+  if (!mode_.compare_exchange_strong(before, Mode::overflow)) return;
+  pool_.allow_overflow(true);
+  update_watch();
 }
 
 /// Needs `moving_`.

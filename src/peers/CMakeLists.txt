@@ -1,1 +1,1 @@
-moorage_layer(peers DEPENDS moorage_pool)
+moorage_layer(peers DEPENDS moorage_pool moorage_status)

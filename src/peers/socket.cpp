@@ -1,5 +1,6 @@
 #include "peers/socket.hpp"
 
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -8,6 +9,7 @@
 #include <cstring>
 
 #include "base/error.hpp"
+#include "base/text.hpp"
 
 namespace moorage::peers {
 namespace {
@@ -31,10 +33,27 @@ Descriptor new_socket() {
   return result;
 }
 
-template <typename Call>
-ssize_t despite_signals(Call call) {
+/// A new socket that `attach`, which is bind or connect, has tied to `path`; none if that failed.
+Descriptor socket_at(std::string path, int (*attach)(int, const sockaddr*, socklen_t)) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  Descriptor folder;
+  if (path.size() >= sizeof address.sun_path) {
+    const std::size_t slash = path.rfind('/');
+    folder.reset(open(path.substr(0, slash).c_str(), O_PATH | O_CLOEXEC));
+    path = fmt::format("/proc/self/fd/{}{}", folder.get(), path.substr(slash));
+  }
+  path.copy(address.sun_path, sizeof address.sun_path - 1);
+  Descriptor result{socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)};
+  if (result && attach(result.get(), reinterpret_cast<sockaddr*>(&address), sizeof address) != 0) {
+    result.reset();
+  }
+  return result;
+}
+
+template <typename Attempt>
+ssize_t despite_signals(Attempt attempt) {
   for (;;) {
-    const ssize_t result = call();
+    const ssize_t result = attempt();
     if (result >= 0 || errno != EINTR) return result;
   }
 }
@@ -77,6 +96,16 @@ Descriptor connect_to(const Secret& name) {
   return server;
 }
 
+Descriptor listen_at(const std::string& path) {
+  Descriptor listener = socket_at(path, bind);
+  if (!listener || listen(listener.get(), SOMAXCONN) != 0) {
+    throw_errno("cannot listen at " + quote(path));
+  }
+  return listener;
+}
+
+Descriptor connect_at(const std::string& path) { return socket_at(path, connect); }
+
 bool send_message(int socket, std::string_view bytes, std::span<const int> descriptors) {
   iovec data{const_cast<char*>(bytes.data()), bytes.size()};
   msghdr header{.msg_iov = &data, .msg_iovlen = 1};
@@ -94,7 +123,7 @@ bool send_message(int socket, std::string_view bytes, std::span<const int> descr
 }
 
 Message receive_message(int socket) {
-  std::array<char, 64> buffer{};  // Longer than any message, so one that is cut short is refused.
+  std::array<char, 2048> buffer{};  // Longer than any message, so one cut short is refused.
   iovec data{buffer.data(), buffer.size()};
   Control control;
   msghdr header{.msg_iov = &data,

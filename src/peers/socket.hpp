@@ -20,6 +20,13 @@ inline constexpr std::size_t kDescriptorsPerMessage = 64;
 /// Throws `Error` unless a process of this user listens there.
 [[nodiscard]] Descriptor connect_to(const Secret& name);
 
+// Errands go to sockets that are files, which a private folder keeps from other users.
+
+/// Accepting from it never waits. Throws `Error`.
+[[nodiscard]] Descriptor listen_at(const std::string& path);
+/// Never waits. None, with `errno` set, if it failed.
+[[nodiscard]] Descriptor connect_at(const std::string& path);
+
 /// False, with `errno` set, if it failed.
 bool send_message(int socket, std::string_view bytes, std::span<const int> descriptors = {});
 

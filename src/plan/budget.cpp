@@ -136,6 +136,7 @@ PoolPlan budget_pool(const std::vector<Device>& devices, const Plan& plan, const
       size_pool(request, resolve_memory(request.memory, devices), device, part, sharers > 1);
 
   const Bytes host = host_budget(survey.inventory, survey.constraints, request);
+  if (request.host_limit) pool.total_host_limit_bytes = host;
   if (!uses_host_memory(pool.memory)) return pool;
   if (host) pool.host_limit_bytes = *host / node_workers / devices.size();
   if (integrated) {

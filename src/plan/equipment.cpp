@@ -35,7 +35,7 @@ std::vector<std::string> served(const Request& request) {
 }  // namespace
 
 void warn_of_idle_options(Plan& plan, const Request& request) {
-  if (request.host_limit && !uses_host_memory(request.memory)) {
+  if (request.host_limit && request.memory == Memory::plain) {
     plan.warnings.push_back(
         fmt::format("--host-limit has no effect with --memory {}", name_of(request.memory)));
   }
@@ -62,6 +62,11 @@ void set_runtime_variables(Worker& worker, const Request& request) {
   env["MOORAGE_POOL_LIMIT"] = as_text(worker.pool.limit_bytes);
   env["MOORAGE_HEADROOM"] = as_text(worker.pool.headroom_bytes);
   env["MOORAGE_HOST_LIMIT"] = as_text(worker.pool.host_limit_bytes);
+  env["MOORAGE_HOST_LIMIT_TOTAL"] = as_text(worker.pool.total_host_limit_bytes);
+  env["MOORAGE_SLEEP_AFTER"] = std::nullopt;
+  if (const auto pause = request.sleep_after) {
+    env["MOORAGE_SLEEP_AFTER"] = fmt::format("{}", std::chrono::duration<double>{*pause}.count());
+  }
   env["MOORAGE_LINES"] = request.lines ? std::optional<std::string>{"1"} : std::nullopt;
   const std::vector<std::string> share = served(request);
   env["MOORAGE_SHARE"] = cuda && !share.empty() ? join(share, ",") : "none";

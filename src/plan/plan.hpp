@@ -19,6 +19,8 @@ struct PoolPlan {
   std::optional<std::uint64_t> limit_bytes;
   std::optional<std::uint64_t> headroom_bytes;
   std::optional<std::uint64_t> host_limit_bytes;
+  /// Except this one: --host-limit undivided, if it was given, for all of the user's pools.
+  std::optional<std::uint64_t> total_host_limit_bytes;
 };
 
 struct LayoutRanks {

@@ -82,6 +82,21 @@ std::vector<std::string> libraries(std::string_view text) {
   return shared;
 }
 
+void check_sleep(const Request& request) {
+  if (!request.sleep_after) return;
+  if (request.sleep_after->count() == 0) {
+    throw RequestError{"--sleep-after: 0 would never let the job work; give more, or leave it out"};
+  }
+  if (request.guard == Guard::off) {
+    throw RequestError{"--sleep-after needs the guard to wake the job, so leave out --guard off"};
+  }
+  if (!can_sleep(request.memory)) {
+    throw RequestError{fmt::format(
+        "--sleep-after cannot move the pages of --memory {}; use device, overflow or paged",
+        name_of(request.memory))};
+  }
+}
+
 using Text = std::string_view;
 
 constexpr Option options[] = {
@@ -135,8 +150,10 @@ constexpr Option options[] = {
      Scope::worker, [](Request& to, Text text) { to.memory = choice<Memory>(text, memory_names); }},
     {"headroom", "SIZE", "Device memory that the pool leaves to others", Scope::worker,
      [](Request& to, Text text) { to.headroom = Size::parse(text); }},
-    {"host-limit", "SIZE", "Cap on the host memory of all this node's pools together [50%]",
+    {"host-limit", "SIZE", "Cap on the host memory of all your pools on this node together [50%]",
      Scope::worker, [](Request& to, Text text) { to.host_limit = Size::parse(text); }},
+    {"sleep-after", "SECONDS", "Move the pool to the host after so long without GPU work [never]",
+     Scope::worker, [](Request& to, Text text) { to.sleep_after = duration(text); }},
     {"guard", "warn|strict|off", "On a context on a foreign GPU: report it, or fail the job [warn]",
      Scope::worker, [](Request& to, Text text) { to.guard = choice<Guard>(text, guard_names); }},
     {"lines", "", "Record which line of the program made each allocation", Scope::worker,
@@ -201,6 +218,7 @@ Request parse_request(const OptionValues& values, Scope scope) {
     }
     if (share == values.end()) request.share = everything_to_share();
   }
+  check_sleep(request);
   if (request.supervision.log_allocations && request.supervision.log_dir.empty()) {
     throw RequestError{"--log-allocations has nowhere to write; add --log-dir DIR"};
   }

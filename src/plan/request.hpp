@@ -26,6 +26,10 @@ enum class Guard { warn, strict, off };
   return memory != Memory::device && memory != Memory::plain;
 }
 
+[[nodiscard]] constexpr bool can_sleep(Memory memory) {
+  return memory != Memory::plain && memory != Memory::managed && memory != Memory::system;
+}
+
 inline constexpr unsigned most_workers_per_node = 1024;
 /// Stands for `--gpus-per-worker all`.
 inline constexpr unsigned every_gpu = ~0U;
@@ -65,6 +69,7 @@ struct Request {
   std::optional<Size> headroom;
   std::optional<Size> host_limit;
   Memory memory = Memory::device;
+  std::optional<std::chrono::milliseconds> sleep_after;
   Guard guard = Guard::warn;
   bool lines = false;
 

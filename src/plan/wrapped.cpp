@@ -60,7 +60,8 @@ PoolPlan pool_without_device(const Request& request) {
           .size_bytes = bytes(request.pool_size),
           .limit_bytes = bytes(request.pool_limit),
           .headroom_bytes = bytes(request.headroom),
-          .host_limit_bytes = bytes(request.host_limit)};
+          .host_limit_bytes = bytes(request.host_limit),
+          .total_host_limit_bytes = bytes(request.host_limit)};
 }
 
 /// The common figures suit the smallest device in reach, so a share of another comes to more.
@@ -89,7 +90,7 @@ void add_figures_by_device(Worker& worker, const Survey& survey, const Request& 
 bool is_named_by(const OptionValues& given, std::string_view variable) {
   const std::string option = option_behind(variable);
   return option == "share" || given.contains(option) ||
-         (option == "host-limit" && given.contains("memory"));
+         (variable == "MOORAGE_HOST_LIMIT" && given.contains("memory"));
 }
 
 }  // namespace

@@ -61,7 +61,7 @@ Grant Placer::place(const Request& request, PoolLock& lock) {
 Grant Placer::place_on_device(const Request& request, PoolLock& lock) {
   for (int loans = 0;; ++loans) {
     if (const Grant grant = place_in({request.kind}, Reach::device, request, lock)) return grant;
-    if (loans == kMostLoans || !borrow(request.order.size(), lock)) return {};
+    if (loans == kMostLoans || !borrow(request.order.size(), lock, true)) return {};
   }
 }
 
@@ -73,7 +73,7 @@ Grant Placer::place_for_pager(const Request& request, PoolLock& lock) {
   return place_in({request.kind}, Reach::host, request, lock);
 }
 
-bool Placer::borrow(std::uint64_t bytes, PoolLock& lock) {
+bool Placer::borrow(std::uint64_t bytes, PoolLock& lock, bool has_failed) {
   const std::uint64_t allowed = excess(budget_.limit(Tier::device), budget_.taken(Tier::device));
   const std::uint64_t page_bytes = store_.page_bytes();
   const std::uint64_t wanted = round_up(std::min(bytes, RangeHeap::kMaxSize), page_bytes);
@@ -82,7 +82,9 @@ bool Placer::borrow(std::uint64_t bytes, PoolLock& lock) {
   // The pool's own free pages will serve for a part.
   const std::uint64_t own = excess(store_.available(reclaimer_.free_pages()), store_.room());
   bytes = std::min(bytes, std::max(excess(wanted, own), page_bytes));
-  if (store_.room() >= bytes) return false;
+  // A nearly full driver gives less than it shows as free.
+  const std::uint64_t room = store_.room();
+  if (room >= bytes && (!has_failed || room >= round_down(allowed, page_bytes))) return false;
   const Unlocked unlocked{lock};
   return observer_.borrow(bytes);
 }
@@ -107,7 +109,6 @@ bool Placer::is_device_full(std::uint64_t size, bool may_ask_driver) {
   return true;
 }
 
-/// Device pages that no amount of waiting would free.
 std::uint64_t Placer::device_bytes_in_use() {
   std::uint64_t unused = store_.idle(Tier::device).bytes();
   for (const auto& extents :

@@ -31,7 +31,9 @@ class Placer {
   [[nodiscard]] Grant reuse_host_pages(const LaneKind& kind, const Order& order);
   /// If it is the GPU and not the limit that lacks room for `bytes` more, asks others for it with
   /// the mutex let go. True if there may be more room now. Needs a Device::Scope.
-  bool borrow(std::uint64_t bytes, PoolLock& lock);
+  bool borrow(std::uint64_t bytes, PoolLock& lock, bool has_failed = false);
+  /// Device pages that no amount of waiting would free.
+  [[nodiscard]] std::uint64_t device_bytes_in_use();
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -57,7 +59,6 @@ class Placer {
   void add_pages(Lane& lane, SizeClass to, FreePages pages);
   [[nodiscard]] Lane& lane_for(const LaneKey& key, const Request& request);
   [[nodiscard]] bool is_device_full(std::uint64_t size, bool may_ask_driver);
-  [[nodiscard]] std::uint64_t device_bytes_in_use();
 
   const Settings& settings_;
   const Budget& budget_;

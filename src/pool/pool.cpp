@@ -188,9 +188,9 @@ void Pool::require_gpu(int ordinal) {
   if (ordinal < 0 || ordinal >= count) throw Misuse{NoSuchGpu{ordinal, count}};
 }
 
-void Pool::allow_overflow() {
+void Pool::allow_overflow(bool has_pager) {
   const std::lock_guard lock{mutex_};
-  settings_.has_pager = true;
+  settings_.has_pager = has_pager;
   budget_.allow_overflow();
 }
 
@@ -228,6 +228,20 @@ std::uint64_t Pool::give_back(std::uint64_t bytes) {
   session.running.reclaimer.trim_without_waiting(keep, settings_.size);
   return std::min(excess(budget_.taken(Tier::device), keep),
                   session.running.reclaimer.delayed_bytes());
+}
+
+void Pool::wait_and_give_back(std::uint64_t bytes) {
+  if (!has_started()) return;
+  Session session{*this};
+  const std::uint64_t keep = std::max(excess(budget_.taken(Tier::device), bytes), settings_.size);
+  session.running.reclaimer.trim(keep, settings_.size, {}, session.lock);
+}
+
+std::optional<std::uint64_t> Pool::idle_bytes() {
+  if (!has_started() || !running_->store->remaps()) return 0;
+  const std::unique_lock lock{mutex_, std::try_to_lock};
+  if (!lock) return std::nullopt;
+  return excess(budget_.taken(Tier::device), running_->placer.device_bytes_in_use());
 }
 
 std::uint64_t Pool::delayed_bytes() {

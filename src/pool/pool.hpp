@@ -126,8 +126,8 @@ class Pool {
   [[nodiscard]] const Budget& budget() const { return budget_; }
   [[nodiscard]] gpu::Fences& fences() { return running_->reclaimer.rule().fences(); }
   [[nodiscard]] PagingCounters& paging_counters() { return paging_; }
-  /// From now on new blocks may have host pages, which a pager will move.
-  void allow_overflow();
+  /// From now on new blocks may have host pages, which a pager will move if there is one.
+  void allow_overflow(bool has_pager);
 
   // ---- Giving back
 
@@ -140,6 +140,13 @@ class Pool {
   /// Returns up to `bytes` of free pages, without waiting for the GPU. Gives how many more of them
   /// it may be able to return once the GPU has caught up.
   [[nodiscard]] std::uint64_t give_back(std::uint64_t bytes);
+  /// The same, but it waits for the GPU.
+  void wait_and_give_back(std::uint64_t bytes);
+  /// What those two could surely return but for the pool's size. It calls no driver, and gives
+  /// nothing rather than wait for an allocation in progress.
+  [[nodiscard]] std::optional<std::uint64_t> idle_bytes();
+  /// While `does`, it takes no device pages, so that another process can have what it has returned.
+  void stand_back(bool does) { budget_.stands_back = does; }
   /// What has been freed, and cannot be used anywhere before the GPU has caught up.
   [[nodiscard]] std::uint64_t delayed_bytes();
 

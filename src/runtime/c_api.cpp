@@ -6,9 +6,12 @@
 #include "moorage/moorage.h"
 #include "peers/exports.hpp"
 #include "peers/imports.hpp"
+#include "peers/targets.hpp"
 #include "pool/accounts/misuse.hpp"
+#include "runtime/controls.hpp"
 #include "runtime/guard_connection.hpp"
 #include "runtime/messages.hpp"
+#include "runtime/neighbours.hpp"
 #include "runtime/pools.hpp"
 #include "runtime/private_api.hpp"
 #include "runtime/process_observer.hpp"
@@ -198,6 +201,22 @@ moorage_status moorage_pool_trim(moorage_pool* pool, uint64_t keep_bytes) noexce
   return unless_too_late([=] { unwrap(pool).trim(keep_bytes); });
 }
 
+moorage_status moorage_pool_sleep(moorage_pool* pool) noexcept {
+  return to_status([=] { sleep_pool(unwrap(pool)); });
+}
+
+moorage_status moorage_pool_wake(moorage_pool* pool) noexcept {
+  return to_status([=] { wake_pool(unwrap(pool)); });
+}
+
+moorage_status moorage_pool_set_limit(moorage_pool* pool, uint64_t bytes) noexcept {
+  return to_status([=] { limit_pool(unwrap(pool), bytes); });
+}
+
+moorage_status moorage_pool_allow_overflow(moorage_pool* pool) noexcept {
+  return to_status([=] { allow_overflow(unwrap(pool)); });
+}
+
 moorage_status moorage_pool_allow_peer(moorage_pool* pool, int peer) noexcept {
   return to_status([=] { unwrap(pool).allow_peer(peer); });
 }
@@ -273,7 +292,10 @@ moorage_status moorage_pool_reset_peaks(moorage_pool* pool) noexcept {
 }
 
 moorage_status moorage_pool_available(moorage_pool* pool, uint64_t* bytes) noexcept {
-  return to_status([=] { required(bytes) = unwrap(pool).available(); });
+  return to_status([=] {
+    required(bytes) = unwrap(pool).available();
+    *bytes += on_offer_to(unwrap(pool));
+  });
 }
 
 moorage_status moorage_block_get(const void* pointer, moorage_block* block,
@@ -335,6 +357,13 @@ moorage_status moorage_visit_lines(moorage_pool* pool, void (*visit)(const char*
   return to_status([=] {
     for (const auto& line : largest_lines(&unwrap(pool).observer(), kMostLines))
       required(visit)(line.name.c_str(), line.live_bytes, context);
+  });
+}
+
+moorage_status moorage_private_read_limit(moorage_pool* pool, const char* text,
+                                          uint64_t* bytes) noexcept {
+  return to_status([=] {
+    required(bytes) = moorage::peers::parse_limit(&required(text), part_of(unwrap(pool)));
   });
 }
 

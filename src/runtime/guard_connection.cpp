@@ -7,7 +7,9 @@
 
 #include "gpu/capture_gate.hpp"
 #include "gpu/other_contexts.hpp"
+#include "peers/errands.hpp"
 #include "runtime/messages.hpp"
+#include "runtime/neighbours.hpp"
 #include "runtime/paging_connection.hpp"
 #include "runtime/pools.hpp"
 #include "runtime/process_state.hpp"
@@ -18,10 +20,21 @@ namespace {
 constexpr std::size_t kMostOutsideLibraries = 32;
 
 std::uint64_t yield(int device, std::uint64_t bytes) noexcept try {
-  pool::Pool* pool = process_state() == ProcessState::running ? find_shared_pool(device) : nullptr;
-  if (pool == nullptr) return 0;
-  const std::uint64_t released = pool->yield(bytes);
-  return released + yield_live_pages(*pool, bytes);
+  if (process_state() != ProcessState::running) return 0;
+  pool::Pool* pool = find_shared_pool(device);
+  std::uint64_t released = 0;
+  if (pool != nullptr) {
+    released = pool->yield(bytes);
+    released += yield_live_pages(*pool, bytes);
+  }
+  // The guard asks for what a call needs, and if that fails for everything. Only then are other
+  // processes asked, and only for what it needs.
+  static constinit thread_local std::uint64_t needed = 0;
+  if (bytes < peers::kMostBytes) {
+    needed = bytes;
+    return released;
+  }
+  return borrow_for_driver(device, needed) ? std::max<std::uint64_t>(released, 1) : released;
 } catch (const std::exception&) {
   return 0;  // The caller reports its own shortage.
 }
@@ -31,6 +44,11 @@ void follow_peer(int device, int peer) noexcept try {
 } catch (const std::exception& error) {
   std::fprintf(stderr, "moorage: GPU %d cannot use the pool of GPU %d: %s\n", peer, device,
                message_of(error).c_str());
+}
+
+/// Before there is a pool, since opening a context may be the first thing to run out of memory.
+[[gnu::constructor]] void offer_to_yield() {
+  if (const GuardLink* guard = guard_link()) guard->set_yield(yield);
 }
 
 void forget_streams() { for_every_pool(&pool::Pool::streams_may_have_ended); }
@@ -73,7 +91,6 @@ void connect_to_guard() {
   std::call_once(once, [] {
     if (const GuardLink* guard = guard_link()) {
       gpu::OwnCalls::mark_threads_with(guard->mark_pool_thread);
-      guard->set_yield(yield);
     }
     if (const GuardLinkV2* guard = guard_link_v2()) guard->listen(&kContextListener);
   });

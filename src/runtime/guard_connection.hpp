@@ -6,7 +6,7 @@
 
 namespace moorage::runtime {
 
-/// If the guard is loaded, has it report contexts and captures, and ask the shared pools to yield.
+/// If the guard is loaded, has it report contexts and captures.
 /// Call it before CUDA is started for us, with `hold_off_forks`. Later calls do nothing.
 void connect_to_guard();
 /// Has the shared pools follow the program's peer access, past and future. Call it with no lock.

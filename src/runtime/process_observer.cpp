@@ -7,8 +7,10 @@
 #include "paging/watcher.hpp"
 #include "peers/exports.hpp"
 #include "pool/fit/range_heap.hpp"
+#include "runtime/controls.hpp"
 #include "runtime/messages.hpp"
 #include "runtime/paging_connection.hpp"
+#include "runtime/pools.hpp"
 #include "runtime/process_state.hpp"
 #include "runtime/publication.hpp"
 #include "runtime/settings.hpp"
@@ -47,6 +49,7 @@ void ProcessObserver::starting(pool::Settings& settings, const gpu::Device& devi
   if (!is_given_to_us(device)) settings.size = 0;  // A worker does not fill its peers.
   choose_paging(settings, device);
   settings_ = settings;
+  sharing_settings_ = sharing_from_environment();
   if (is_settled_) return;  // An earlier start failed after this point.
   if (const std::string folder = variable_text(kLogVariable); !folder.empty()) {
     log_.emplace(folder, device_);
@@ -62,6 +65,24 @@ void ProcessObserver::started(pool::Pool& pool, pool::Meter& meter) {
     paging::add_witness(*accesses_);
   }
   record_start(pool, meter);
+  if (sharing_ == Sharing::separate) return;
+  gpu::if_possible([&] { sharer_ = new Sharer{pool, settings_.size, sharing_settings_}; });
+}
+
+bool ProcessObserver::borrow(std::uint64_t bytes) {
+  return sharer() != nullptr && sharer()->borrow(bytes);
+}
+
+bool ProcessObserver::borrow_in_parts(std::uint64_t bytes) {
+  return sharer() != nullptr && sharer()->borrow_in_parts(bytes);
+}
+
+bool ProcessObserver::claim_host(std::uint64_t bytes) {
+  return sharer() == nullptr || sharer()->claim_host(bytes);
+}
+
+void ProcessObserver::release_host(std::uint64_t bytes) {
+  if (sharer() != nullptr) sharer()->release_host(bytes);
 }
 
 void ProcessObserver::allocated(const pool::Client& client, std::uint64_t address,
@@ -80,9 +101,7 @@ void ProcessObserver::freed(std::uint64_t address, std::uint64_t bytes, gpu::Str
 void ProcessObserver::unpinned(std::uint64_t pin) { peers::forget_export(pin); }
 
 void ProcessObserver::overflowed(std::uint64_t device_bytes, std::uint64_t host_limit) {
-  // A pool in `device` mode gets here only by being given a pager's mode later.
-  const bool has_pager = settings_.has_pager ||
-                         (sharing_ == Sharing::shared && settings_.memory == MOORAGE_MEMORY_DEVICE);
+  const bool has_pager = sharing_ == Sharing::shared && can_page_out(*find_shared_pool(device_));
   status::write_quietly(
       STDERR_FILENO, has_pager ? paging_notice(device_, device_bytes, host_limit, settings_.memory)
                                : overflow_notice(device_, device_bytes, host_limit));

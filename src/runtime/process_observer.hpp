@@ -8,6 +8,7 @@
 #include "pool/observer.hpp"
 #include "runtime/access_log.hpp"
 #include "runtime/allocation_log.hpp"
+#include "runtime/sharer.hpp"
 
 namespace moorage::runtime {
 
@@ -15,7 +16,7 @@ namespace moorage::runtime {
 enum class Sharing : std::uint8_t { shared, separate };
 
 /// Carries what a pool reports to the rest of the process: its state, its exports, the allocation
-/// log, the tracker of lines, the timeline and the user.
+/// log, the tracker of lines, the timeline, the user and other processes.
 class ProcessObserver final : public pool::Observer {
  public:
   explicit ProcessObserver(Sharing sharing) : sharing_{sharing} {}
@@ -37,6 +38,13 @@ class ProcessObserver final : public pool::Observer {
   void placed_beside_host_pages(pool::Pool& pool) override;
   void refused(pool::Pool& pool, const pool::Shortage& shortage, gpu::Stream stream) override;
 
+  bool borrow(std::uint64_t bytes) override;
+  bool borrow_in_parts(std::uint64_t bytes) override;
+  bool claim_host(std::uint64_t bytes) override;
+  void release_host(std::uint64_t bytes) override;
+  /// Null unless the pool is shared and has started.
+  [[nodiscard]] Sharer* sharer() const { return sharer_; }
+
   void flush_log();
   /// Null unless the pool has started, with `--lines`.
   [[nodiscard]] const lines::Tracker* tracker() const;
@@ -50,6 +58,8 @@ class ProcessObserver final : public pool::Observer {
   std::optional<lines::Tracker> lines_;
   std::atomic<AccessLog*> accesses_{nullptr};  ///< Never destroyed. Set as the pool starts.
   std::atomic<bool> is_settled_{false};
+  SharingSettings sharing_settings_;
+  std::atomic<Sharer*> sharer_{nullptr};
 };
 
 /// Up to `most` of the lines that hold memory in the pool with this observer, largest first.

@@ -1,9 +1,11 @@
 #include "runtime/settings.hpp"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <cstdlib>
 #include <string_view>
 
@@ -33,6 +35,12 @@ std::optional<std::uint64_t> bytes_variable(const char* name) {
         name, text)};
   }
   return bytes;
+}
+
+/// A pool's own part of --host-limit. In `device` mode it has no part, and any may use the whole.
+std::optional<std::uint64_t> host_limit() {
+  const auto own = bytes_variable("MOORAGE_HOST_LIMIT");
+  return own ? own : bytes_variable("MOORAGE_HOST_LIMIT_TOTAL");
 }
 
 std::optional<std::uint64_t> unless_default(std::uint64_t bytes) {
@@ -70,7 +78,25 @@ pool::Settings settings_from_environment(int device, std::string uuid) {
                   .size = figure("MOORAGE_POOL_SIZE").value_or(0),
                   .limit = figure("MOORAGE_POOL_LIMIT").value_or(UINT64_MAX),
                   .headroom = figure("MOORAGE_HEADROOM"),
-                  .host_limit = bytes_variable("MOORAGE_HOST_LIMIT")});
+                  .host_limit = host_limit()});
+}
+
+SharingSettings sharing_from_environment() {
+  // Not half of the cgroup's limit, as a pool's own is: the others may be outside the cgroup.
+  const auto half = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)) / 2;
+  SharingSettings settings{.total_host_limit =
+                               bytes_variable("MOORAGE_HOST_LIMIT_TOTAL")
+                                   .value_or(std::max(half, host_limit().value_or(0)))};
+  const std::string_view text = variable("MOORAGE_SLEEP_AFTER");
+  if (text.empty()) return settings;
+  double seconds = 0;
+  if (std::from_chars(text.begin(), text.end(), seconds).ptr != text.end() || !(seconds > 0)) {
+    throw RequestError{fmt::format(
+        "MOORAGE_SLEEP_AFTER is {}, not a number of seconds above 0; use --sleep-after instead",
+        quote(text))};
+  }
+  settings.sleep_after.emplace(seconds);
+  return settings;
 }
 
 pool::Settings settings_from(const moorage_pool_options& options) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <string>
 
 #include "moorage/moorage.h"
@@ -7,7 +8,14 @@
 
 namespace moorage::runtime {
 
-/// Both throw `RequestError`.
+/// How a shared pool deals with the user's other processes.
+struct SharingSettings {
+  std::optional<std::chrono::duration<double>> sleep_after;
+  std::uint64_t total_host_limit = 0;  ///< In bytes, for the host pages of them all.
+};
+
+/// All throw `RequestError`.
+[[nodiscard]] SharingSettings sharing_from_environment();
 [[nodiscard]] pool::Settings settings_from_environment(int device, std::string uuid = {});
 [[nodiscard]] pool::Settings settings_from(const moorage_pool_options& options);
 

@@ -120,6 +120,10 @@ std::string pools_folder(const std::string& state) {
   return make_private(state + pools_name);
 }
 
+std::string private_folder(const std::string& state, const char* name) {
+  return make_private(make_private(state) + name);
+}
+
 std::string job_folder(std::string_view job) {
   // Records carry the job's full name, so two names may share a folder.
   std::string name{job.substr(0, 100)};

@@ -29,6 +29,8 @@ inline constexpr const char* doctor_folder_variable = "MOORAGE_DOCTOR_STATUS";
 [[nodiscard]] std::string job_folder(std::string_view job);
 /// The folder of `state` for every pool's records, made and checked as above. Throws `Error`.
 [[nodiscard]] std::string pools_folder(const std::string& state);
+/// Any other folder of `state`, which is not swept. Its `name` begins with a slash.
+[[nodiscard]] std::string private_folder(const std::string& state, const char* name);
 
 /// Shows that this process lives, by a lock that the kernel drops when it exits or execs. Unlike a
 /// process id, that means the same in every PID namespace and is never reused. The lock is held

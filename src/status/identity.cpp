@@ -87,6 +87,10 @@ bool is_own_device(const Process& process, std::string_view uuid) {
                              [&](const std::string& own) { return same_device(uuid, own); });
 }
 
+std::uint64_t workers_per_gpu() {
+  return std::max<std::uint64_t>(1, first_number({"MOORAGE_WORKERS_PER_GPU"}).value_or(1));
+}
+
 Process identify_self() {
   utsname system{};
   uname(&system);
@@ -113,8 +117,7 @@ Process identify_self() {
     if (!self.rank) self.rank = first_number({"SLURM_PROCID"});
   }
   if (!self.rank) self.rank = self.local_rank;
-  self.workers_per_gpu =
-      std::max<std::uint64_t>(1, first_number({"MOORAGE_WORKERS_PER_GPU"}).value_or(1));
+  self.workers_per_gpu = workers_per_gpu();
   return self;
 }
 

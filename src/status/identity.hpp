@@ -24,6 +24,8 @@ inline constexpr const char* wrap_variable = "MOORAGE_WRAP";
 [[nodiscard]] std::vector<std::string> assigned_devices();
 /// Whether moorage has given the process this device.
 [[nodiscard]] bool is_own_device(const Process& process, std::string_view uuid);
+/// Among how many moorage has divided each of them.
+[[nodiscard]] std::uint64_t workers_per_gpu();
 
 /// A record that says who this process is, from /proc and the environment as it is now.
 [[nodiscard]] Process identify_self();

@@ -13,7 +13,9 @@
 #include "machine/machine_file.hpp"
 #include "machine/visibility.hpp"
 #include "options/defaults.hpp"
+#include "peers/errands.hpp"
 #include "peers/messages.hpp"
+#include "peers/targets.hpp"
 #include "plan/selection.hpp"
 #include "plan/task.hpp"
 #include "replay/log_reader.hpp"
@@ -365,6 +367,34 @@ bool try_page_reply(std::string_view input) {
   return true;
 }
 
+bool try_errand(std::string_view input) {
+  const auto errand = peers::decode_errand(input);
+  if (!errand) return false;
+  require(peers::encode(*errand) == input, "an errand has one spelling");
+  require(std::max(errand->bytes, errand->held) <= peers::kMostBytes, "sizes can be summed");
+  return true;
+}
+
+bool try_answer(std::string_view input) {
+  const auto answer = peers::decode_answer(input);
+  if (!answer) return false;
+  require(printable(answer->text) == answer->text, "an answer cannot steer a terminal");
+  require(answer->bytes <= peers::kMostBytes, "sizes can be summed");
+  return true;
+}
+
+bool try_card(std::string_view input) {
+  const auto card = peers::decode_card(input);
+  if (!card) return false;
+  require(printable(card->name()) == card->name(), "a name cannot steer a terminal");
+  require(std::max(card->host_bytes, card->holdings.held) <= peers::kMostBytes,
+          "sizes can be summed");
+  if (card->pid == 0) return true;
+  require(peers::find_targets({{.card = *card}}, std::to_string(card->pid)).size() == 1,
+          "a pool is found by its process id");
+  return true;
+}
+
 std::string source_file(const std::string& name) {
   return status::read_regular_file(MOORAGE_SOURCE_DIR "/" + name, 1_MiB).value();
 }
@@ -411,6 +441,11 @@ const std::vector<ParserRules>& parser_rules() {
       {"legacy_handle", try_legacy_handle, {text_of(peers::encode(peers::Handle{ticket, 5_MiB}))}},
       {"page_request", try_page_request, {"0123456789abcdef", "0123456789abcdef?"}},
       {"page_reply", try_page_reply, {{'@', 'z', 0}, {0, 0, 1}}},
+      {"errand", try_errand, {peers::encode(peers::Errand{.can_page = true, .bytes = 1_GiB})}},
+      {"answer", try_answer, {peers::encode(peers::Answer{.bytes = 2_MiB, .text = "asleep"})}},
+      {"card",
+       try_card,
+       {text_of(peers::Card{.pid = 7, .command = peers::padded<256>("/bin/python a.py")})}},
       {"size", try_size, {"24GiB", "24 gb", "1e9", "0.5", "50%", "1.5 TiB", "512B"}},
       {"id_set", try_id_set, {"0-19,40-59", "3", " 1, 5-7 ", "16380-16383"}},
       {"visibility",

@@ -1,5 +1,6 @@
 """Fixtures that run the `moorage` command, alone or on a simulated machine."""
 
+import contextlib
 import json
 import os
 import re
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import moorage
 import pytest
+from neighbour_support import Gpu
 
 MACHINES = Path(__file__).resolve().parents[2] / "machines"
 
@@ -100,6 +102,13 @@ class Command:
 @pytest.fixture(scope="session")
 def cli():
     return Command()
+
+
+@pytest.fixture
+def gpu(cli, tmp_path):
+    """A simulated GPU for several programs."""
+    with contextlib.closing(Gpu(cli, tmp_path)) as shared:
+        yield shared
 
 
 @pytest.fixture

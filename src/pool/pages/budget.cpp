@@ -44,6 +44,7 @@ std::uint64_t Budget::room(Tier tier, std::uint64_t unit) const {
 }
 
 std::uint64_t Budget::room_in(std::uint64_t free_bytes, std::uint64_t unit) const {
+  if (stands_back) return 0;
   return round_down(
       std::min(excess(limit(Tier::device), taken(Tier::device)), excess(free_bytes, headroom_)),
       unit);

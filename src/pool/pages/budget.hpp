@@ -53,6 +53,8 @@ class Budget {
     std::function<bool(std::uint64_t)> claim;
     std::function<void(std::uint64_t)> release;
   } host_ledger;
+  /// While it is set, the GPU's free memory is another process's, and there is no room on it.
+  std::atomic<bool> stands_back{false};
 
  private:
   std::uint64_t host_allowance_ = 0;

@@ -1,0 +1,39 @@
+#include "peers/cards.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/bytes.hpp"
+#include "base/text.hpp"
+#include "peers/errands.hpp"
+
+namespace moorage::peers {
+
+bool Card::is_silent(Clock::time_point now) const {
+  return excess(ticks_of(now), holdings.written_at) > ticks_of(Clock::time_point{kLongestSilence});
+}
+
+std::string Card::name() const {
+  constexpr std::size_t kLongestCommand = 48;
+  std::string_view words = text_in(command);
+  // The interpreter's folder would take all the room.
+  words.remove_prefix(words.substr(0, words.find(' ')).rfind('/') + 1);
+  words = words.substr(0, words.find('\n'));
+  return fmt::format("pid {} ({}{})", pid, printable(words.substr(0, kLongestCommand)),
+                     words.size() > kLongestCommand ? "..." : "");
+}
+
+std::optional<Card> decode_card(std::string_view bytes) {
+  Card card;
+  if (bytes.size() < sizeof card) return std::nullopt;
+  std::memcpy(&card, bytes.data(), sizeof card);
+  const Holdings& now = card.holdings;
+  const std::uint64_t largest =
+      std::max({card.host_bytes, card.part_bytes, now.held, now.live, now.kept, now.spare});
+  if (card.magic != Card::kMagic || largest > kMostBytes) return std::nullopt;
+  return card;
+}
+
+}  // namespace moorage::peers

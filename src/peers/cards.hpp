@@ -1,0 +1,73 @@
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+// What a shared pool shows the same user's other processes. Nothing here calls the system.
+namespace moorage::peers {
+
+/// Counts from the machine's start, so it reads the same in every process.
+using Clock = std::chrono::steady_clock;
+
+/// The part of a card that changes. Sizes are in bytes, and times in ticks of `Clock`.
+struct Holdings {
+  std::uint64_t written_at = 0;
+  std::uint64_t worked_at = 0;  ///< When the program last used the GPU.
+  std::uint64_t held = 0;       ///< On the device.
+  std::uint64_t live = 0;       ///< On the device or the host.
+  std::uint64_t kept = 0;       ///< Its --pool-size, which it never lends.
+  std::uint64_t spare = 0;      ///< Idle device pages that it has not needed for a while.
+  std::uint64_t can_page = 0;   ///< Not zero if its live pages may go to the host.
+};
+
+/// The whole of a card's file. A later release may add members at the end.
+struct Card {
+  static constexpr std::uint64_t kMagic = 0x3144'5241'4352'4F4D;  // "MORCARD1"
+  /// A process rewrites its card ten times a second, unless it is stopped.
+  static constexpr std::chrono::seconds kLongestSilence{3};
+
+  std::uint64_t magic = kMagic;
+  std::uint64_t machine = 0;     ///< The state directory may be on a disk that several share.
+  std::uint64_t simulation = 0;  ///< Zero, or equal for those that share one simulated machine.
+  std::uint64_t host_bytes = 0;  ///< Claimed before each host page is made.
+  Holdings holdings;
+  std::uint64_t part_bytes = 0;  ///< What a size of 100% means to it.
+  std::uint64_t id = 0;          ///< Unlike the process id, it is unique across containers.
+  std::uint64_t pid = 0;
+  std::uint64_t ordinal = 0;
+  std::array<std::uint64_t, 16> ancestors{};
+  // Text is padded with NULs, and cut where it does not fit.
+  std::array<char, 40> uuid{};
+  std::array<char, 256> job{};
+  std::array<char, 256> command{};
+
+  [[nodiscard]] bool is_silent(Clock::time_point now) const;
+  /// Such as "pid 4711 (python train.py)"; safe to print.
+  [[nodiscard]] std::string name() const;
+};
+
+[[nodiscard]] inline std::uint64_t ticks_of(Clock::time_point time) {
+  return static_cast<std::uint64_t>(time.time_since_epoch().count());
+}
+
+template <std::size_t Size>
+[[nodiscard]] std::array<char, Size> padded(std::string_view text) {
+  std::array<char, Size> field{};
+  text.copy(field.data(), Size);
+  return field;
+}
+
+template <std::size_t Size>
+[[nodiscard]] std::string_view text_in(const std::array<char, Size>& field) {
+  const std::string_view all{field.data(), Size};
+  return all.substr(0, all.find('\0'));
+}
+
+/// Nothing unless a pool could have written it.
+[[nodiscard]] std::optional<Card> decode_card(std::string_view bytes);
+
+}  // namespace moorage::peers

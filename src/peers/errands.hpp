@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+// What one process asks of another's pool, and the answer. Each is one message on a connection of
+// its own. Nothing here calls the system or the driver.
+namespace moorage::peers {
+
+/// More than any machine has, and little enough that sums cannot wrap.
+inline constexpr std::uint64_t kMostBytes = std::uint64_t{1} << 50;
+
+struct Errand {
+  enum class Kind : std::uint8_t {
+    // From a pool that is short of `bytes`.
+    lend_idle,
+    lend_live,
+    lend_host,
+    // From the user.
+    trim,
+    limit,  ///< To `bytes`, which is `kMostBytes` for none.
+    sleep,
+    wake,
+  };
+
+  Kind kind = Kind::trim;
+  /// The asker can use host memory instead. With `limit`: the pool may do so from now on.
+  bool can_page = false;
+  std::uint64_t bytes = 0;
+  std::uint64_t held = 0;  ///< The asker's own device memory.
+
+  bool operator==(const Errand&) const = default;
+};
+
+struct Answer {
+  enum class Outcome : std::uint8_t {
+    done,
+    in_use,    ///< The program is working, so it gave no more than is fair.
+    occupied,  ///< Ask again soon.
+    refused,   ///< `text` says why.
+  };
+  static constexpr std::size_t kLongestText = 1000;
+
+  Outcome outcome = Outcome::done;
+  std::uint64_t bytes = 0;  ///< Given up.
+  std::string text;         ///< For the user. Once decoded, it is safe to print.
+
+  bool operator==(const Answer&) const = default;
+};
+
+[[nodiscard]] std::string encode(const Errand& errand);
+[[nodiscard]] std::optional<Errand> decode_errand(std::string_view bytes);
+/// Cuts the text short if need be.
+[[nodiscard]] std::string encode(const Answer& answer);
+[[nodiscard]] std::optional<Answer> decode_answer(std::string_view bytes);
+
+}  // namespace moorage::peers

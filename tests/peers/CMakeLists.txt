@@ -1,0 +1,1 @@
+moorage_test(peers DEPENDS moorage_peers)

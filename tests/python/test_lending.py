@@ -1,0 +1,137 @@
+"""Programs on one simulated GPU of 256 MiB lend each other their idle memory."""
+
+import os
+import shutil
+import signal
+import time
+
+import pytest
+from neighbour_support import MiB
+from waiting import eventually
+
+
+@pytest.mark.parametrize("flags", [[], ["--guard", "off"], ["--memory", "plain"]])
+def test_idle_memory_is_lent_and_comes_back(gpu, flags):
+    first, second = gpu.start(*flags), gpu.start()
+    first("take(10), cache(180)")
+    second("(block := take(180))")
+    assert first("held()") < 80 and second.stat("failures") == 0
+    second("check(), free(block)")
+    first("cache(180), check()")
+
+
+def test_only_what_is_lacking_is_lent(gpu):
+    first, second = gpu.start(), gpu.start()
+    first("cache(200)")
+    second("cache(40), cache(100)")
+    assert 150 <= first("held()") <= 156
+
+
+def test_a_request_that_could_never_fit_disturbs_nobody(gpu):
+    first, second = gpu.start(), gpu.start()
+    first("cache(200)")
+    second.fails("cache(300)")
+    assert first("held()") == 200
+
+
+def test_the_pool_size_is_never_lent_and_the_message_names_its_holder(gpu):
+    first, second = gpu.start("--pool-size", "128MiB"), gpu.start()
+    first("take(16), cache(180)")
+    message = second.fails("cache(140)")
+    assert first("held()") == 128
+    assert f"pid {first.pid} (python" in message
+    assert "holds 128.00 MiB, with 16.00 MiB in use" in message
+    assert f"`moorage sleep {first.pid}`" in message and "--memory paged" in message
+
+
+def test_an_allocation_that_the_driver_makes_itself_borrows_too(gpu):
+    first, second = gpu.start(), gpu.start("--share", "torch")
+    first("cache(200)")
+    assert second("take(180), check(), held()")[2] == 0
+
+
+def test_a_context_borrows_before_its_process_has_a_pool(gpu, machine_file):
+    machine = machine_file("wsl2", lambda it: it["gpus"][0].update(memory_bytes=2048 * MiB))
+    first = gpu.start(machine=machine, mib=None)
+    first("cache(1500)")
+    assert gpu.start(machine=machine, mib=None)("take(1) and check()") == MiB
+
+
+def test_the_free_figure_counts_what_an_idle_program_would_lend_but_not_a_busy_one(gpu):
+    first, second, limited = gpu.start(), gpu.start(), gpu.start("--pool-limit", "100MiB")
+    first("take(16), cache(200)")
+    eventually(lambda: second("free_figure()") == 240)
+    assert limited("free_figure()") == 100
+    first("keep_busy()")
+    eventually(lambda: second("free_figure()") == 40)
+    first("rest()")
+    eventually(lambda: second("free_figure()") == 240)
+    second("cache(240)")
+
+
+def test_a_stopped_lender_is_given_up_and_does_not_obey_later(gpu):
+    first, second = gpu.start(), gpu.start()
+    first("cache(200)")
+    gpu.command("wake", first.pid)  # Its figures are fresh after any command.
+    os.kill(first.pid, signal.SIGSTOP)
+    assert "not answering" in second.fails("cache(180)")
+    assert "resume it" in gpu.command("trim", first.pid, status=1).stderr
+    os.kill(first.pid, signal.SIGCONT)
+    time.sleep(0.3)
+    assert first("held()") == 200
+    second("cache(180)")
+
+
+def test_a_lender_that_is_killed_in_an_exchange_leaves_its_memory_though_its_child_lives(gpu):
+    first, second = gpu.start(), gpu.start()
+    first("take(200), os.fork() or (time.sleep(3), os._exit(0))")
+    os.kill(first.pid, signal.SIGSTOP)
+    second.begin("take(180)")
+    time.sleep(0.3)
+    os.kill(first.pid, signal.SIGKILL)
+    second.answer()
+    os.killpg(first.process.pid, signal.SIGKILL)
+
+
+def test_a_forked_child_that_exits_leaves_its_parent_reachable(gpu):
+    first, second = gpu.start(), gpu.start()
+    first("cache(200), os.waitpid(os.fork() or ctypes.CDLL(None).exit(0), 0)")
+    second("cache(180)")
+
+
+def test_two_that_ask_each_other_at_once_both_get_through(gpu):
+    pair = gpu.start(), gpu.start()
+    for one in pair:
+        one("take(8)")
+    for one in pair:
+        one.begin("[attempt(cache, 150) for _ in range(60)].count(True)")
+    assert all(one.answer() > 0 and one("check()") == 8 * MiB for one in pair)
+
+
+def test_a_capture_in_the_lender_survives(gpu):
+    first, second = gpu.start(), gpu.start()
+    first("take(8), cache(200), (stream := new_stream())")
+    first("call('cuStreamBeginCapture_v2', stream, 0), touch(stream)")
+    second("cache(180)")
+    first("call('cuStreamEndCapture', stream, byref(c_void_p()))")
+    assert first("driver.moorage_sim_violations()") == 0
+
+
+def test_memory_that_an_endless_kernel_may_use_is_not_lent(gpu):
+    first, second = gpu.start(), gpu.start()
+    first("(block := moorage.Buffer(200 * MiB)), run_endlessly(), block.free()")
+    assert f"pid {first.pid}" in second.fails("cache(180)")
+    first("end_kernel()")
+    second("cache(180)")
+
+
+def test_a_long_state_directory_that_is_cleared_away_still_serves(gpu, tmp_path):
+    state = gpu.env["MOORAGE_STATE_DIR"] = tmp_path / ("state " * 30)
+    first, second = gpu.start(), gpu.start()
+    first("cache(200)")
+    shutil.rmtree(state)
+    eventually(lambda: list(state.glob("neighbours/*.card")))
+    second("cache(180)")
+    for one in first, second:
+        one.process.communicate()
+    assert not list(state.glob("neighbours/*"))
