@@ -1,0 +1,239 @@
+"""Programs that share a GPU: lending, sleep, taking turns, and what it costs when nobody asks.
+
+python bench/sharing.py [lend] [sleep] [turns] [cost] [--card GIB]
+
+It needs the whole GPU. A wrong answer ends it; a missed target only shows in its table.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import os
+import select
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from harness import print_table, workload
+
+GiB = 1 << 30
+PATIENCE = 90  # Seconds for any one request.
+
+
+class Program:
+    """A workload that answers requests: under `moorage wrap FLAGS`, or alone if those are None."""
+
+    def __init__(self, flags: Sequence[str] | None, name: str, *arguments: str) -> None:
+        prefix = [] if flags is None else ["moorage", "wrap", *flags, "--"]
+        self.process = subprocess.Popen(
+            [*prefix, *workload(name, *arguments)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+
+    def reply(self) -> Any:
+        assert self.process.stdout is not None
+        is_ready = select.select([self.process.stdout], [], [], PATIENCE)[0]
+        line = self.process.stdout.readline() if is_ready else ""
+        if not line:
+            raise RuntimeError(f"{self.process.args} has ended, or does not answer")
+        return json.loads(line)
+
+    def __call__(self, *request: object) -> Any:
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        return self.reply()
+
+    def command(self, verb: str) -> float:
+        """Seconds for `moorage VERB` to return."""
+        began = time.perf_counter()
+        words = ["moorage", verb, str(self.process.pid)]
+        subprocess.run(words, check=True, timeout=PATIENCE, stdout=sys.stderr)
+        return time.perf_counter() - began
+
+
+@contextlib.contextmanager
+def running(*programs: Program) -> Iterator[tuple[Program, ...]]:
+    try:
+        for program in programs:
+            program.reply()
+        yield programs
+    finally:
+        for program in programs:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(program.process.pid, signal.SIGKILL)
+        for program in programs:
+            program.process.communicate()
+
+
+def server(*flags: str) -> Program:
+    return Program(flags, "model_server")
+
+
+def stranger() -> Program:
+    return Program(None, "model_server")
+
+
+def seconds_to_answer(program: Program, digest: str) -> float:
+    answer = program("ask")
+    assert answer["digest"] == digest, "the answer has changed"
+    return float(answer["seconds"])
+
+
+def rates(link: dict[str, float]) -> str:
+    return "The link does {out:.1f} GB/s out, {in:.1f} in, and {both:.1f} each way at once".format(
+        **{way: rate / 1e9 for way, rate in link.items()}
+    )
+
+
+def lend(_options: argparse.Namespace) -> None:
+    libraries = [name for name in ("cupy", "jax") if importlib.util.find_spec(name)]
+    takers = [Program([], "take_memory", name) for name in libraries]
+    rows = []
+    with running(server(), *takers) as (notebook, *_):
+        size = int(0.7 * notebook("free_bytes"))
+        for library, taker in zip(libraries, takers, strict=True):
+            empty, lent = [], []
+            for _ in range(3):
+                notebook.command("trim")
+                empty.append(taker("take", size))
+                taker.command("trim")
+                notebook("use_and_free", size)
+                assert notebook("figures")["held_bytes"] > size - GiB
+                lent.append(taker("take", size))
+                taker.command("trim")
+            alone, beside = statistics.median(empty), statistics.median(lent)
+            rows.append([library, f"{alone:.3f}", f"{beside:.3f}", f"{beside - alone:+.3f}"])
+    title = f"Seconds to take {size // GiB} GiB (target: at most 0.3 later)"
+    print_table(title, ["Taker", "Empty GPU", "Beside PyTorch's cache", "Later by"], rows)
+
+
+def sleep(_options: argparse.Namespace) -> None:
+    with running(stranger()) as (probe,):
+        link = probe("link")
+        free = probe("free_bytes")
+        with running(server()) as (model,):
+            size = model("load", 13 * 10**9)
+            digest = model("ask")["digest"]
+            awake = seconds_to_answer(model, digest)
+            first = model.command("sleep")
+            left = free - probe("free_bytes")
+            woken, asleep, commanded = [seconds_to_answer(model, digest) - awake], [], []
+            for _ in range(3):
+                asleep.append(model.command("sleep"))
+                commanded.append(model.command("wake"))
+                asleep.append(model.command("sleep"))
+                woken.append(seconds_to_answer(model, digest) - awake)
+        probe("load", size)
+        to_host, to_gpu = probe("by_hand")
+    steps = [
+        ("First sleep", first, "out"),
+        ("Later sleeps", statistics.median(asleep), "out"),
+        ("Waking at a request", statistics.median(woken), "in"),
+        ("`moorage wake`", statistics.median(commanded), "in"),
+        ("`model.cpu()`", to_host, "out"),
+        ("`model.cuda()`", to_gpu, "in"),
+    ]
+    print_table(
+        f"A model of {size / 1e9:.1f} GB leaves {left / GiB:.2f} GiB on the GPU when asleep "
+        f"(targets: under 1 GiB; 80% of the link). {rates(link)}.",
+        ["", "Seconds", "GB/s", "Of the link"],
+        [
+            [name, f"{took:.3f}", f"{size / took / 1e9:.1f}", f"{size / took / link[way]:.0%}"]
+            for name, took, way in steps
+        ],
+    )
+
+
+def turns(options: argparse.Namespace) -> None:
+    """Each server comes to keep host pages for its whole model, so RAM bounds the card's size."""
+    ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+    with running(stranger()) as (probe,):
+        link = probe("link")
+        card = min(probe("free_bytes"), int(options.card * GiB) or ram // 4)
+        probe("leave", card)
+        rows = [take_turns(memory, card, link) for memory in options.memory]
+    print_table(
+        f"Three servers, each with half of {card / GiB:.0f} GiB (target: 1.3 of the link's time). "
+        f"{rates(link)}.",
+        [
+            *("Mode", "GiB in", "GiB out", "Switch, s", "Of the link's time, both ways at once"),
+            *("One way after the other", "Next request, ms", "With the GPU to itself, ms"),
+        ],
+        rows,
+    )
+
+
+def take_turns(memory: str, card: int, link: dict[str, float]) -> list[str]:
+    def paged(way: str) -> int:
+        return sum(one("figures")[f"paged_{way}_bytes"] for one in servers)
+
+    with running(*(server("--memory", memory) for _ in range(3))) as servers:
+        digests, alone = [], []
+        for one in servers:
+            one("load", card // 2)
+            digests.append(one("ask")["digest"])
+            alone.append(seconds_to_answer(one, digests[-1]))
+        switches = []
+        for one, digest in [*zip(servers, digests, strict=True)] * 3:
+            before = paged("in"), paged("out")
+            first, second = (seconds_to_answer(one, digest) for _ in range(2))
+            switches.append((paged("in") - before[0], paged("out") - before[1], first, second))
+        print(memory, switches, file=sys.stderr)
+    # The first round makes the host pages.
+    moved_in, moved_out, first, second = map(statistics.median, zip(*switches[3:], strict=True))
+    # As much must leave as comes in, and no more.
+    at_once, in_turn = moved_in / link["both"], moved_in / link["in"] + moved_in / link["out"]
+    figures = (moved_in / GiB, moved_out / GiB, first, (first - second) / at_once)
+    figures += ((first - second) / in_turn, second * 1000, alone[0] * 1000)
+    return [memory, *(f"{figure:.2f}" for figure in figures)]
+
+
+def cost(_options: argparse.Namespace) -> None:
+    def thread_seconds(program: Program) -> float:
+        children = Path(f"/proc/{program.process.pid}/task/{program.process.pid}/children")
+        pids = [program.process.pid, *(children.read_text().split() if children.exists() else [])]
+        stats = [it.read_text() for pid in pids for it in Path(f"/proc/{pid}").glob("task/*/stat")]
+        (ours,) = (text.split() for text in stats if "(moorage-share)" in text)
+        return (int(ours[13]) + int(ours[14])) / os.sysconf("SC_CLK_TCK")
+
+    with running(stranger(), server(), server()) as (native, wrapped, _):
+        rounds = [(native("small_steps"), wrapped("small_steps")) for _ in range(15)]
+        before = thread_seconds(wrapped)
+        time.sleep(5)
+        share = (thread_seconds(wrapped) - before) / 5
+    without, under = (statistics.median(column) * 1e6 for column in zip(*rounds, strict=True))
+    print_table(
+        "A program that is never asked for anything, beside another",
+        ["A small operation without moorage, µs", "With it", "Its listening thread, of one core"],
+        [[f"{without:.2f}", f"{under:.2f}", f"{share:.1%}"]],
+    )
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (lend, sleep, turns, cost)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="|".join(parts))
+    parser.add_argument(
+        "--card",
+        type=float,
+        default=0,
+        help="GiB of the GPU that the servers of `turns` may use [a quarter of RAM]",
+    )
+    parser.add_argument("--memory", nargs="+", default=["overflow", "paged"], help="for `turns`")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"{unknown.pop()} is not a part; use any of {', '.join(parts)}")
+    for name in options.parts or parts:
+        parts[name](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""Lending, sleep and taking turns between PyTorch programs. bench/sharing.py times the same."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+sys.path.append(str(Path(__file__).resolve().parents[2] / "bench"))
+from sharing import GiB, Program, running, seconds_to_answer, server, stranger
+
+pytestmark = pytest.mark.whole_gpu
+
+
+def test_a_cache_that_fills_the_gpu_is_lent_even_for_a_context():
+    with running(server()) as (notebook,):
+        size = notebook("free_bytes")
+        notebook("leave", 64 << 20)
+        notebook("leave", size)
+        with running(Program([], "take_memory", "cupy")) as (taker,):
+            taker("take", int(0.7 * size))
+            assert notebook("figures")["held_bytes"] < 0.3 * size
+            notebook("use_and_free", int(0.7 * size))
+
+
+def test_a_sleeper_leaves_the_gpu_and_its_graph_gives_the_same_answer():
+    with running(stranger(), server(), server("--sleep-after", "1")) as (probe, model, dozer):
+        size = model("load", 2 * GiB)
+        dozer("load", GiB)
+        digest, dozers = model("ask")["digest"], dozer("ask")["digest"]
+        for _ in range(2):
+            free = probe("free_bytes")
+            model.command("sleep")
+            assert model("figures")["held_bytes"] == 0 and probe("free_bytes") >= free + size
+            seconds_to_answer(model, digest)
+            assert model("figures")["held_bytes"] >= size
+        while not dozer("figures")["asleep"]:
+            probe("small_steps")
+        seconds_to_answer(dozer, dozers)
+
+
+@pytest.mark.parametrize("memory", ["overflow", "paged"])
+def test_servers_that_do_not_fit_together_answer_in_turn(memory):
+    with running(stranger(), *(server("--memory", memory) for _ in range(3))) as (probe, *servers):
+        probe("leave", 5 * GiB)
+        digests = [one("load", 2 * GiB) and one("ask")["digest"] for one in servers]
+        for one, digest in [*zip(servers, digests, strict=True)] * 2:
+            seconds_to_answer(one, digest)
+            assert one("figures")["held_bytes"] >= 2 * GiB
+        assert all(one("figures")["paged_in_bytes"] > 0 for one in servers)
