@@ -93,7 +93,8 @@ TEST_P(PagingProcess, ExitsWhilePagesMove) {
   for (std::uint64_t seed = 0; seed < 3; ++seed) {
     const Ending ending = in_child([seed] {
       moorage_sim_lag(seed);
-      page_for_ever(*new Job{GetParam()});
+      Job job{GetParam()};
+      page_for_ever(job);
       std::this_thread::sleep_for(std::chrono::milliseconds{5 * seed});
     });
     EXPECT_EQ(ending.status, 0) << ending.errors;
@@ -101,6 +102,12 @@ TEST_P(PagingProcess, ExitsWhilePagesMove) {
 }
 
 TEST_P(PagingProcess, AForkedChildEndsAndLeavesThePagesAlone) {
+  // The child runs the pool's exit handlers, but no leak check: the other threads are missing
+  // there.
+  static const pid_t parent = getpid();
+  std::atexit([] {
+    if (getpid() != parent) _exit(HasFailure() ? kFailedExpectation : 0);
+  });
   Job job{GetParam()};
   moorage_sim_lag(5);
   auto arrays = job.oversized();

@@ -6,7 +6,7 @@
 namespace moorage::testing {
 namespace {
 
-enum class Trouble { none, failing_calls, full_host, full_gpu };
+enum class Trouble { none, failing_calls, full_host, full_gpu, commands };
 
 struct Scene {
   const char* name;
@@ -20,6 +20,18 @@ void PrintTo(const Scene& scene, std::ostream* out) { *out << scene.name; }
 std::uint64_t setting(const char* name, std::uint64_t otherwise) {
   const char* text = std::getenv(name);
   return text != nullptr ? std::stoull(text) : otherwise;
+}
+
+/// What other processes may ask for at any moment. Some of it is refused, as during a capture.
+void give_commands(const std::stop_token& token, moorage_pool* pool, std::uint64_t seed) {
+  for (std::mt19937_64 random{seed}; !token.stop_requested();) {
+    std::this_thread::sleep_for(std::chrono::milliseconds{random() % 80});
+    const std::uint64_t choice = random() % 5;
+    if (choice < 2) moorage_pool_sleep(pool);
+    if (choice == 1 || choice == 2) moorage_pool_wake(pool);
+    if (choice == 3) moorage_pool_set_limit(pool, Job::kLimit / (1 + random() % 3));
+    if (choice == 4) moorage_pool_trim(pool, 0);
+  }
 }
 
 using RandomPaging = ::testing::TestWithParam<std::tuple<std::string, Scene>>;
@@ -44,6 +56,8 @@ TEST_P(RandomPaging, NoNumberIsEverWrong) {
         0.002, kInjected, seed));
   }
 
+  std::jthread commander;
+  if (scene.trouble == Trouble::commands) commander = std::jthread{give_commands, job.pool, seed};
   std::vector<std::future<void>> threads;
   for (std::uint64_t thread = 0; std::cmp_less(thread, scene.threads); ++thread) {
     threads.push_back(std::async(std::launch::async, [&, thread] {
@@ -62,6 +76,7 @@ TEST_P(RandomPaging, NoNumberIsEverWrong) {
     }));
   }
   for (auto& thread : threads) thread.get();
+  commander = {};
 
   moorage_sim_clear_faults();
   Job::verify(bystanders);
@@ -84,7 +99,8 @@ INSTANTIATE_TEST_SUITE_P(
                                          Scene{"failing_driver_calls", 2, true,
                                                Trouble::failing_calls},
                                          Scene{"full_host", 2, true, Trouble::full_host},
-                                         Scene{"full_gpu", 2, true, Trouble::full_gpu})),
+                                         Scene{"full_gpu", 2, true, Trouble::full_gpu},
+                                         Scene{"sleeps_and_limits", 2, true, Trouble::commands})),
     [](const auto& one) { return std::get<0>(one.param) + "_" + std::get<1>(one.param).name; });
 
 }  // namespace
