@@ -48,16 +48,16 @@ class Job:
 
 
 JOBS = {
-    "cluster_rows": Job("cluster_rows.py", {"by-hand": "--by-hand --steps 4"}),
+    "cluster_rows": Job("cluster_rows.py", {"by-hand": "--by-hand --steps 2"}),
     "one_array": Job("cluster_rows.py --one-array"),
-    "staged_models": Job("staged_models.py", {"by-hand": "--by-hand --steps 2"}),
+    "staged_models": Job("staged_models.py --steps 4", {"by-hand": "--by-hand --steps 1"}),
     "train_llm": Job(
         "train_llm.py",
-        {"by-hand": "--by-hand offload --steps 4", "recompute": "--by-hand checkpoint"},
+        {"by-hand": "--by-hand offload --steps 2", "recompute": "--by-hand checkpoint"},
         tolerance=1e-3,
     ),
     "generate_llm": Job(
-        "generate_llm.py", {"by-hand": "--by-hand {limit} --steps 2"}, repeats=True
+        "generate_llm.py --steps 3", {"by-hand": "--by-hand {limit} --steps 1"}, repeats=True
     ),
     "train_exact": Job("train_llm.py --exact --steps 6", is_timed=False),
 }

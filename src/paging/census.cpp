@@ -18,9 +18,9 @@ constexpr std::size_t kMostSlicings = 256;
 constexpr std::size_t kMostSlices = 1 << 14;
 constexpr std::size_t kFewestTiles = 8;
 
-/// Whether it may be no address at all, but a number and the padding after it, which still has the
-/// upper half of an old address. Such a word is sure to lie in any block of over 4 GiB nearby.
-bool may_be_half_stale(std::uint64_t word) {
+/// Whether it may be no address at all, but two 32-bit arguments side by side. The driver puts a
+/// pool at addresses as low as 0x300000000, so the pair (4, 4) lies in any large block there.
+bool may_be_two_numbers(std::uint64_t word) {
   const auto low = static_cast<std::uint32_t>(word);
   return low < 1_MiB || low == std::bit_cast<std::uint32_t>(1.0F);
 }
@@ -91,19 +91,26 @@ void Census::add_slice(Block& block, const Launch& launch, const Mention& mentio
   }
   const Extent whole = mention.block;
   std::uint64_t tile = slicing.scalars_vary ? 0 : slicing.tile;
-  if (tile > 0) block.tile = tile;
+  if (tile > 0) {
+    block.tile = tile;
+    block.tile_phase = *start % tile;
+  }
   // Closer addresses are those of columns, each of which runs through the whole block.
   const bool is_slice = gap >= page_bytes_ / kSmallShare;
   if (is_slice) block.gap = gap;
 
   if (is_slice) {
     footprint.touches.push_back({{*start, std::min(*start + gap, whole.end)}, 1, block.is_lasting});
-  } else if (block.gap > 0 && *start - whole.start >= block.gap && may_be_half_stale(*start)) {
+  } else if (block.gap > 0 && *start - whole.start >= block.gap && may_be_two_numbers(*start)) {
+    if (block.tile > 0 && *start % block.tile != block.tile_phase) return;
     tile = block.tile;
   } else {
     footprint.touches.push_back({whole, 1, block.is_lasting});
   }
   // A stencil reads some of its neighbours.
+  if (is_slice && tile > 0 && *start + tile < whole.end) {
+    footprint.next_slices.push_back({*start + tile, std::min(*start + 2 * tile, whole.end)});
+  }
   footprint.claims.push_back(tile == 0 ? whole
                                        : Extent{*start - std::min(tile, *start - whole.start),
                                                 std::min(*start + 2 * tile, whole.end)});

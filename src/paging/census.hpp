@@ -20,8 +20,9 @@ struct Mention {
 
 /// What one launch is taken to use.
 struct Footprint {
-  std::vector<Touch> touches;  ///< The best guess, for the policy.
-  std::vector<Extent> claims;  ///< What may not move while it runs.
+  std::vector<Touch> touches;       ///< The best guess, for the policy.
+  std::vector<Extent> claims;       ///< What may not move while it runs.
+  std::vector<Extent> next_slices;  ///< The claims that later launches will probably use.
 };
 
 /// Remembers the large blocks that launches name: which of them last, and how the very large ones
@@ -52,8 +53,9 @@ class Census {
     std::uint64_t first_step = 0;
     std::uint64_t last_step = 0;
     bool is_lasting = false;
-    std::uint64_t tile = 0;  ///< The latest with which any slicing has tiled it.
-    std::uint64_t gap = 0;   ///< The latest guess at a slice's size.
+    std::uint64_t tile = 0;        ///< The latest with which any slicing has tiled it.
+    std::uint64_t tile_phase = 0;  ///< Where those slices start, modulo their size.
+    std::uint64_t gap = 0;         ///< The latest guess at a slice's size.
     std::map<std::uint64_t, Slicing> slicings;
   };
 

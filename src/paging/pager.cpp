@@ -33,6 +33,11 @@ void Pager::prepare(const Work& work, const Sighting& sighting, Call& call) {
   is_resting_ = false;
   if (is_displaced_) wake();
 
+  // Once this launch has claimed them, they could not come in until it had finished.
+  for (const Extent& slice : call.footprint.next_slices) {
+    const std::vector<Extent> next = pool_.table().on_host(slice);
+    if (!next.empty()) guarded([&] { static_cast<void>(wait_for_mover(wanted_of(next))); });
+  }
   const std::vector<Extent> absent = absent_of(call.footprint);
   if (absent.empty()) return;
   guarded([&] {

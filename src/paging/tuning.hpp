@@ -7,7 +7,7 @@
 namespace moorage::paging {
 
 /// Once the GPU has been drained, pages for later steps are fetched too, up to this many in all.
-inline constexpr std::size_t kPagesPerDrain = 32;
+inline constexpr std::size_t kPagesPerDrain = 24;
 /// Beside running work. A launch may have to wait for a whole batch, and so may a pool that grows.
 inline constexpr std::size_t kPagesPerBatch = 24;
 /// Making a host page takes ten times as long as copying to it, so this many are kept ready.

@@ -56,7 +56,7 @@ TEST_F(Slices, ThoseOfAMiddleAxisClaimTheWhole) {
   EXPECT_EQ(launch(2 * kPage).claims.at(0), whole_);
 }
 
-TEST(Census, ANumberWithHalfOfAnOldAddressNamesNoWholeBlock) {
+TEST(Census, TwoSmallArgumentsSideBySideNameNoSlicedBlock) {
   const Extent whole{3_GiB, 15_GiB};
   Census census{32_MiB, 8_GiB};
   std::uint64_t step = 0;
@@ -64,9 +64,10 @@ TEST(Census, ANumberWithHalfOfAnOldAddressNamesNoWholeBlock) {
     return census.footprint({++step, kernel}, std::vector<Mention>{{whole, address}});
   };
   for (std::uint64_t slice = whole.start; slice < whole.end; slice += 256_MiB) launch(1, slice);
-  const Footprint stale = launch(2, 8_GiB + 1024);
-  EXPECT_TRUE(stale.touches.empty());
-  EXPECT_EQ(stale.claims.at(0).size(), 768_MiB);
+  const Footprint pair = launch(2, 0x2'0000'0004);
+  EXPECT_TRUE(pair.touches.empty());
+  EXPECT_TRUE(pair.claims.empty());
+  EXPECT_EQ(launch(4, 8_GiB).claims.at(0).size(), 768_MiB);  // This one could be a slice too.
   EXPECT_EQ(launch(3, 9_GiB).claims.at(0), whole);
 }
 

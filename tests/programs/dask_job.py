@@ -88,7 +88,9 @@ def spilling():
 
 def paging():
     with (
-        LocalCUDACluster([3], memory="paged", rmm_maximum_pool_size="64MiB", **LOOPBACK_ONLY) as cluster,
+        LocalCUDACluster(
+            [3], memory="paged", rmm_maximum_pool_size="64MiB", **LOOPBACK_ONLY
+        ) as cluster,
         Client(cluster) as client,
     ):
         return client.submit(outgrow).result()

@@ -8,7 +8,6 @@ import hashlib
 import json
 import os
 import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -166,17 +165,18 @@ def torch_ddp():
     import torch
 
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    with tempfile.TemporaryDirectory() as folder:
-        torch.distributed.init_process_group("nccl", f"file://{folder}/store", rank=0, world_size=1)
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers(8)), [0])
-        optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
-        rows = torch.rand(1024, 4096, device="cuda")
-        for _ in range(ROUNDS):
-            optimiser.zero_grad()
-            model(rows).backward(rows / 4096)
-            optimiser.step()
-        result = [bits(weight) for weight in model.parameters()]
-        torch.distributed.destroy_process_group()
+    torch.distributed.init_process_group(
+        "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers(8)), [0])
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    rows = torch.rand(1024, 4096, device="cuda")
+    for _ in range(ROUNDS):
+        optimiser.zero_grad()
+        model(rows).backward(rows / 4096)
+        optimiser.step()
+    result = [bits(weight) for weight in model.parameters()]
+    torch.distributed.destroy_process_group()
     return result
 
 

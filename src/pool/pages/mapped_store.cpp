@@ -13,12 +13,14 @@ constexpr std::uint64_t kPagesWhenFull = 4096;
 /// Live pages are remapped at every move. At 2 MiB that takes twice as long as their copies do.
 constexpr std::uint64_t kPagesWhenPaging = 128;
 constexpr std::uint64_t kLargestPage = 32_MiB;
+constexpr std::uint64_t kLargestPageWhenPaging = 64_MiB;
 
 }  // namespace
 
 std::uint64_t page_size_for(std::uint64_t capacity, bool has_pager) {
   const std::uint64_t pages = has_pager ? kPagesWhenPaging : kPagesWhenFull;
-  return std::clamp(std::bit_floor(capacity / pages), kSmallestPage, kLargestPage);
+  return std::clamp(std::bit_floor(capacity / pages), kSmallestPage,
+                    has_pager ? kLargestPageWhenPaging : kLargestPage);
 }
 
 MappedStore::MappedStore(const gpu::Device& device, Budget& budget, bool has_pager)
