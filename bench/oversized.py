@@ -42,7 +42,7 @@ class Job:
     edits: Mapping[str, str] = field(default_factory=dict)
     #: How far, relatively, results may be from those with room, if the kernels are not repeatable.
     tolerance: float = 0
-    #: Its steps are one request over and over. Where that has several results with room, any will do.
+    #: Its steps are all one request. Where that has several results with room, any will do.
     repeats: bool = False
     is_timed: bool = True
 
