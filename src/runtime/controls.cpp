@@ -94,6 +94,8 @@ void require_mapped_pages(pool::Pool& pool) {
 
 std::string trim_pool(pool::Pool& pool) {
   const std::uint64_t before = on_gpu(pool);
+  // A trim would open the context again after a reset.
+  if (before + pool.budget().taken(pool::Tier::host) == 0) return "holds nothing";
   if (pool.give_back(before) > 0) require_work_to_end(pool);
   pool.trim(0);
   return fmt::format("returned {}, and holds {}", format_bytes(excess(before, on_gpu(pool))),
@@ -112,8 +114,8 @@ std::string limit_pool(pool::Pool& pool, std::uint64_t bytes) {
     obstacle =
         patiently([&] { return paging::pager_of(pool)->make_room(excess(on_gpu(pool), bytes)); });
   }
-  const std::string words = fmt::format("has a limit of {}, and holds {}", format_bytes(bytes),
-                                        format_bytes(on_gpu(pool)));
+  std::string words = fmt::format("has a limit of {}, and holds {}", format_bytes(bytes),
+                                  format_bytes(on_gpu(pool)));
   if (on_gpu(pool) <= bytes) return words;
   return words + "; it stays above it " +
          (obstacle == Obstacle::none ? "until the program frees some"

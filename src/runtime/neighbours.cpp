@@ -23,7 +23,7 @@ std::uint64_t free_on(const gpu::Device& device) {
 }
 
 template <typename Bytes>
-std::vector<peers::Card> holders(int own_device, Bytes bytes_of) {
+std::vector<peers::Card> holders(int own_device, const Bytes& bytes_of) {
   const Sharer* own = sharer_on(own_device);
   std::vector<peers::Card> cards;
   for (const peers::Neighbour& one : neighbourhood().all()) {

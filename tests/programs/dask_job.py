@@ -8,6 +8,7 @@ assert ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
 
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import engine_support
@@ -15,6 +16,7 @@ import moorage
 from distributed import Client, wait
 from engine_support import MIB, contents, filled, outgrow, perform, whereabouts
 from moorage.dask import LocalCUDACluster, verify
+from waiting import eventually
 
 LOOPBACK_ONLY = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
@@ -94,6 +96,24 @@ def paging():
         Client(cluster) as client,
     ):
         return client.submit(outgrow).result()
+
+
+def sharing():
+    def everywhere(key):
+        return list(client.run(lambda: moorage.stats()[key]).values())
+
+    with (
+        LocalCUDACluster([3], workers_per_gpu=2, sleep_after=1, **LOOPBACK_ONLY) as cluster,
+        Client(cluster) as client,
+    ):
+        names = list(client.nthreads())
+        made = [client.submit(filled, 5, workers=[name], pure=False) for name in names]
+        wait(made)
+        eventually(lambda: everywhere("asleep") == [True, True])
+        held = everywhere("held_bytes")
+        said = subprocess.check_output(["moorage", "wake", str(os.getpid())], text=True)
+        eventually(lambda: everywhere("asleep") == [True, True])
+        return {"held": held, "said": said, "totals": client.gather(client.map(total, made))}
 
 
 def pairs():

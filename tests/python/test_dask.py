@@ -57,6 +57,12 @@ def test_a_task_may_be_larger_than_its_pool(cli, tmp_path):
     assert_paged(play(cli, "dgx-1", "dask_job.py", "paging", tmp_path))
 
 
+def test_workers_that_share_a_gpu_sleep_and_wake(cli, tmp_path):
+    found = play(cli, "dgx-1", "dask_job.py", "sharing", tmp_path)
+    assert (found["held"], found["totals"]) == ([0, 0], [256 * 5] * 2)
+    assert found["said"].count("awake, with 2.00 MiB on the GPU") == 2
+
+
 def test_a_worker_with_two_gpus_owns_both(cli, machine_file, tmp_path):
     found = play(cli, machine_file(change=two_sockets), "dask_job.py", "pairs", tmp_path)
     assert [worker["devices"] for worker in found["verified"]] == [GPUS[2:4], GPUS[4:6]]

@@ -42,6 +42,14 @@ def test_host_pages_are_kept_for_the_next_sleep_until_a_trim(gpu):
     assert (one.stat("host_bytes"), one("held()")) == (0, 40)
 
 
+def test_a_trim_does_not_reopen_a_context_that_was_reset(gpu):
+    one = gpu.start()
+    one("take(4), call('cuDevicePrimaryCtxReset_v2', 0)")
+    opened = one("driver.moorage_sim_calls(b'cuDevicePrimaryCtxRetain')")
+    gpu.command("trim", one.pid)
+    assert one("driver.moorage_sim_calls(b'cuDevicePrimaryCtxRetain')") == opened
+
+
 def test_a_target_is_a_process_with_its_descendants_or_a_job(gpu):
     pair = [gpu.start(env={"MOORAGE_JOB": "our job"}) for _ in range(2)]
     other = gpu.start()
