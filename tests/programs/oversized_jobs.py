@@ -169,7 +169,7 @@ def torch_ddp():
         "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
     )
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers(8)), [0])
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimiser = torch.optim.SGD(model.parameters(), lr=1e-4)
     rows = torch.rand(1024, 4096, device="cuda")
     for _ in range(ROUNDS):
         optimiser.zero_grad()
