@@ -1,6 +1,6 @@
 """Programs that share a GPU: lending, sleep, taking turns, and what it costs when nobody asks.
 
-python bench/sharing.py [lend] [sleep] [turns] [cost] [--card GIB]
+python bench/sharing.py [lend] [sleep] [turns] [cost] [--card GIB] [--quick]
 
 It needs the whole GPU. A wrong answer ends it; a missed target only shows in its table.
 """
@@ -17,7 +17,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from harness import print_table, workload
@@ -55,7 +54,8 @@ class Program:
         """Seconds for `moorage VERB` to return."""
         began = time.perf_counter()
         words = ["moorage", verb, str(self.process.pid)]
-        subprocess.run(words, check=True, timeout=PATIENCE, stdout=sys.stderr)
+        # Without a pipe to watch, Python would look for its end only every 50 ms.
+        subprocess.run(words, check=True, timeout=PATIENCE, stdout=subprocess.PIPE)
         return time.perf_counter() - began
 
 
@@ -115,7 +115,7 @@ def lend(_options: argparse.Namespace) -> None:
     print_table(title, ["Taker", "Empty GPU", "Beside PyTorch's cache", "Later by"], rows)
 
 
-def sleep(_options: argparse.Namespace) -> None:
+def sleep(options: argparse.Namespace) -> None:
     with running(stranger()) as (probe,):
         link = probe("link")
         free = probe("free_bytes")
@@ -131,15 +131,13 @@ def sleep(_options: argparse.Namespace) -> None:
                 commanded.append(model.command("wake"))
                 asleep.append(model.command("sleep"))
                 woken.append(seconds_to_answer(model, digest) - awake)
-        probe("load", size)
-        to_host, to_gpu = probe("by_hand")
+        by_hand = [] if options.quick else probe("load", size) and probe("by_hand")
     steps = [
         ("First sleep", first, "out"),
         ("Later sleeps", statistics.median(asleep), "out"),
         ("Waking at a request", statistics.median(woken), "in"),
         ("`moorage wake`", statistics.median(commanded), "in"),
-        ("`model.cpu()`", to_host, "out"),
-        ("`model.cuda()`", to_gpu, "in"),
+        *zip(("`model.cpu()`", "`model.cuda()`"), by_hand, ("out", "in"), strict=False),
     ]
     print_table(
         f"A model of {size / 1e9:.1f} GB leaves {left / GiB:.2f} GiB on the GPU when asleep "
@@ -197,23 +195,16 @@ def take_turns(memory: str, card: int, link: dict[str, float]) -> list[str]:
 
 
 def cost(_options: argparse.Namespace) -> None:
-    def thread_seconds(program: Program) -> float:
-        children = Path(f"/proc/{program.process.pid}/task/{program.process.pid}/children")
-        pids = [program.process.pid, *(children.read_text().split() if children.exists() else [])]
-        stats = [it.read_text() for pid in pids for it in Path(f"/proc/{pid}").glob("task/*/stat")]
-        (ours,) = (text.split() for text in stats if "(moorage-share)" in text)
-        return (int(ours[13]) + int(ours[14])) / os.sysconf("SC_CLK_TCK")
-
-    with running(stranger(), server(), server()) as (native, wrapped, _):
-        rounds = [(native("small_steps"), wrapped("small_steps")) for _ in range(15)]
-        before = thread_seconds(wrapped)
-        time.sleep(5)
-        share = (thread_seconds(wrapped) - before) / 5
+    with running(stranger(), server()) as (native, wrapped):
+        began, before = time.perf_counter(), wrapped("thread_seconds", "moorage-share")
+        rounds = [(native("small_steps"), wrapped("small_steps")) for _ in range(11)]
+        spent = wrapped("thread_seconds", "moorage-share") - before
+        took = time.perf_counter() - began
     without, under = (statistics.median(column) * 1e6 for column in zip(*rounds, strict=True))
     print_table(
-        "A program that is never asked for anything, beside another",
-        ["A small operation without moorage, µs", "With it", "Its listening thread, of one core"],
-        [[f"{without:.2f}", f"{under:.2f}", f"{share:.1%}"]],
+        "A program that is never asked for anything",
+        ["A small operation without moorage, µs", "With it", "CPU time of its listening thread"],
+        [[f"{without:.2f}", f"{under:.2f}", f"{spent:.2f} s in {took:.1f} s"]],
     )
 
 
@@ -228,6 +219,7 @@ def main() -> None:
         help="GiB of the GPU that the servers of `turns` may use [a quarter of RAM]",
     )
     parser.add_argument("--memory", nargs="+", default=["overflow", "paged"], help="for `turns`")
+    parser.add_argument("--quick", action="store_true", help="`sleep` leaves out model.cpu()")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"{unknown.pop()} is not a part; use any of {', '.join(parts)}")

@@ -6,9 +6,11 @@ The model is a chain of large matrices, and an answer is one replay of a capture
 
 import hashlib
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -63,6 +65,12 @@ class Server:
         """Seconds for an allocation, a launch and a free."""
         values = torch.ones(8, device="cuda")
         return timed(lambda: [(values + 1).shape for _ in range(20_000)]) / 20_000
+
+    def thread_seconds(self, name: str) -> float:
+        """The CPU time of the thread with that name."""
+        stats = [path.read_text().split() for path in Path("/proc/self/task").glob("*/stat")]
+        (fields,) = (one for one in stats if one[1] == f"({name})")
+        return (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info()[0]
