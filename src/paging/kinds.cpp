@@ -45,7 +45,8 @@ Kind Kinds::of(std::uint64_t function, std::uint64_t grid_blocks, std::span<cons
 
 bool Kinds::begin_sample(Kind kind) {
   Record& record = records_[kind];
-  if (kind == 0 || (++record.launches > kFirstSamples && record.launches % kSampleEvery != 0)) {
+  ++record.launches;
+  if (kind == 0 || (record.launches > kFirstSamples && record.launches % kSampleEvery != 0)) {
     return false;
   }
   ++record.pending;

@@ -79,7 +79,8 @@ bool is_any_paged() {
 
 void before_work(const Work* work) noexcept {
   if (add_if_captured(*work)) return;
-  passage = new Passage{.stream = work->stream};
+  passage = std::make_unique<Passage>().release();
+  passage->stream = work->stream;
   Sighting& sighting = passage->sighting;
   sighting.take(*work);
   note_escapes(sighting);
