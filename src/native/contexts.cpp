@@ -102,6 +102,7 @@ CUresult primary_released(CUdevice device) noexcept {
     const auto paused = pause_returning();
     runtime::rest_pager(device);
     if (pool->device().context()->release_if_last()) start_afresh(*pool);
+    runtime::resume_pager(device);
     return CUDA_SUCCESS;
   });
 }
@@ -120,6 +121,7 @@ CUresult primary_reset(CUdevice device) noexcept {
   return answer([&] {
     const auto paused = pause_returning();
     if (Pool* pool = started_pool(device)) start_afresh(*pool);
+    runtime::resume_pager(device);
     runtime::suspend_errands({});
     return CUDA_SUCCESS;
   });

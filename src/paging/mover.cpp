@@ -74,8 +74,8 @@ class Mover::Batch {
     if (!orders_.is_all_unchanged) mapper_.forget_copies();
     reclaim_abandoned();
     for (auto last_progress = Clock::now();;) {
-      // The driver's changes to a mapping wait behind queued copies, for up to a millisecond. So the
-      // slowest, which maps a host page, comes straight after both copies have been queued.
+      // The driver's changes to a mapping wait behind queued copies, for up to a millisecond. So
+      // the slowest, which maps a host page, comes straight after both copies have been queued.
       bool has_progressed = false;
       for (const Tier to : {Tier::device, Tier::host}) has_progressed |= lift_next(to);
       for (const Tier to : {Tier::host, Tier::device}) has_progressed |= land_next(to);
@@ -142,6 +142,7 @@ class Mover::Batch {
     if (!source || !target) return false;
     auto copied = std::make_unique<gpu::Event>(mover_.pool_.device().context());
     gpu::CopyStream& stream = *mover_.streams_[flight.to.tier];
+    CUstream handle = stream.handle();
     gpu::unmap_page(flight.address, bytes_);
 
     // Asked only now: until the address was unmapped, a new block there could have been written.
@@ -156,7 +157,7 @@ class Mover::Batch {
         return false;
       }
       const auto mark = [&] {
-        copied->record_on(stream.handle());
+        copied->record_on(handle);
         return true;
       };
       if (!insist(mark)) stop_for_lost_address(flight.address);
@@ -257,6 +258,7 @@ double Mover::measure_link(pool::Pool::Pages& pages) {
   const std::uint64_t bytes = pages.store.page_bytes();
   if (on_device.empty()) return 0;
   gpu::CopyStream& stream = *streams_[Tier::host];
+  CUstream handle = stream.handle();  // A full GPU may refuse it, and then nothing must have begun.
   gpu::Event start{pool_.device().context(), gpu::Event::Clock::with};
   auto end = std::make_unique<gpu::Event>(pool_.device().context(), gpu::Event::Clock::with);
   const pool::Page from = pages.store.table().at(on_device.front());
@@ -269,12 +271,12 @@ double Mover::measure_link(pool::Pool::Pages& pages) {
     const auto target = mapper.second_address(*spare);
     if (!target) return false;
     stream.copy(*target, *source, bytes);
-    start.record_on(stream.handle());
+    start.record_on(handle);
     stream.copy(*target, *source, bytes);
     return true;
   });
   const auto mark = [&] {
-    end->record_on(stream.handle());
+    end->record_on(handle);
     return true;
   };
   if (!insist(mark)) stop_for_lost_address(on_device.front());

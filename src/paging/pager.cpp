@@ -29,7 +29,8 @@ Placement Pager::placement() const {
 
 void Pager::prepare(const Work& work, const Sighting& sighting, Call& call) {
   if (call.step == 0) record(work, sighting, call);
-  if (call.step == 0 || is_stopped_) return;
+  if (call.is_ours) is_closing_ = false;  // Nobody reports a reset that has failed.
+  if (call.step == 0 || is_stopped_ || is_closing_) return;
   is_resting_ = false;
   if (is_displaced_) wake();
 
@@ -93,7 +94,7 @@ std::vector<Extent> Pager::absent_of(const Footprint& footprint) const {
 /// best left to, and a whole plan for each would cost more than they do.
 std::vector<Extent> Pager::wanted_of(const std::vector<Extent>& absent) {
   const std::lock_guard lock{mutex_};
-  if (stuck_ || Clock::now() < no_moves_until_) return {};
+  if (stuck_ || Clock::now() < no_moves_until_ || !gpu::CaptureGate::is_surely_open()) return {};
   const Outlook ahead = outlook();
   if (history_.now() >= horizon_until_) {
     horizon_ = 0;
@@ -155,11 +156,12 @@ void Pager::fetch_drained(const std::vector<Extent>& wanted) {
 void Pager::admit(const Work& work, const Sighting& sighting, Call& call) {
   // The pager may have been engaged since the call began.
   if (call.step == 0) record(work, sighting, call);
-  if (call.step == 0) return;
-  if (gpus_ > 1 && work.kind != Work::Kind::kernel && !call.footprint.claims.empty() &&
+  if (gpus_ > 1 && work.kind != Work::Kind::kernel &&
+      (sighting.is_opaque || !call.footprint.claims.empty()) &&
       gpu::device_of(work.stream) != pool_.ordinal()) {
     is_copied_elsewhere_ = true;
   }
+  if (call.step == 0) return;
   std::vector<Extent>& extents = call.footprint.claims;
   for (const auto& [pool, block] : sighting.escapes) {
     if (pool == &pool_) extents.push_back(block);

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <set>
 
+#include "gpu/capture_gate.hpp"
 #include "paging/claims.hpp"
 #include "paging/gate.hpp"
 #include "paging/mover.hpp"
@@ -56,9 +57,11 @@ class Pager {
   void pin_at_home(Extent pages, const std::function<void()>& pin);
   /// From `Mode::device` to `Mode::overflow`.
   void allow_overflow();
-  /// The context is about to end. Once this returns, the pager makes no call of its own to the
-  /// driver until the program's next work.
-  void rest();
+  /// The primary context, in which pages are copied, may be about to end. Once this returns, no
+  /// page moves until `end_closing` or the next work in that context. The pager's thread leaves the
+  /// driver alone until the first work after that.
+  void begin_closing();
+  void end_closing() { is_closing_ = false; }
   /// The process is ending: the same for good.
   void stop();
 
@@ -86,7 +89,8 @@ class Pager {
   using Clock = std::chrono::steady_clock;
   using Lock = std::unique_lock<std::mutex>;
 
-  /// All launches held, and all queued work finished, unless there is an obstacle. Needs `moving_`.
+  /// All launches and captures held, and all queued work finished, unless there is an obstacle.
+  /// Needs `moving_`.
   struct Standstill {
     explicit Standstill(Pager& pager);
     Standstill(const Standstill&) = delete;
@@ -98,6 +102,7 @@ class Pager {
    private:
     Pager& pager_;
     Gate::Closed closed_;
+    gpu::CaptureGate::Pass between_captures_;
     Clock::time_point began_;
   };
 
@@ -146,6 +151,7 @@ class Pager {
   std::atomic<bool> is_engaged_{false};
   std::atomic<bool> is_displaced_{false};  ///< Its pages were given up, and work should fetch them.
   std::atomic<bool> is_resting_{false};
+  std::atomic<bool> is_closing_{false};
   std::atomic<bool> is_stopped_{false};
   std::atomic<bool> has_moved_beside_work_{false};
   const int gpus_ = gpu::Device::count();

@@ -36,9 +36,9 @@ void Pager::disengage() {
   update_watch();
 }
 
-void Pager::rest() {
+void Pager::begin_closing() {
   const std::lock_guard moving{moving_};
-  is_resting_ = true;
+  is_resting_ = is_closing_ = true;
 }
 
 void Pager::stop() {
@@ -60,7 +60,8 @@ void Pager::run() {
   Clock::time_point last_move;
   for (auto next_look = Clock::now(); !is_stopped_;) {
     bool has_moved = false;
-    if (const std::lock_guard moving{moving_}; is_engaged_ && !is_resting_ && !is_stopped_) {
+    if (const std::lock_guard moving{moving_};
+        is_engaged_ && !is_resting_ && !is_closing_ && !is_stopped_) {
       guarded([&] {
         poll();
         if (Clock::now() >= next_look) {
@@ -92,7 +93,7 @@ void Pager::run() {
 bool Pager::move_ahead() {
   Lock lock{mutex_};
   if (progress_.has_lost_track || calls_awaiting_pages_ > 0 || is_displaced_ || stuck_ ||
-      Clock::now() < no_moves_until_ || !sees_all_work()) {
+      Clock::now() < no_moves_until_ || !sees_all_work() || !gpu::CaptureGate::is_surely_open()) {
     return false;
   }
   const Ticket finished = progress_.finished();
@@ -103,6 +104,8 @@ bool Pager::move_ahead() {
             .works_ahead = true,
             .may_move = [&](PageId page) { return claims_.is_unclaimed(page, finished); }});
   if (moves.in.empty()) return false;
+  const gpu::CaptureGate::Pass between_captures = gpu::capture_gate().pass();  // As a standstill.
+  if (!between_captures) return false;
   const Mover::Orders orders{.finished = progress_.finished_epoch(), .landed = [this](PageId page) {
                                const std::lock_guard landing{mutex_};
                                claims_.land(page);

@@ -26,6 +26,11 @@ Pager::Standstill::Standstill(Pager& pager) : pager_{pager}, closed_{gate()} {
   const auto work_so_far = [] { return calls_so_far() + gate().entries(); };
   const std::uint64_t at_last_standstill = std::exchange(pager.work_at_standstill_, work_so_far());
   obstacle = pager.drain();
+  // Captured work does not pass the gate, yet the driver looks up a captured copy's addresses.
+  if (obstacle == Obstacle::none) {
+    between_captures_ = gpu::capture_gate().pass();
+    if (!between_captures_) obstacle = Obstacle::capture;
+  }
   pager.is_all_unchanged_ = pager.is_all_unchanged_ && work_so_far() == at_last_standstill;
   began_ = Clock::now();
 }
@@ -39,6 +44,7 @@ Pager::Standstill::~Standstill() {
 Obstacle Pager::drain() {
   if (!sees_all_work()) return Obstacle::no_guard;
   if (!gpu::CaptureGate::is_surely_open()) return Obstacle::capture;
+  if (is_closing_) return Obstacle::driver;
   update_watch();  // Another thread may be half way through `engage`.
   const gpu::OwnCalls own;
   const gpu::Relaxed relaxed;

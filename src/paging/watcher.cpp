@@ -61,8 +61,11 @@ void note_escapes(const Sighting& sighting) {
 bool add_if_captured(const Work& work) {
   const auto capture = gpu::graph_in_capture(work.stream);
   if (!capture) return false;
+  // An address that the driver does not know may be the graph's own memory, with no pages yet.
+  Work readable = work;
+  if (!work.is_source_on_host) readable.source = {};
   Sighting sighting;
-  sighting.take(work);
+  sighting.take(readable);
   note_escapes(sighting);
   graphs().add(*capture, sighting);
   return true;

@@ -17,6 +17,11 @@ namespace {
 constexpr std::uint64_t kRoomForUnknownNeed = 1_GiB;
 constexpr std::uint64_t kRoomBeyondNeed = 128_MiB;
 
+paging::Pager* pager_on(int device) {
+  const pool::Pool* pool = find_shared_pool(device);
+  return pool != nullptr ? paging::pager_of(*pool) : nullptr;
+}
+
 }  // namespace
 
 void choose_paging(pool::Settings& settings, const gpu::Device& device) {
@@ -69,8 +74,11 @@ std::uint64_t yield_live_pages(pool::Pool& pool, std::uint64_t bytes) {
 }
 
 void rest_pager(int device) {
-  const pool::Pool* pool = find_shared_pool(device);
-  if (paging::Pager* pager = pool != nullptr ? paging::pager_of(*pool) : nullptr) pager->rest();
+  if (paging::Pager* pager = pager_on(device)) pager->begin_closing();
+}
+
+void resume_pager(int device) {
+  if (paging::Pager* pager = pager_on(device)) pager->end_closing();
 }
 
 std::string paging_notice(int device, std::uint64_t device_bytes, std::uint64_t host_limit,
