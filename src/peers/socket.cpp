@@ -33,6 +33,13 @@ Descriptor new_socket() {
   return result;
 }
 
+/// A program that has closed its standard streams counts on its next files to get their numbers.
+Descriptor above_low_numbers(Descriptor socket) {
+  constexpr int kLowest = 32;
+  Descriptor moved{fcntl(socket.get(), F_DUPFD_CLOEXEC, kLowest)};
+  return moved ? std::move(moved) : std::move(socket);
+}
+
 /// A new socket that `attach`, which is bind or connect, has tied to `path`; none if that failed.
 Descriptor socket_at(std::string path, int (*attach)(int, const sockaddr*, socklen_t)) {
   sockaddr_un address{.sun_family = AF_UNIX};
@@ -67,7 +74,7 @@ Descriptor listen_as(const Secret& name) {
       listen(listener.get(), SOMAXCONN) != 0) {
     throw_errno("opening a socket to share GPU memory");
   }
-  return listener;
+  return above_low_numbers(std::move(listener));
 }
 
 bool admit(int peer) {
@@ -101,7 +108,7 @@ Descriptor listen_at(const std::string& path) {
   if (!listener || listen(listener.get(), SOMAXCONN) != 0) {
     throw_errno("cannot listen at " + quote(path));
   }
-  return listener;
+  return above_low_numbers(std::move(listener));
 }
 
 Descriptor connect_at(const std::string& path) { return socket_at(path, connect); }

@@ -1,9 +1,11 @@
 """Programs on one simulated GPU of 256 MiB lend each other their idle memory."""
 
+import contextlib
 import os
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
 from neighbour_support import MiB
@@ -135,3 +137,26 @@ def test_a_long_state_directory_that_is_cleared_away_still_serves(gpu, tmp_path)
     for one in first, second:
         one.process.communicate()
     assert not list(state.glob("neighbours/*"))
+
+
+def test_a_program_that_closes_its_descriptors_gets_the_low_numbers_back(gpu):
+    tenant = gpu.start()
+    tenant("take(1)")
+
+    def sockets():
+        found = set()
+        for link in Path(f"/proc/{tenant.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                if os.readlink(link).startswith("socket:"):
+                    found.add(int(link.name))
+        return found
+
+    (listener,) = sockets()
+    two_files = "sorted([os.dup(0), os.dup(0)])"
+    closed = sorted([*tenant(two_files), listener])
+    tenant(f"list(map(os.close, {closed}))")
+    eventually(sockets)
+    gpu.command("trim", tenant.pid)
+    # Our threads also open a file now and then, for an instant.
+    probe = f"list(map(os.close, numbers := {two_files})) and numbers"
+    eventually(lambda: tenant(probe) == closed[:2])
