@@ -78,6 +78,8 @@ std::vector<Offer> values_for(const Flag& flag, const std::string& before = "") 
   for (const Option& option : request_options()) {
     if (option.name == flag.name) values = options::choices_of(option);
   }
+  // A flag that takes only one word shows that word in place of a name in capitals.
+  if (std::ranges::find(values, flag.value) != values.end()) values = {std::string{flag.value}};
   std::vector<Offer> offers;
   offers.reserve(values.size());
   for (const std::string& value : values) offers.push_back({before + value});

@@ -158,6 +158,7 @@ COMPLETIONS = {
     "moorage run --memory ov": "moorage run --memory overflow",
     "moorage run --devices 7:1 --guard=st": "moorage run --devices 7:1 --guard=strict",
     "moorage torchrun --nproc-p": "moorage torchrun --nproc-per-node",
+    "moorage limit 1 2G --memory ": "moorage limit 1 2G --memory overflow",
     "moorage simulate pol": "moorage simulate polaris",
     "moorage simulate wsl2 -- moorage top --on": "-- moorage top --once",
     "moorage run -- printen": "moorage run -- printenv",
