@@ -76,7 +76,7 @@ def attach(device: Listing | None = None, **options: Unpack[AttachOptions]) -> d
                 os.environb.pop(name, None)
             else:
                 os.environb[name] = value
-        if _POOL_SETTINGS.intersection(changes) and stats()["driver_takes"]:
+        if _POOL_SETTINGS.intersection(changes) and _core.pool_has_started(stats()["device"]):
             notices.append(
                 "the pool is in use and keeps its settings; call attach before that, "
                 "or change its limit and mode with moorage.set_limit"

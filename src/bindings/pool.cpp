@@ -109,6 +109,12 @@ std::uint64_t available(int device) {
   return bytes;
 }
 
+bool has_started(int device) {
+  moorage_stats now;
+  check_status(moorage_pool_stats(pool_of(device), &now, sizeof now));
+  return now.page_bytes != 0;
+}
+
 void on_shortage(nb::callable relieve) {
   static nb::handle handler;  // Never released: allocations may come at any time during exit.
   handler = relieve.release();
@@ -246,6 +252,7 @@ void bind_pool(nb::module_& module) {
   module.def("pool_wake", on_pools<moorage_pool_wake>, "device"_a.none());
   module.def("pool_set_limit", set_limit);
   module.def("pool_available", available);
+  module.def("pool_has_started", has_started);
   module.def("on_shortage", on_shortage);
 }
 

@@ -145,10 +145,17 @@ CUresult get_info(std::size_t* free, std::size_t* total) noexcept {
     if (!device || free == nullptr) return kNotServed;
     Pool* pool = serves_all() ? &runtime::shared_pool(*device) : runtime::find_shared_pool(*device);
     if (pool == nullptr) return kNotServed;
-    const CUresult result = cuda().cuMemGetInfo(free, total);
-    // This starts the pool. It counts in whole pages, whose size it learns only then, so a figure
-    // from before its start would look like a leak beside a later one.
-    if (result == CUDA_SUCCESS) *free = pool->available() + runtime::on_offer_to(*pool);
+    std::size_t capacity = 0;
+    const CUresult result = cuda().cuMemGetInfo(free, total != nullptr ? total : &capacity);
+    if (result != CUDA_SUCCESS) return result;
+    if (total != nullptr) capacity = *total;
+    // Starting the pool would fix its settings, which a worker may be about to choose by this
+    // figure. A wrapped process's pool must start, to learn which GPU's settings are its own.
+    std::optional<std::uint64_t> early;
+    if (!serves_all() && !pool->has_started()) {
+      early = pool->available_at_start(*free + runtime::spare_on(*device), capacity);
+    }
+    *free = early ? *early : pool->available() + runtime::on_offer_to(*pool);
     return result;
   });
 }

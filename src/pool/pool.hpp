@@ -157,6 +157,9 @@ class Pool {
   [[nodiscard]] std::vector<moorage_client_stats> client_stats();
   void reset_peaks();
   [[nodiscard]] std::uint64_t available();
+  /// What that would be, given the driver's figures, if the pool started now; nothing if it has.
+  [[nodiscard]] std::optional<std::uint64_t> available_at_start(std::uint64_t free_bytes,
+                                                                std::uint64_t total_bytes);
   [[nodiscard]] std::vector<moorage_block> blocks();
   [[nodiscard]] std::vector<RangeView> live_ranges();
   /// Whether its blocks are cuMemAlloc's own memory. Starts CUDA.

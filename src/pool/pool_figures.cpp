@@ -1,6 +1,7 @@
 // What a pool tells about itself: statistics, snapshots and shortages.
 #include <algorithm>
 
+#include "pool/pages/mapped_store.hpp"
 #include "pool/pool.hpp"
 
 namespace moorage::pool {
@@ -50,6 +51,20 @@ void Pool::reset_peaks() {
 std::uint64_t Pool::available() {
   const Session session{*this};
   return session.running.store->available(session.running.reclaimer.reclaimable(false));
+}
+
+std::optional<std::uint64_t> Pool::available_at_start(std::uint64_t free_bytes,
+                                                      std::uint64_t total_bytes) {
+  const std::lock_guard lock{mutex_};
+  if (has_started()) return std::nullopt;
+  // In whole pages, or it would look like a leak beside a later figure.
+  const bool pages_out = settings_.uses_host_pages();
+  const std::uint64_t page = pages_out || settings_.memory == MOORAGE_MEMORY_DEVICE
+                                 ? page_size_for(std::min(settings_.limit, total_bytes), pages_out)
+                                 : kSmallestPage;
+  return round_down(
+      std::min(excess(free_bytes, Budget::headroom_for(settings_, total_bytes)), settings_.limit),
+      page);
 }
 
 std::vector<RangeView> Pool::live_ranges() {

@@ -51,12 +51,17 @@ std::vector<peers::Card> neighbours_on_host(int device) {
   return holders(device, [](const peers::Card& card) { return card.host_bytes; });
 }
 
-std::uint64_t on_offer_to(pool::Pool& pool) {
-  if (!pool.has_started() || !is_shared(pool)) return 0;
+std::uint64_t spare_on(int device) {
   std::uint64_t spare = 0;
-  for (const peers::Card& card : neighbours_on(pool.ordinal())) {
+  for (const peers::Card& card : neighbours_on(device)) {
     if (!card.is_silent(peers::Clock::now())) spare += card.holdings.spare;
   }
+  return spare;
+}
+
+std::uint64_t on_offer_to(pool::Pool& pool) {
+  if (!pool.has_started() || !is_shared(pool)) return 0;
+  const std::uint64_t spare = spare_on(pool.ordinal());
   if (spare == 0) return 0;
   const moorage_stats now = pool.stats();
   const std::uint64_t free = free_on(pool.device());

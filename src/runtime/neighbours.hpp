@@ -16,6 +16,8 @@ namespace moorage::runtime {
 /// The same for those that hold host memory, on any GPU.
 [[nodiscard]] std::vector<peers::Card> neighbours_on_host(int device);
 
+/// The bytes that idle programs on a CUDA ordinal would lend.
+[[nodiscard]] std::uint64_t spare_on(int device);
 /// The bytes that `pool` could have on top of `Pool::available`, because idle programs would lend
 /// them. A busy program's idle pages do not count: whoever sizes itself by them would starve it.
 [[nodiscard]] std::uint64_t on_offer_to(pool::Pool& pool);

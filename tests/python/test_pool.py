@@ -1,6 +1,9 @@
 """The pool as a worker's Python code sees it."""
 
 import json
+import sys
+
+import pytest
 
 ONE = ("--workers", "1")
 MiB = 1 << 20
@@ -80,6 +83,39 @@ print(moorage.stats()["limit_bytes"] >> 30)
     done = cli.python("dgx-1", code)
     assert done.stdout.split() == ["1", "2"]
     assert done.stderr.count("keeps its settings") == 1
+
+
+ASKS_WHAT_IS_FREE = """
+import ctypes, moorage
+driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+driver.cuInit(0)
+driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+driver.cuCtxSetCurrent(context)
+def free():
+    figures = ctypes.c_size_t(), ctypes.c_size_t()
+    assert driver.cuMemGetInfo_v2(*map(ctypes.byref, figures)) == 0
+    return figures[0].value
+moorage.stats()
+before = free()
+"""
+THEN_LIMITS = 'moorage.attach(pool_limit="64MiB"); print(moorage.stats()["limit_bytes"])'
+
+
+def test_a_worker_may_choose_its_limit_after_asking_what_is_free(cli):
+    done = cli.workers("wsl2", ASKS_WHAT_IS_FREE + THEN_LIMITS)
+    assert int(done.stdout) == 64 << 20 and "keeps its settings" not in done.stderr
+
+
+def test_a_wrapped_program_is_told_that_it_is_too_late_for_that(cli):
+    done = cli.on("wsl2", "wrap", "--", sys.executable, "-c", ASKS_WHAT_IS_FREE + THEN_LIMITS)
+    assert done.stdout == "None\n" and "moorage.set_limit" in done.stderr
+
+
+@pytest.mark.parametrize("limit", ["100%", "5001MiB"])
+@pytest.mark.parametrize("memory", ["device", "plain", "overflow", "managed"])
+def test_the_free_figure_is_the_same_before_the_pool_starts(cli, memory, limit):
+    code = ASKS_WHAT_IS_FREE + "moorage.Buffer(1).free(); moorage.trim(); print(before - free())"
+    assert cli.workers("wsl2", code, "--memory", memory, "--pool-limit", limit).stdout == "0\n"
 
 
 def test_a_size_that_does_not_fit_names_its_option(cli):

@@ -17,20 +17,26 @@ std::uint64_t usable_host_bytes() {
                   read_cgroup_limits(SystemFiles{}).memory_limit_bytes.value_or(installed));
 }
 
+bool stays_on_device(const Settings& settings) {
+  return settings.memory == MOORAGE_MEMORY_DEVICE || settings.memory == MOORAGE_MEMORY_PLAIN;
+}
+
 }  // namespace
+
+std::uint64_t Budget::headroom_for(const Settings& settings, std::uint64_t total_bytes) {
+  // Modes that go past the device would otherwise fill it, and kernels need some of it to start.
+  return settings.headroom.value_or(stays_on_device(settings) ? 0
+                                                              : std::min(1_GiB, total_bytes / 16));
+}
 
 void Budget::open(const gpu::Device& device, const Settings& settings) {
   device_ = &device;
   set_device_limit(settings.limit);
-  const bool stays_on_device =
-      settings.memory == MOORAGE_MEMORY_DEVICE || settings.memory == MOORAGE_MEMORY_PLAIN;
-  // Modes that go past the device would otherwise fill it, and kernels need some of it to start.
-  headroom_ =
-      settings.headroom.value_or(stays_on_device ? 0 : std::min(1_GiB, device.total_bytes() / 16));
+  headroom_ = headroom_for(settings, device.total_bytes());
   if (device.abilities().is_integrated) return;
   const std::uint64_t usable = usable_host_bytes();
   host_allowance_ = std::min(settings.host_limit.value_or(usable / 2), usable);
-  if (!stays_on_device) allow_overflow();
+  if (!stays_on_device(settings)) allow_overflow();
 }
 
 std::uint64_t Budget::capacity() const {

@@ -34,6 +34,9 @@ class Budget {
   /// The host's is zero if no new block may have that tier. Live pages can still be moved there.
   [[nodiscard]] std::uint64_t limit(Tier tier) const { return limits_[tier]; }
   [[nodiscard]] std::uint64_t headroom() const { return headroom_; }
+  /// What that will be on a GPU of `total_bytes`.
+  [[nodiscard]] static std::uint64_t headroom_for(const Settings& settings,
+                                                  std::uint64_t total_bytes);
   /// The most device memory that the pool could ever have.
   [[nodiscard]] std::uint64_t capacity() const;
   [[nodiscard]] std::uint64_t taken(Tier tier) const { return taken_[tier]; }
