@@ -216,6 +216,6 @@ print(has_access(), cuda.cuCtxEnablePeerAccess(owner, 0), has_access())
 def test_an_allocation_log_replays(cli, tmp_path):
     code = "import moorage; kept = moorage.Buffer(1000); moorage.Buffer(3000); kept.free()"
     cli.workers("dgx-1", code, *ONE, env={"MOORAGE_ALLOCATION_LOG": tmp_path / "logs"})
-    (log,) = (tmp_path / "logs").iterdir()
+    (log,) = (tmp_path / "logs").glob("allocations-*.csv")
     result = json.loads(cli.on("dgx-1", "replay", log, "--json").stdout)
     assert (result["operations"], result["peak_live_bytes"]) == (4, 4000)
