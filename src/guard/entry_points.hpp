@@ -70,8 +70,8 @@
   X(cuIpcCloseMemHandle, 4010, Served<&MemoryServer::close_handle>::call)                       \
   X(cuIpcOpenMemHandle, 4010, open_handle)                                                      \
   X(cuIpcOpenMemHandle_v2, 11000, open_handle)                                                  \
-  X(cuGraphUpload, 11010, (needs_memory<CUgraphExec, CUstream>))                                \
-  X(cuGraphUpload_ptsz, 11010, (needs_memory<CUgraphExec, CUstream>))                           \
+  X(cuGraphUpload, 11010, (load_graph<CUgraphExec, CUstream>))                                  \
+  X(cuGraphUpload_ptsz, 11010, (load_graph<CUgraphExec, CUstream>))                             \
   X(cuCtxSetLimit, 3010, (needs_memory<CUlimit, size_t>))                                       \
   X(cuStreamCreate, 2000, (needs_memory<CUstream*, unsigned>))                                  \
   X(cuStreamCreateWithPriority, 5050, (needs_memory<CUstream*, unsigned, int>))                 \

@@ -2,6 +2,7 @@
 
 #include "guard/behaviours.hpp"
 #include "guard/descriptions.hpp"
+#include "guard/graphs.hpp"
 #include "guard/work_feed.hpp"
 
 // The behaviours of the driver's functions that queue work, or that keep an address for later work.
@@ -89,7 +90,7 @@ inline CUresult create_texture(Real<CUtexObject*, const CUDA_RESOURCE_DESC*,
   } else if (resource != nullptr && resource->resType == CU_RESOURCE_TYPE_PITCH2D) {
     feed_kept(resource->res.pitch2D.devPtr);
   }
-  return pass_on(real, texture, resource, sampling, view);
+  return with_pages_still(real, texture, resource, sampling, view);
 }
 
 inline CUresult bind_texture(Real<size_t*, CUtexref, CUdeviceptr, size_t> real, size_t* offset,

@@ -88,6 +88,14 @@
   X(cuGraphExecChildGraphNodeSetParams, 11010, edit_graph<CUgraph>) \
   X(cuGraphExecBatchMemOpNodeSetParams, 11070, edit_graph<const CUDA_BATCH_MEM_OP_NODE_PARAMS*>) \
   X(cuGraphExecNodeSetParams, 12020, edit_graph<CUgraphNodeParams*>) \
+  X(cuGraphAddMemcpyNode, 10000, (add_node<size_t, const CUDA_MEMCPY3D*, CUcontext>)) \
+  X(cuGraphAddMemsetNode, 10000, (add_node<size_t, const CUDA_MEMSET_NODE_PARAMS*, CUcontext>)) \
+  X(cuGraphAddNode, 12020, (add_node<size_t, CUgraphNodeParams*>)) \
+  X(cuGraphAddNode_v2, 12030, (add_node<const CUgraphEdgeData*, size_t, CUgraphNodeParams*>)) \
+  X(cuGraphMemcpyNodeSetParams, 10000, (with_pages_still<CUgraphNode, const CUDA_MEMCPY3D*>)) \
+  X(cuGraphMemsetNodeSetParams, 10000, \
+    (with_pages_still<CUgraphNode, const CUDA_MEMSET_NODE_PARAMS*>)) \
+  X(cuGraphNodeSetParams, 12020, (with_pages_still<CUgraphNode, CUgraphNodeParams*>)) \
   X(cuGraphExecDestroy, 10000, destroy_graph) \
   X(cuTexObjectCreate, 5000, create_texture) \
   X(cuTexRefSetAddress_v2, 3020, bind_texture) \

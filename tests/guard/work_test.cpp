@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "guard/behaviours.hpp"
+#include "guard/context_feed.hpp"
 #include "guard/through_guard.hpp"
 #include "guard/work_feed.hpp"
 
@@ -269,6 +270,26 @@ TEST_F(WatchedWork, AGraphWhoseNodeWasChangedMayUseAnything) {
   CALL(cuGraphExecUpdate_v2)(executable, nullptr, nullptr);
   EXPECT_EQ(seen.events.back(), "instantiated");
   EXPECT_EQ(launched_kind(), Work::Kind::graph);
+}
+
+TEST_F(WatchedWork, NoPageMovesWhileTheDriverReadsAGraphsAddresses) {
+  static int captures = 0;
+  static constexpr ContextListener counter{.capture_begins = []() noexcept { ++captures; },
+                                           .capture_ended = []() noexcept { --captures; },
+                                           .sees_all = [](bool /*does*/) noexcept {}};
+  listen(&counter);
+  std::vector<int> in_calls;
+  in_driver = [&] {
+    in_calls.push_back(captures);
+    return CUDA_SUCCESS;
+  };
+  auto* executable = handle<CUgraphExec>(9);
+  CALL(cuGraphAddMemsetNode)(nullptr, nullptr, nullptr, 0, nullptr, nullptr);
+  CALL(cuGraphInstantiateWithFlags)(&executable, nullptr, 0);
+  CALL(cuGraphUpload)(executable, stream);
+  CALL(cuGraphExecMemcpyNodeSetParams)(executable, nullptr, nullptr, nullptr);
+  EXPECT_THAT(in_calls, ElementsAre(1, 1, 1, 1));
+  EXPECT_EQ(captures, 0);
 }
 
 TEST_F(WatchedWork, ThePoolsCallsAreNeitherShownNorCounted) {
