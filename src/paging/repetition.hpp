@@ -24,16 +24,15 @@ class Repetition {
   [[nodiscard]] std::uint64_t agreement() const { return agreement_; }
 
  private:
-  // Both are trivial, which makes their large tables quick to clear.
   struct Entry {
-    std::uint64_t token;
-    std::uint64_t step;
-    std::uint64_t prefix;  ///< The hash of all tokens up to this one.
+    std::uint64_t token = 0;
+    std::uint64_t step = 0;
+    std::uint64_t prefix = 0;  ///< The hash of all tokens up to this one.
   };
   /// Where a run of tokens last ended.
   struct Slot {
-    std::uint32_t check;
-    std::uint32_t position;  ///< Its low bits.
+    std::uint32_t check = 0;
+    std::uint32_t position = 0;  ///< Its low bits.
   };
 
   [[nodiscard]] Entry& at(std::uint64_t position) { return ring_[position % ring_.size()]; }
