@@ -119,20 +119,6 @@ def tight() -> None:
     limited.close()
 
 
-def overflow() -> None:
-    limited = ["--pool-limit", "4GiB", "--memory", "overflow"]
-    runs = {
-        "all on the device": result_of(workload("large_data", flags=[])),
-        " ".join(limited): result_of(workload("large_data", flags=limited)),
-    }
-    fast = runs["all on the device"]["round_s"]
-    rows = [
-        [name, run["total"], f"{run['round_s']:.4f}", f"{run['round_s'] / fast:.1f}"]
-        for name, run in runs.items()
-    ]
-    print_table("6 GiB of live data", ["", "Result", "Seconds a round", "Ratio"], rows)
-
-
 def jax() -> None:
     """Alone and wrapped by turns. JAX alone takes most of the GPU, so they cannot both be up."""
     folder = BENCH.parent / "tests/programs/ordinary"
@@ -152,6 +138,6 @@ def jax() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (pipeline, calls, models, noise, tight, overflow, jax)}
+    parts = {part.__name__: part for part in (pipeline, calls, models, noise, tight, jax)}
     for name in sys.argv[1:] or parts:
         parts[name]()
