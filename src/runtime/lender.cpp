@@ -28,7 +28,9 @@ std::uint64_t Lender::return_idle(std::uint64_t bytes) {
   const bool has_more_later = pool_.give_back(bytes) > 0;
   // Without the guard, a wait for the GPU could ruin a capture that we cannot see.
   if (has_more_later && (gpu::capture_gate().is_informed() || activity_.pauses())) {
-    const std::unique_lock lock{waiting_, std::chrono::seconds{1}};
+    // By the system clock, since waiting by the steady one needs glibc 2.34.
+    const std::unique_lock lock{waiting_,
+                                std::chrono::system_clock::now() + std::chrono::seconds{1}};
     if (lock) pool_.wait_and_give_back(excess(bytes, excess(before, held())));
   }
   return excess(before, held());
