@@ -1,22 +1,24 @@
 """Jobs larger than their limit: a warm step's time in each mode, over its time with room.
 
 A job's limit is its peak with room, divided by the ratio. Runs take the GPU one at a time. The next
-few are started early, so that their imports cost the GPU no time.
+few are started early, so that their imports cost the GPU no time. The link is measured after each.
 """
 
 import argparse
+import contextlib
 import json
 import math
 import os
 import select
 import shlex
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,7 +30,6 @@ RATIOS = (1.25, 1.5, 2.0)
 MODES = ("overflow", "paged")
 #: `native` has room and no moorage. `room-MODE` has room and moorage.
 COLUMNS = ("native", "room-overflow", "room-paged", "by-hand", "recompute", *MODES)
-LINK = "link"
 SECONDS_TO_IMPORT = 300
 
 #: What each run printed, by its name. A run that failed has only "failure".
@@ -42,8 +43,8 @@ class Job:
     edits: Mapping[str, str] = field(default_factory=dict)
     #: How far, relatively, results may be from those with room, if the kernels are not repeatable.
     tolerance: float = 0
-    #: Its steps are all one request. Where that has several results with room, any will do.
-    repeats: bool = False
+    #: False if its results differ from run to run even with room.
+    is_repeatable: bool = True
     is_timed: bool = True
 
 
@@ -57,9 +58,12 @@ JOBS = {
         tolerance=1e-3,
     ),
     "generate_llm": Job(
-        "generate_llm.py --steps 3", {"by-hand": "--by-hand {limit} --steps 1"}, repeats=True
+        "generate_llm.py --steps 4",
+        {"by-hand": "--by-hand {limit} --steps 1"},
+        is_repeatable=False,
     ),
     "train_exact": Job("train_llm.py --exact --steps 6", is_timed=False),
+    "generate_exact": Job("generate_llm.py --exact --steps 4", is_timed=False),
 }
 
 
@@ -79,8 +83,6 @@ class Run:
         return "_".join(filter(None, [self.job, self.column, self.ratio and f"{self.ratio:g}"]))
 
     def command(self, outcomes: Outcomes, args: argparse.Namespace) -> list[str]:
-        if self.job == LINK:
-            return [sys.executable, str(WORKLOADS / "link_rate.py"), "--wait"]
         job = JOBS[self.job]
         limit = int(outcomes[native(self.job)]["peak_bytes"] / self.ratio) if self.ratio else 0
         script, *words = f"{job.command} {job.edits.get(self.column, '')}".format(
@@ -102,14 +104,11 @@ def native(job: str) -> str:
 
 def chosen_runs(args: argparse.Namespace, outcomes: Outcomes) -> Iterator[Run]:
     """Those with room come first, since the limits follow from their peaks."""
-    if LINK in args.jobs:
-        yield Run(LINK)
-    jobs = [job for job in args.jobs if job != LINK]
-    for job in jobs:
+    for job in args.jobs:
         if "native" in args.columns or "step_s" not in outcomes.get(native(job), {}):
             yield Run(job, "native")
     for ratio in args.ratios:
-        for job in jobs:
+        for job in args.jobs:
             roomy = ("room-overflow", "room-paged") if JOBS[job].is_timed else ()
             applicable = (*roomy, *JOBS[job].edits, *MODES)
             yield from (Run.of(job, one, ratio) for one in args.columns if one in applicable)
@@ -151,6 +150,22 @@ class Waiting:
             self._process.wait()
 
 
+@contextlib.contextmanager
+def link_gauge() -> Iterator[Callable[[], dict[str, Any]]]:
+    """Gives a function that measures the link, for an outcome's "gpu" and "rates"."""
+    command = [sys.executable, str(WORKLOADS / "link_rate.py")]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as gauge:
+
+        def measure() -> dict[str, Any]:
+            assert gauge.stdout is not None
+            print(file=gauge.stdin, flush=True)
+            return dict(json.loads(gauge.stdout.readline()))
+
+        yield measure
+
+
 def play(runs: deque[Run], outcomes: Outcomes, args: argparse.Namespace) -> Iterator[Run]:
     """Yields each run once its outcome has been added."""
     started: dict[Run, Waiting] = {}
@@ -187,11 +202,11 @@ def slowdown(run: Run, outcomes: Outcomes) -> float | None:
 
 def first_difference(run: Run, outcomes: Outcomes) -> int | None:
     """The first step whose result is not that with room. Both runs must have finished."""
+    if not JOBS[run.job].is_repeatable:
+        return None
     tolerance = JOBS[run.job].tolerance
     bases = outcomes[native(run.job)]["results"]
     for step, (own, base) in enumerate(zip(outcomes[run.name]["results"], bases, strict=False)):
-        if JOBS[run.job].repeats and own in bases:
-            continue
         if not (math.isclose(own, base, rel_tol=tolerance) if tolerance else own == base):
             return step
     return None
@@ -216,14 +231,28 @@ def traffic(run: Run, outcomes: Outcomes) -> str:
     return "{:.2f} in, {:.2f} out; ".format(*moved) + f"{each['stalled_seconds']:.3f} s"
 
 
+def link(run: Run, outcomes: Outcomes) -> str:
+    rates = outcomes.get(run.name, {}).get("rates", {})
+    return "/".join(f"{rate / 1e9:.0f}" for rate in rates.values())
+
+
+def link_summary(outcomes: Outcomes) -> str:
+    measured = [outcome for outcome in outcomes.values() if "rates" in outcome]
+    if not measured:
+        return ""
+    ways = {way: [one["rates"][way] / 1e9 for one in measured] for way in measured[0]["rates"]}
+    return f"{measured[0]['gpu']}, GB/s each way: " + ", ".join(
+        f"{way} {statistics.median(rates):.1f} ({min(rates):.1f} to {max(rates):.1f})"
+        for way, rates in ways.items()
+    )
+
+
 def line(run: Run, outcomes: Outcomes) -> str:
     outcome = outcomes[run.name]
-    if "rates" in outcome:
-        rates = ", ".join(f"{way} {rate / 1e9:.1f}" for way, rate in outcome["rates"].items())
-        return f"{outcome['gpu']}, GB/s each way: {rates}"
     if "failure" in outcome:
         return f"{run.name}: FAILED, {outcome['failure']}"
-    parts = [cell(run, outcomes), traffic(run, outcomes), f"steps {outcome['steps_s']}"]
+    parts = [cell(run, outcomes), f"link {link(run, outcomes)}", traffic(run, outcomes)]
+    parts.append(f"steps {outcome['steps_s']}")
     return f"{run.name}: " + " | ".join(filter(None, parts)) + f" | {outcome['wall_s']} s in all"
 
 
@@ -240,12 +269,12 @@ def print_tables(outcomes: Outcomes) -> None:
         if rows := [row for row in rows if any(row[1:])]:
             print_table(title, ["Job", *columns], rows)
 
-    if LINK in outcomes:
-        print("\n" + line(Run(LINK), outcomes))
+    print("\n" + link_summary(outcomes))
     table("With room: a warm step, and its time in each mode over that", COLUMNS[:3], 1)
     for ratio in ratios_in(outcomes):
         table(f"At {ratio:g} times the limit: a warm step over that with room", COLUMNS[3:], ratio)
         table("GiB moved, and time stalled, in each warm step", MODES, ratio, traffic)
+        table("The link after each run, in GB/s out, in and both at once", MODES, ratio, link)
 
 
 def draw(outcomes: Outcomes, image: Path) -> None:
@@ -265,7 +294,7 @@ def draw(outcomes: Outcomes, image: Path) -> None:
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--jobs", nargs="*", choices=[LINK, *JOBS], default=[LINK, *JOBS], help="none only reports")
+    add("--jobs", nargs="*", choices=JOBS, default=list(JOBS), help="none only reports")
     add("--columns", nargs="+", choices=COLUMNS, default=COLUMNS, help="native is run if missing")
     add("--ratios", nargs="+", type=float, default=RATIOS, help="peaks over limits")
     add("--steps", type=int, help="steps of each run under moorage")
@@ -280,6 +309,21 @@ def arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def measure_all(runs: deque[Run], outcomes: Outcomes, args: argparse.Namespace) -> bool:
+    """False if any run fails, or gives other results than with room."""
+    failed = False
+    with link_gauge() as measure_link:
+        for run in play(runs, outcomes, args):
+            outcomes[run.name] |= measure_link()
+            print(line(run, outcomes), flush=True)
+            if args.json:
+                args.json.write_text(json.dumps(outcomes, indent=1) + "\n")
+            is_compared = slowdown(run, outcomes) is not None
+            failed |= "failure" in outcomes[run.name]
+            failed |= is_compared and first_difference(run, outcomes) is not None
+    return not failed
+
+
 def main() -> int:
     args = arguments()
     args.logs = args.logs or Path(tempfile.mkdtemp(prefix="oversized-"))
@@ -289,14 +333,8 @@ def main() -> int:
         outcomes |= json.loads(path.read_text())
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the waiting runs are ended.
 
-    failed = False
-    for run in play(deque(dict.fromkeys(chosen_runs(args, outcomes))), outcomes, args):
-        print(line(run, outcomes), flush=True)
-        if args.json:
-            args.json.write_text(json.dumps(outcomes, indent=1) + "\n")
-        is_compared = run.job != LINK and slowdown(run, outcomes) is not None
-        failed |= "failure" in outcomes[run.name]
-        failed |= is_compared and first_difference(run, outcomes) is not None
+    runs = deque(dict.fromkeys(chosen_runs(args, outcomes)))
+    failed = bool(runs) and not measure_all(runs, outcomes, args)
     print_tables(outcomes)
     if args.chart:
         draw(outcomes, args.chart)

@@ -1,17 +1,17 @@
-"""The rate of copies between the GPU and pinned host memory: out, in, and both at once."""
+"""The rate of copies between the GPU and pinned host memory: out, in, and both at once.
 
-import argparse
+It measures them again for each line of its input, since other machines' work can change them.
+"""
+
 import json
 import statistics
+import sys
 import time
 
 import cupy
-import steps
 from cupy.cuda import runtime
 
-args = steps.begin(argparse.ArgumentParser(description=__doc__), 5)
-
-BYTES = 1 << 30
+BYTES = 1 << 29
 device = [cupy.cuda.alloc(BYTES) for _ in range(2)]
 host = [cupy.cuda.alloc_pinned_memory(BYTES) for _ in range(2)]
 streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]
@@ -22,7 +22,7 @@ inward = (device[1].ptr, host[1].ptr, BYTES, runtime.memcpyHostToDevice, streams
 def rate(*copies: tuple[int, ...]) -> float:
     """Bytes a second, for each of the copies."""
     seconds = []
-    for _ in range(args.steps):
+    for _ in range(5):
         start = time.perf_counter()
         for copy in copies:
             runtime.memcpyAsync(*copy)
@@ -32,5 +32,6 @@ def rate(*copies: tuple[int, ...]) -> float:
 
 
 name = runtime.getDeviceProperties(0)["name"].decode()
-rates = {"out": rate(outward), "in": rate(inward), "both": rate(outward, inward)}
-print(json.dumps({"gpu": name, "rates": rates}))
+for _ in sys.stdin:
+    rates = {"out": rate(outward), "in": rate(inward), "both": rate(outward, inward)}
+    print(json.dumps({"gpu": name, "rates": rates}), flush=True)
