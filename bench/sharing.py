@@ -14,7 +14,6 @@ import select
 import signal
 import statistics
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -46,8 +45,11 @@ class Program:
             raise RuntimeError(f"{self.process.args} has ended, or does not answer")
         return json.loads(line)
 
-    def __call__(self, *request: object) -> Any:
+    def begin(self, *request: object) -> None:
         print(json.dumps(request), file=self.process.stdin, flush=True)
+
+    def __call__(self, *request: object) -> Any:
+        self.begin(*request)
         return self.reply()
 
     def command(self, verb: str) -> float:
@@ -151,47 +153,70 @@ def sleep(options: argparse.Namespace) -> None:
 
 
 def turns(options: argparse.Namespace) -> None:
-    """Each server comes to keep host pages for its whole model, so RAM bounds the card's size."""
+    for memory in options.memory:
+        with running(stranger(), *(server("--memory", memory) for _ in range(3))) as everyone:
+            probe, *servers = everyone
+            link = probe("link")
+            card, size = divide_card(probe, servers, int(options.card * GiB))
+            rows = take_turns(servers, size, link)
+        print_table(
+            f"Three servers under {memory}, each with half of {card / GiB:.1f} GiB: its context "
+            f"and a model of {size / GiB:.1f} (target: 1.3 of the link's time). {rates(link)}.",
+            [
+                *("Switch to", "GiB in", "GiB out", "GiB of host pages made", "And held"),
+                *("Seconds", "Of the link's time, both ways at once", "One way after the other"),
+                *("Next request, ms", "When just loaded, ms"),
+            ],
+            rows,
+        )
+
+
+def divide_card(probe: Program, servers: list[Program], wanted: int) -> tuple[int, int]:
+    """Gives what the three may use of the GPU, and the model that makes each hold half of that."""
+    for one in probe, *servers:
+        one.begin("warm_up")
+    for one in probe, *servers:
+        one.reply()
+    free = probe("free_bytes")
+    each = (probe("total_bytes") - free) // 4
+    # Each keeps host pages for a quarter of the card and a little, and half of RAM is the limit.
     ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
-    with running(stranger()) as (probe,):
-        link = probe("link")
-        card = min(probe("free_bytes"), int(options.card * GiB) or ram // 4)
-        probe("leave", card)
-        rows = [take_turns(memory, card, link) for memory in options.memory]
-    print_table(
-        f"Three servers, each with half of {card / GiB:.0f} GiB (target: 1.3 of the link's time). "
-        f"{rates(link)}.",
-        [
-            *("Mode", "GiB in", "GiB out", "Switch, s", "Of the link's time, both ways at once"),
-            *("One way after the other", "Next request, ms", "With the GPU to itself, ms"),
-        ],
-        rows,
-    )
+    card = min(free + 3 * each, wanted or (ram // 2 - 2 * GiB) * 4 // 3)
+    probe("leave", card - 3 * each)
+    return card, card // 2 - each
 
 
-def take_turns(memory: str, card: int, link: dict[str, float]) -> list[str]:
-    def paged(way: str) -> int:
-        return sum(one("figures")[f"paged_{way}_bytes"] for one in servers)
-
-    with running(*(server("--memory", memory) for _ in range(3))) as servers:
-        digests, alone = [], []
-        for one in servers:
-            one("load", card // 2)
-            digests.append(one("ask")["digest"])
-            alone.append(seconds_to_answer(one, digests[-1]))
-        switches = []
-        for one, digest in [*zip(servers, digests, strict=True)] * 3:
-            before = paged("in"), paged("out")
-            first, second = (seconds_to_answer(one, digest) for _ in range(2))
-            switches.append((paged("in") - before[0], paged("out") - before[1], first, second))
-        print(memory, switches, file=sys.stderr)
-    # The first round makes the host pages.
-    moved_in, moved_out, first, second = map(statistics.median, zip(*switches[3:], strict=True))
-    # As much must leave as comes in, and no more.
-    at_once, in_turn = moved_in / link["both"], moved_in / link["in"] + moved_in / link["out"]
-    figures = (moved_in / GiB, moved_out / GiB, first, (first - second) / at_once)
-    figures += ((first - second) / in_turn, second * 1000, alone[0] * 1000)
-    return [memory, *(f"{figure:.2f}" for figure in figures)]
+def take_turns(servers: list[Program], size: int, link: dict[str, float]) -> list[list[str]]:
+    digests, alone = [], []
+    for one in servers:
+        one("load", size)
+        digests.append(one("ask")["digest"])
+        alone.append(seconds_to_answer(one, digests[-1]))
+    order = (0, 1, 2, 0, 2, 1, 0, 1)
+    switches = []
+    after = [one("figures") for one in servers]
+    for turn in order:
+        first, second = (seconds_to_answer(servers[turn], digests[turn]) for _ in range(2))
+        before, after = after, [one("figures") for one in servers]
+        moved_in, moved_out, made = (
+            sum(max(new[key] - old[key], 0) for old, new in zip(before, after, strict=True))
+            for key in ("paged_in_bytes", "paged_out_bytes", "host_bytes")
+        )
+        assert moved_in > 0, "all three fit on the GPU"
+        sizes = moved_in, moved_out, made, sum(one["host_bytes"] for one in after)
+        # As much must leave as comes in, and no more.
+        at_once, in_turn = moved_in / link["both"], moved_in / link["in"] + moved_in / link["out"]
+        ratios = (first - second) / at_once, (first - second) / in_turn
+        switches.append(
+            [*(one / GiB for one in sizes), first, *ratios, second * 1000, alone[turn] * 1000]
+        )
+    # The first switch makes the last server's host pages.
+    switches.append([statistics.median(column) for column in zip(*switches[1:], strict=True)])
+    names = [*map(str, order), "Median after the first"]
+    return [
+        [name, *(f"{figure:.2f}" for figure in figures)]
+        for name, figures in zip(names, switches, strict=True)
+    ]
 
 
 def cost(_options: argparse.Namespace) -> None:
@@ -216,7 +241,7 @@ def main() -> None:
         "--card",
         type=float,
         default=0,
-        help="GiB of the GPU that the servers of `turns` may use [a quarter of RAM]",
+        help="GiB of the GPU that the servers of `turns` may use [all, if RAM allows]",
     )
     parser.add_argument("--memory", nargs="+", default=["overflow", "paged"], help="for `turns`")
     parser.add_argument("--quick", action="store_true", help="`sleep` leaves out model.cpu()")

@@ -27,6 +27,12 @@ def timed(action: Callable[[], object]) -> float:
 
 
 class Server:
+    def warm_up(self) -> None:
+        """Have the libraries take the memory that they need for themselves, and keep no other."""
+        values = torch.randn(1024, 1024, device="cuda", dtype=torch.half)
+        (values @ values).tanh().sum().item()
+        torch.cuda.empty_cache()
+
     def load(self, size: int) -> int:
         """Gives the model's true size in bytes."""
         torch.manual_seed(0)
@@ -74,6 +80,9 @@ class Server:
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info()[0]
+
+    def total_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[1]
 
     def leave(self, size: int) -> None:
         """Take all but `size` bytes of the GPU, as a stranger would."""

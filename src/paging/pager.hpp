@@ -35,6 +35,7 @@ class Pager {
   [[nodiscard]] pool::Pool& pool() const { return pool_; }
   [[nodiscard]] Mode mode() const { return mode_; }
   [[nodiscard]] bool is_engaged() const { return is_engaged_; }
+  [[nodiscard]] bool is_displaced() const { return is_displaced_; }
   [[nodiscard]] bool is_asleep() const { return pool_.paging_counters().is_asleep; }
   /// Of the pages behind the pool's addresses, not its spare ones.
   [[nodiscard]] std::uint64_t host_bytes() const { return pool_.table().host_bytes(); }

@@ -1,8 +1,11 @@
 #include "peers/borrower.hpp"
 
+#include <algorithm>
+#include <set>
 #include <thread>
 
 #include "base/bytes.hpp"
+#include "peers/turns.hpp"
 
 namespace moorage::peers {
 namespace {
@@ -38,6 +41,15 @@ std::uint64_t most_to_page_out(const Neighbour& lender) {
   return theirs.can_page != 0 ? excess(theirs.held, theirs.kept) : 0;
 }
 
+Candidate candidate_of(const Neighbour& lender) {
+  const Card& card = lender.card;
+  const std::uint64_t ticks = std::min(card.holdings.worked_at, ticks_of(Clock::now()));
+  return {.most = most_to_page_out(lender),
+          .on_host = card.host_bytes_in_use,
+          .spare_on_host = card.spare_host_bytes(),
+          .worked_at = Clock::time_point{Clock::duration{ticks}}};
+}
+
 }  // namespace
 
 Borrower::Borrower(Neighbourhood neighbourhood, std::string uuid, std::uint64_t self,
@@ -65,6 +77,8 @@ bool Borrower::borrow(const Need& need) {
     if (gained >= need.bytes) return true;
   }
   if (!is_worth_asking(need, need.bytes - gained)) return gained > 0;
+  gained += take_from_idle(need, need.bytes - gained);
+  if (gained >= need.bytes) return true;
   for (const Neighbour& lender : neighbourhood_.on(uuid_, self_)) {
     if (most_to_page_out(lender) == 0) continue;
     Need now = need;
@@ -86,6 +100,29 @@ bool Borrower::is_worth_asking(const Need& need, std::uint64_t bytes) const {
   return offered >= bytes;
 }
 
+/// A card cannot tell a program that has just finished from a busy one, so each is tried. Every
+/// round gains something or leaves one out.
+std::uint64_t Borrower::take_from_idle(const Need& need, std::uint64_t bytes) {
+  std::set<std::uint64_t> left_out;
+  std::uint64_t gained = 0;
+  while (gained < bytes) {
+    std::vector<Neighbour> lenders = neighbourhood_.on(uuid_, self_);
+    std::erase_if(lenders, [&](const Neighbour& one) { return left_out.contains(one.card.id); });
+    std::vector<Candidate> candidates(lenders.size());
+    std::ranges::transform(lenders, candidates.begin(), candidate_of);
+    const std::optional<Loan> loan =
+        next_loan(candidates, bytes - gained + need.margin, Clock::now(), need.absent_since);
+    if (!loan) break;
+    const Neighbour& lender = lenders[loan->lender];
+    std::optional<Answer> answer;
+    const std::uint64_t given = ask_for_live(
+        need, {Kind::lend_live_if_idle, need.can_page, loan->bytes, need.held}, lender, answer);
+    if (given < loan->bytes) left_out.insert(lender.card.id);
+    gained += given;
+  }
+  return gained;
+}
+
 std::uint64_t Borrower::take_live(const Need& need, std::uint64_t bytes, const Neighbour& lender) {
   const Errand errand{Kind::lend_live, need.can_page, bytes, need.held};
   const auto deadline = Clock::now() + (need.can_page ? kPatienceAtEase : kPatienceInNeed);
@@ -93,17 +130,20 @@ std::uint64_t Borrower::take_live(const Need& need, std::uint64_t bytes, const N
   const bool insists = !need.can_page || need.held < lender.card.holdings.held;
   for (;; std::this_thread::sleep_for(5ms)) {
     std::optional<Answer> answer;
-    std::uint64_t gained = 0;
-    if (need.has_a_part) {
-      loan_.emplace(lender, errand, kPatienceForLive);
-      gained = follow_loan(need, answer);
-    } else {
-      Call call{lender, errand, kPatienceForLive};
-      gained = gain_from(call, answer.emplace(call.wait()), bytes);
-    }
+    const std::uint64_t gained = ask_for_live(need, errand, lender, answer);
     const bool is_occupied = answer && answer->outcome == Answer::Outcome::occupied;
     if (!is_occupied || !insists || Clock::now() > deadline) return gained;
   }
+}
+
+std::uint64_t Borrower::ask_for_live(const Need& need, const Errand& errand,
+                                     const Neighbour& lender, std::optional<Answer>& answer) {
+  if (need.has_a_part) {
+    loan_.emplace(lender, errand, kPatienceForLive);
+    return follow_loan(need, answer);
+  }
+  Call call{lender, errand, kPatienceForLive};
+  return gain_from(call, answer.emplace(call.wait()), errand.bytes);
 }
 
 /// Leaves `answer` empty if it returns before the lender has finished. Needs the loan's mutex.
@@ -132,7 +172,10 @@ std::uint64_t Borrower::gain_from(const Call& call, const Answer& answer, std::u
 bool Borrower::borrow_on_host(std::uint64_t bytes) {
   const Counted asking{askers_on_host_};
   std::uint64_t gained = 0;
-  for (const Neighbour& lender : neighbourhood_.all()) {
+  std::vector<Neighbour> lenders = neighbourhood_.all();
+  std::ranges::sort(lenders, std::greater{},
+                    [](const Neighbour& one) { return one.card.spare_host_bytes(); });
+  for (const Neighbour& lender : lenders) {
     if (gained >= bytes || lender.card.id == self_ || lender.card.host_bytes == 0) continue;
     Call call{lender, {.kind = Kind::lend_host, .bytes = bytes - gained}, kPatienceForIdle};
     gained += call.wait().bytes;

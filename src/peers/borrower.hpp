@@ -23,13 +23,14 @@ class Borrower {
     std::uint64_t margin = 0;
     std::uint64_t held = 0;
     bool can_page = false;
+    Clock::time_point absent_since;  ///< As `next_loan` takes it.
     /// If set, `borrow` returns as soon as this is true, and the lender goes on. The asker can then
     /// copy its pages in while the lender's are copied out. It calls again for the rest.
     std::function<bool()> has_a_part;
   };
 
-  /// First takes everyone's idle pages, and then live ones, from the longest idle program first.
-  /// True if the GPU may have more room now.
+  /// First takes everyone's idle pages, then live ones from idle programs as `next_loan` says, and
+  /// then from busy ones. True if the GPU may have more room now.
   bool borrow(const Need& need);
   /// Has the others release host pages that they keep for later. True if any did.
   bool borrow_on_host(std::uint64_t bytes);
@@ -42,7 +43,10 @@ class Borrower {
 
  private:
   [[nodiscard]] bool is_worth_asking(const Need& need, std::uint64_t bytes) const;
+  std::uint64_t take_from_idle(const Need& need, std::uint64_t bytes);
   std::uint64_t take_live(const Need& need, std::uint64_t bytes, const Neighbour& lender);
+  std::uint64_t ask_for_live(const Need& need, const Errand& errand, const Neighbour& lender,
+                             std::optional<Answer>& answer);
   std::uint64_t follow_loan(const Need& need, std::optional<Answer>& answer);
   std::uint64_t gain_from(const Call& call, const Answer& answer, std::uint64_t wanted);
 

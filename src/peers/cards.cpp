@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cstddef>
 #include <cstring>
 
 #include "base/bytes.hpp"
@@ -10,6 +11,8 @@
 #include "peers/errands.hpp"
 
 namespace moorage::peers {
+
+std::uint64_t Card::spare_host_bytes() const { return excess(host_bytes, host_bytes_in_use); }
 
 bool Card::is_silent(Clock::time_point now) const {
   return excess(ticks_of(now), holdings.written_at) > ticks_of(Clock::time_point{kLongestSilence});
@@ -27,11 +30,12 @@ std::string Card::name() const {
 
 std::optional<Card> decode_card(std::string_view bytes) {
   Card card;
-  if (bytes.size() < sizeof card) return std::nullopt;
-  std::memcpy(&card, bytes.data(), sizeof card);
+  if (bytes.size() < offsetof(Card, host_bytes_in_use)) return std::nullopt;
+  std::memcpy(&card, bytes.data(), std::min(bytes.size(), sizeof card));
+  if (bytes.size() < sizeof card) card.host_bytes_in_use = card.host_bytes;
   const Holdings& now = card.holdings;
-  const std::uint64_t largest =
-      std::max({card.host_bytes, card.part_bytes, now.held, now.live, now.kept, now.spare});
+  const std::uint64_t largest = std::max({card.host_bytes, card.host_bytes_in_use, card.part_bytes,
+                                          now.held, now.live, now.kept, now.spare});
   if (card.magic != Card::kMagic || largest > kMostBytes) return std::nullopt;
   return card;
 }

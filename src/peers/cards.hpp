@@ -44,7 +44,10 @@ struct Card {
   std::array<char, 40> uuid{};
   std::array<char, 256> job{};
   std::array<char, 256> command{};
+  /// The part of `host_bytes` that holds data. The first cards ended before it.
+  std::uint64_t host_bytes_in_use = 0;
 
+  [[nodiscard]] std::uint64_t spare_host_bytes() const;
   [[nodiscard]] bool is_silent(Clock::time_point now) const;
   /// Such as "pid 4711 (python train.py)"; safe to print.
   [[nodiscard]] std::string name() const;

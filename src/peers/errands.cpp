@@ -44,7 +44,7 @@ std::string encode(const Errand& errand) {
 }
 
 std::optional<Errand> decode_errand(std::string_view bytes) {
-  const auto heading = heading_of(bytes, kErrandMagic, Errand::Kind::wake);
+  const auto heading = heading_of(bytes, kErrandMagic, Errand::Kind::lend_live_if_idle);
   if (!heading || bytes.size() != sizeof(Heading)) return std::nullopt;
   return Errand{static_cast<Errand::Kind>(heading->kind), heading->flag != 0, heading->bytes,
                 heading->held};

@@ -23,6 +23,8 @@ struct Errand {
     limit,  ///< To `bytes`, which is `kMostBytes` for none.
     sleep,
     wake,
+    /// As `lend_live`, but a program that is not idle gives nothing and is `occupied`.
+    lend_live_if_idle,
   };
 
   Kind kind = Kind::trim;

@@ -144,7 +144,8 @@ bool Entry::is_intact() {
          access((stem_ + ".socket").c_str(), F_OK) == 0;
 }
 
-void Entry::show(const Holdings& holdings) {
+void Entry::show(const Holdings& holdings, std::uint64_t host_bytes_in_use) {
+  std::atomic_ref{card_->host_bytes_in_use}.store(host_bytes_in_use, std::memory_order_relaxed);
   // Word by word, so that a reader finds each figure whole.
   using Words = std::array<std::uint64_t, sizeof(Holdings) / sizeof(std::uint64_t)>;
   auto* shown = reinterpret_cast<std::uint64_t*>(&card_->holdings);

@@ -60,7 +60,7 @@ class Entry {
   /// False once something has removed its files, or the program has closed the listener.
   [[nodiscard]] bool is_intact();
 
-  void show(const Holdings& holdings);
+  void show(const Holdings& holdings, std::uint64_t host_bytes_in_use);
   void show_host_bytes(std::uint64_t bytes);
   void withdraw() const;
 

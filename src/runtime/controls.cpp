@@ -169,6 +169,11 @@ bool can_page_out(pool::Pool& pool) {
   return pager != nullptr && pager->mode() != paging::Mode::device;
 }
 
+bool is_displaced(const pool::Pool& pool) {
+  const paging::Pager* pager = paging::pager_of(pool);
+  return pager != nullptr && pager->is_displaced();
+}
+
 void page_out(pool::Pool& pool, std::uint64_t bytes, bool is_urgent) {
   const std::uint64_t goal = excess(on_gpu(pool), bytes);
   const auto evict = [&] { return paging::pager_of(pool)->evict(excess(on_gpu(pool), goal)); };

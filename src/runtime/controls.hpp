@@ -24,6 +24,8 @@ void allow_overflow(pool::Pool& pool);
 
 /// Whether the program has agreed to lose live pages, and they can be moved. It never waits.
 [[nodiscard]] bool can_page_out(pool::Pool& pool);
+/// Whether it has given up pages, to sleep or to a neighbour, and not yet come back for them.
+[[nodiscard]] bool is_displaced(const pool::Pool& pool);
 /// If it `is_urgent`, it waits as long for queued work as a sleep does.
 void page_out(pool::Pool& pool, std::uint64_t bytes, bool is_urgent);
 /// What it has on the host although its limit has room for it. It never waits.

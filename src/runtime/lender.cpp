@@ -40,11 +40,12 @@ peers::Answer Lender::lend_live(const peers::Errand& errand, const peers::Holdin
   if (own.can_page == 0) return {};
   const bool is_asking = borrower_.is_asking();
   const bool is_working = is_asking || !activity_.pauses();
+  const bool is_idle = !is_working && activity_.look().is_idle(peers::Clock::now());
+  if (!is_idle && errand.kind == peers::Errand::Kind::lend_live_if_idle) return {Outcome::occupied};
   if (is_working && errand.can_page) activity_.note(&peers::Rhythm::clashed);
   const std::unique_lock lock{moving_, std::try_to_lock};
   if (is_asking || !lock) return {Outcome::occupied};
 
-  const bool is_idle = !is_working && activity_.look().is_idle(peers::Clock::now());
   const std::uint64_t bytes = peers::bytes_to_give(errand, own, is_idle);
   peers::Answer answer{is_working ? Outcome::in_use : Outcome::done};
   if (bytes == 0) return answer;
@@ -54,6 +55,7 @@ peers::Answer Lender::lend_live(const peers::Errand& errand, const peers::Holdin
   gpu::if_possible([&] { page_out(pool_, excess(bytes, return_idle(bytes)), !errand.can_page); });
   answer.bytes = excess(before, held());
   lent_at_ = peers::Clock::now();
+  if (is_idle && answer.bytes > 0) activity_.note(&peers::Rhythm::gave_way);
   return answer;
 }
 
@@ -67,7 +69,7 @@ peers::Answer Lender::lend_host(const peers::Errand& errand) {
   const auto taken = [this] { return pool_.budget().taken(pool::Tier::host); };
   const std::uint64_t in_use = pool_.table().host_bytes();
   // A pager keeps some ready, and would take them back at once.
-  const bool is_paging = in_use > 0 && !pool_.paging_figures().is_asleep && !borrower_.is_asking();
+  const bool is_paging = in_use > 0 && !is_displaced(pool_) && !borrower_.is_asking();
   const std::uint64_t kept = is_paging ? paging::kSpareHostPages * pool_.table().page_bytes() : 0;
   if (taken() <= in_use + kept) return {};
   if (borrower_.is_asking_on_host()) return {Outcome::occupied};

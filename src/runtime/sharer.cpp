@@ -156,6 +156,7 @@ peers::Answer Sharer::obey(const peers::Errand& errand) {
     case Kind::lend_idle:
       return lender_.lend_idle(errand);
     case Kind::lend_live:
+    case Kind::lend_live_if_idle:
       return lender_.lend_live(errand, show());
     case Kind::lend_host:
       return lender_.lend_host(errand);
@@ -190,7 +191,8 @@ peers::Holdings Sharer::show() {
     now.spare = std::min(idle.value_or(0), excess(now.held, now.kept));
     spare_counted_at_ = idle ? std::optional{state} : std::nullopt;
   }
-  if (entry_) entry_->show(now);
+  card_.host_bytes_in_use = pool_.maps_pages() ? pool_.table().host_bytes() : 0;
+  if (entry_) entry_->show(now, card_.host_bytes_in_use);
   return now;
 }
 
@@ -215,7 +217,9 @@ bool Sharer::borrow_or_fail(std::uint64_t bytes) { return ask({.bytes = bytes});
 
 bool Sharer::ask(peers::Borrower::Need need) {
   need.bytes = std::max<std::uint64_t>(need.bytes, 1);
-  need.margin = margin_on(pool_.device());
+  // Pages that come home are all that is needed, and every page more would take a host page.
+  need.margin = need.has_a_part ? pool_.table().page_bytes() : margin_on(pool_.device());
+  need.absent_since = activity_.look().many_turns_ago();
   need.held = pool_.budget().taken(pool::Tier::device);
   activity_.note(&peers::Rhythm::was_short);
   const bool has_more_room = borrower_.borrow(need);
@@ -226,13 +230,12 @@ bool Sharer::ask(peers::Borrower::Need need) {
 }
 
 bool Sharer::claim_host(std::uint64_t bytes) {
-  /// So that a long sleep does not make a call for each page.
-  constexpr std::uint64_t kPagesAtOnce = 8;
   // Another process may have had a claim on show that it then withdrew, or may take what was lent.
   constexpr int kMostTries = 4;
   for (int tries = 0; tries < kMostTries; ++tries) {
     if (try_claim_host(bytes)) return true;
-    if (!borrower_.borrow_on_host(kPagesAtOnce * bytes) && tries > 0) break;
+    // No more than that: a call costs far less than a page that must be made again.
+    if (!borrower_.borrow_on_host(bytes) && tries > 0) break;
   }
   return false;
 }

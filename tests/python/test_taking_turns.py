@@ -16,29 +16,64 @@ def moved(*tenants):
     return sum(one.stat("paged_in_bytes") + one.stat("paged_out_bytes") for one in tenants)
 
 
-@pytest.mark.parametrize("memory", ["overflow", "paged"])
-def test_three_servers_of_half_the_gpu_answer_in_turn(gpu, memory):
-    servers = [gpu.start("--memory", memory) for _ in range(3)]
+def three_servers(gpu, memory, host_limit):
+    """They overfill the GPU by 144 MiB and a little, since 16 are its headroom."""
+    flags = ("--memory", memory, "--host-limit", f"{host_limit}MiB")
+    servers = [gpu.start(*flags) for _ in range(3)]
     for server in servers:
-        server("take(128)")
-    for server in servers * 2:
-        time.sleep(0.1)
-        server("check()")
-        assert server("held()") == 128
-        assert sum(one("held()") for one in servers) >= 232  # All but the headroom, and a margin.
-        before = moved(*servers)
-        server("check()")
-        assert moved(*servers) == before
+        server("[take(16) for _ in range(8)]")
+    return servers
 
 
-def test_the_longest_idle_gives_first_and_a_busy_one_last(gpu):
+def switch(servers, turn):
+    """Gives the MiB that came in, the MiB of host pages that were made, and those that are held."""
+    time.sleep(0.06)
+    before = [one("moorage.stats()") for one in servers]
+    servers[turn]("check()")
+    assert servers[turn]("held()") == 128
+    after = [one("moorage.stats()") for one in servers]
+    assert sum(one["held_bytes"] for one in after) >= 232 * MiB  # All but headroom and a margin.
+    servers[turn]("check()")
+    came_in = servers[turn].stat("paged_in_bytes") - before[turn]["paged_in_bytes"]
+    assert came_in == after[turn]["paged_in_bytes"] - before[turn]["paged_in_bytes"]
+    grown = (new["host_bytes"] - old["host_bytes"] for old, new in zip(before, after, strict=True))
+    made = sum(max(size, 0) for size in grown)
+    return came_in // MiB, made // MiB, sum(one["host_bytes"] for one in after) // MiB
+
+
+@pytest.mark.parametrize("memory", ["overflow", "paged"])
+def test_three_servers_of_half_the_gpu_answer_in_turn_and_make_no_host_pages(gpu, memory):
+    servers = three_servers(gpu, memory, host_limit=228)
+    for turn in 0, 1, 2:
+        switch(servers, turn)
+    for turn in 0, 1, 2, 1, 0, 2:
+        came_in, made, _ = switch(servers, turn)
+        assert 64 <= came_in <= 82 and made == 0
+
+
+@pytest.mark.parametrize(("memory", "host_limit"), [("overflow", 200), ("paged", 152)])
+def test_under_a_tight_host_limit_servers_hand_host_memory_on(gpu, memory, host_limit):
+    servers = three_servers(gpu, memory, host_limit)
+    switches = [switch(servers, turn) for turn in (0, 1, 2, 0, 2)]
+    assert all(held <= host_limit for _, _, held in switches)
+    assert all(made <= 228 - host_limit for _, made, _ in switches[2:])
+
+
+def test_a_server_that_sits_out_many_turns_leaves_the_gpu_to_the_others(gpu):
+    servers = three_servers(gpu, "overflow", host_limit=228)
+    came_in = [switch(servers, turn)[0] for turn in (0, 1) * 19]
+    assert came_in[10] >= 64 and came_in[-1] <= 20 and servers[2]("held()") == 0
+    switch(servers, 2)
+
+
+def test_idle_programs_give_evenly_and_a_busy_one_last(gpu):
     busy, early, late = (gpu.start(*OVERFLOW) for _ in range(3))
     busy("take(80), keep_busy()")
     for one in early, late:
         one("take(80)")
-        time.sleep(0.3)
+    time.sleep(0.2)
     gpu.start()("take(120)")
-    assert (busy("held()"), early("held()")) == (80, 0) and 50 <= late("held()") <= 56
+    assert busy("held()") == 80 and all(24 <= one("held()") <= 28 for one in (early, late))
 
 
 def test_a_program_under_device_loses_no_live_page(gpu):
