@@ -116,6 +116,7 @@ class AccessReader {
   void take_work(bool is_opaque) {
     LoggedWork work{.is_opaque = is_opaque,
                     .queued_at = static_cast<double>(number(1)) / 1e9,
+                    .delay = words_.size() > 5 ? static_cast<double>(number(5)) / 1e9 : 0,
                     .function = number(2),
                     .grid_blocks = number(3),
                     .scalars = number(4)};

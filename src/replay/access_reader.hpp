@@ -18,6 +18,7 @@ struct LoggedWork {
 
   bool is_opaque = false;         ///< It may use memory that it does not name, as a graph may.
   double queued_at = 0;           ///< In seconds since the pool started.
+  double delay = 0;               ///< The seconds that logging has taken since the work before it.
   std::optional<double> seconds;  ///< On the GPU.
   std::uint64_t function = 0;     ///< Zero for a copy.
   std::uint64_t grid_blocks = 0;

@@ -141,8 +141,13 @@ Rehearsal rehearse(const AccessLog& log, std::uint64_t limit_bytes, double link_
       step.passes = passes_in(best->second.seconds, best->second.bytes, link_rate);
     }
     step.seconds = step.work->seconds.value_or(step.seconds);
-    step.idle_seconds = std::max(step.work->queued_at - busy_until, 0.0);
-    busy_until += step.idle_seconds + step.seconds;
+    const double idle = std::max(step.work->queued_at - busy_until, 0.0);
+    busy_until += idle + step.seconds;
+    // Logging slows a job only while the GPU waits for it: first in the pause, and then in the
+    // work's own time, whose clock starts before the launch is made.
+    const double delay = idle > 0 ? step.work->delay : 0;
+    step.idle_seconds = std::max(idle - delay, 0.0);
+    step.seconds = std::max(step.seconds - std::max(delay - idle, 0.0), 0.0);
   }
   return rehearsal;
 }

@@ -15,6 +15,21 @@ namespace {
 /// The driver's own queues are shorter, so only work that never ends leaves this many.
 constexpr std::size_t kMostOpenTimings = 8192;
 
+/// Adds the time for which it exists to a sum.
+class Stopwatch {
+ public:
+  explicit Stopwatch(std::atomic<std::int64_t>& sum_ns) : sum_ns_{sum_ns} {}
+  Stopwatch(const Stopwatch&) = delete;
+  Stopwatch& operator=(const Stopwatch&) = delete;
+  ~Stopwatch() {
+    sum_ns_ += std::chrono::nanoseconds{std::chrono::steady_clock::now() - began_}.count();
+  }
+
+ private:
+  std::atomic<std::int64_t>& sum_ns_;
+  std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
+};
+
 }  // namespace
 
 struct AccessLog::Timing {
@@ -40,6 +55,7 @@ void AccessLog::allocated(std::uint64_t address, std::uint64_t bytes) {
 void AccessLog::freed(std::uint64_t address) { file_.add(fmt::format("free {:#x}\n", address)); }
 
 AccessLog::Afterwards AccessLog::sees(const Work& work, const paging::Sighting& sighting) {
+  const Stopwatch before{delay_ns_};
   const std::string operands = operands_of(work, sighting);
   const std::shared_ptr<gpu::Context>& context = pool_.device().context();
   const bool is_ours = gpu::current_context() == context->handle();
@@ -54,6 +70,7 @@ AccessLog::Afterwards AccessLog::sees(const Work& work, const paging::Sighting& 
     const auto timing = std::make_shared<Timing>(number, context);
     timing->start.record_on(stream);
     afterwards = [this, timing, stream] {
+      const Stopwatch after{delay_ns_};
       const gpu::Relaxed also_relaxed;
       timing->end.record_on(stream);
       const std::lock_guard lock{timings_mutex_};
@@ -100,8 +117,8 @@ std::uint64_t AccessLog::add_work(const Work& work, const paging::Sighting& sigh
   const char* kind = sighting.is_opaque                ? "opaque"
                      : work.kind == Work::Kind::kernel ? "kernel"
                                                        : "copy";
-  file_.add(fmt::format("{} {} {:#x} {} {:#x}\n{}", kind, time, sighting.function, work.grid_blocks,
-                        sighting.scalars, operands));
+  file_.add(fmt::format("{} {} {:#x} {} {:#x} {}\n{}", kind, time, sighting.function,
+                        work.grid_blocks, sighting.scalars, delay_ns_.exchange(0), operands));
   return ++works_;
 }
 

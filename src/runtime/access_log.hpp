@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <deque>
 #include <memory>
@@ -35,6 +36,8 @@ class AccessLog final : public paging::Witness {
   pool::Pool& pool_;
   LogFile file_;
   const std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
+  /// How long logging has held up the program's threads since the last row of work.
+  std::atomic<std::int64_t> delay_ns_{0};
 
   std::mutex numbers_mutex_;  ///< Keeps the rows of work in the order of their numbers.
   std::uint64_t works_ = 0;

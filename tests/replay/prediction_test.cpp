@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <gmock/gmock.h>
 
+#include <cmath>
 #include <random>
 
 #include "base/bytes.hpp"
@@ -104,6 +105,22 @@ TEST(LeastTraffic, OwesNothingForDataThatHasDied) {
   job.rounds(1, 12, 130);
   const AccessLog log = job.read();
   EXPECT_EQ(least_traffic(rehearse(log, 8 * kBlock, kLink)), 0U);
+}
+
+TEST(Rehearsal, LeavesOutTheTimeForWhichLoggingKeptTheGpuWaiting) {
+  LoggedJob job{0};
+  job.text +=
+      "kernel 0 0x1 1 0x0\ntook 1 10000\n"
+      "kernel 50000 0x1 1 0x0 30000\ntook 2 10000\n"  // After a pause of 40 µs.
+      "kernel 55000 0x1 1 0x0 4000\ntook 3 10000\n"   // Queued behind that one.
+      "kernel 72000 0x1 1 0x0 5000\ntook 4 10000\n";  // After a pause of 2 µs.
+  const AccessLog log = job.read();
+  std::vector<long> microseconds;
+  for (const Rehearsal::Step& step : rehearse(log, kBlock, kLink).steps) {
+    microseconds.push_back(std::lround(step.idle_seconds * 1e6));
+    microseconds.push_back(std::lround(step.seconds * 1e6));
+  }
+  EXPECT_THAT(microseconds, ElementsAre(0, 10, 10, 10, 0, 10, 0, 7));
 }
 
 TEST(Prediction, WithRoomNothingMoves) {
