@@ -29,18 +29,23 @@ Placement Pager::placement() const {
 
 void Pager::prepare(const Work& work, const Sighting& sighting, Call& call) {
   if (call.step == 0) record(work, sighting, call);
-  if (call.is_ours) is_closing_ = false;  // Nobody reports a reset that has failed.
-  if (call.step == 0 || is_stopped_ || is_closing_) return;
-  is_resting_ = false;
+  if (call.is_ours) end_closing();  // Nobody reports a reset that has failed.
+  if (call.step == 0 || phase_ >= Phase::closing) return;
+  change(Phase::resting, Phase::working);
   if (is_displaced_) wake();
 
   // Once this launch has claimed them, they could not come in until it had finished.
   for (const Extent& slice : call.footprint.next_slices) {
     const std::vector<Extent> next = pool_.table().on_host(slice);
-    if (!next.empty()) guarded([&] { static_cast<void>(wait_for_mover(wanted_of(next))); });
+    if (next.empty()) continue;
+    guarded([&] {
+      const std::vector<Extent> wanted = wanted_of(next);
+      if (!wanted.empty()) static_cast<void>(wait_for_mover(wanted));
+    });
   }
   const std::vector<Extent> absent = absent_of(call.footprint);
-  if (absent.empty()) return;
+  call.uses_host = !absent.empty();
+  if (!call.uses_host) return;
   guarded([&] {
     // A costly kind would otherwise be queued a thousand times before its first time is known.
     const auto is_known = [&] { return !kinds_.is_being_tried(call.kind); };
@@ -140,7 +145,7 @@ void Pager::fetch_drained(const std::vector<Extent>& wanted) {
   };
   const std::lock_guard moving{moving_};
   // A drain also tells more of what each kind costs, so the plan is made again after it.
-  if (is_engaged_ && !is_stopped_ && !plan_now().in.empty()) {
+  if (is_engaged_ && phase_ != Phase::stopped && !plan_now().in.empty()) {
     const Standstill standstill{*this};
     if (standstill.obstacle != Obstacle::none) return;
     pool::Pool::Pages pages{pool_};
@@ -180,7 +185,7 @@ void Pager::admit(const Work& work, const Sighting& sighting, Call& call) {
     if (progress_.is_idle())
       pool_.paging_counters().stalled_ns += nanoseconds_in(Clock::now() - began);
   }
-  if (!call.is_ours || is_stopped_) {
+  if (!call.is_ours || phase_ == Phase::stopped) {
     progress_.has_lost_track = true;
     return;
   }
@@ -205,6 +210,7 @@ void Pager::finish(gpu::Stream stream, bool was_queued, Call& call) {
 
 /// Needs `mutex_`.
 std::optional<Sample> Pager::sample_for(const Call& call) {
+  if (!call.uses_host) return std::nullopt;
   double on_host = 0;
   double all = 0;
   for (const Touch& touch : call.footprint.touches) {

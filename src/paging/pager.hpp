@@ -62,7 +62,7 @@ class Pager {
   /// page moves until `end_closing` or the next work in that context. The pager's thread leaves the
   /// driver alone until the first work after that.
   void begin_closing();
-  void end_closing() { is_closing_ = false; }
+  void end_closing() { change(Phase::closing, Phase::resting); }
   /// The process is ending: the same for good.
   void stop();
 
@@ -72,14 +72,15 @@ class Pager {
     Footprint footprint;
     Kind kind = 0;
     std::uint64_t step = 0;
-    bool is_ours = false;  ///< It is in the primary context of the pool's GPU.
+    bool is_ours = false;    ///< It is in the primary context of the pool's GPU.
+    bool uses_host = false;  ///< Some of its memory was there when it was prepared.
     std::shared_ptr<Marker> marker;
   };
   /// Records it, and brings in the pages that are worth it.
   void prepare(const Work& work, const Sighting& sighting, Call& call);
   /// Whether it must go back to `prepare`, because pages have been given up meanwhile.
   [[nodiscard]] bool must_wake_first(const Call& call) const {
-    return is_displaced_ && call.step > 0 && !is_stopped_;
+    return is_displaced_ && call.step > 0 && phase_ != Phase::stopped;
   }
   void admit(const Work& work, const Sighting& sighting, Call& call);
   void finish(gpu::Stream stream, bool was_queued, Call& call);
@@ -89,6 +90,16 @@ class Pager {
  private:
   using Clock = std::chrono::steady_clock;
   using Lock = std::unique_lock<std::mutex>;
+
+  /// What may be asked of the driver, from most to least.
+  enum class Phase : std::uint8_t {
+    working,
+    resting,  ///< The pager's thread asks nothing until the next work.
+    closing,  ///< No page moves either, since the context may be ending.
+    stopped,  ///< For good.
+  };
+  /// It does nothing in any other phase.
+  void change(Phase from, Phase to) { phase_.compare_exchange_strong(from, to); }
 
   /// All launches and captures held, and all queued work finished, unless there is an obstacle.
   /// Needs `moving_`.
@@ -151,9 +162,7 @@ class Pager {
   std::atomic<Mode> mode_;
   std::atomic<bool> is_engaged_{false};
   std::atomic<bool> is_displaced_{false};  ///< Its pages were given up, and work should fetch them.
-  std::atomic<bool> is_resting_{false};
-  std::atomic<bool> is_closing_{false};
-  std::atomic<bool> is_stopped_{false};
+  std::atomic<Phase> phase_{Phase::working};
   std::atomic<bool> has_moved_beside_work_{false};
   const int gpus_ = gpu::Device::count();
   /// Another GPU may have a copy of our pages queued. That needs no peer access, so the pool's own
@@ -186,8 +195,7 @@ class Pager {
   std::set<PageId> unhelped_;          ///< Wanted since then, in vain.
   Clock::time_point no_moves_until_;
   Clock::duration last_rest_{};  ///< Zero once a batch has gone through.
-  std::uint64_t most_live_ =
-      0;  ///< The most live bytes that a launch has seen since the last look.
+  std::uint64_t most_live_ = 0;  ///< In bytes, as launches have seen it since the last look.
   Clock::time_point last_pressure_;
   /// A wait that was given up, and the fence that had not finished.
   struct Stuck {

@@ -13,7 +13,7 @@ Outcome Pager::command(const std::function<Outcome()>& action) {
   const gpu::OwnCalls own;
   const std::lock_guard moving{moving_};
   Outcome outcome{.obstacle = Obstacle::driver};
-  if (is_stopped_) return outcome;
+  if (phase_ == Phase::stopped) return outcome;
   engage();
   guarded([&] { outcome = action(); });
   return outcome;
@@ -46,7 +46,7 @@ Outcome Pager::wake() {
 void Pager::pin_at_home(Extent pages, const std::function<void()>& pin) {
   if (is_displaced_) wake();
   const std::lock_guard moving{moving_};
-  if (is_engaged_ && !is_stopped_) guarded([&] { bring_home(pages); });
+  if (is_engaged_ && phase_ != Phase::stopped) guarded([&] { bring_home(pages); });
   pin();
 }
 

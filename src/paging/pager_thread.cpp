@@ -19,7 +19,7 @@ void Pager::engage() {
     progress_.has_lost_track = true;
     is_copied_elsewhere_ = gpus_ > 1;
     is_engaged_ = true;
-    is_resting_ = false;
+    change(Phase::resting, Phase::working);
     last_pressure_ = Clock::now();
   }
   update_watch();
@@ -38,19 +38,19 @@ void Pager::disengage() {
 
 void Pager::begin_closing() {
   const std::lock_guard moving{moving_};
-  is_resting_ = is_closing_ = true;
+  if (phase_ != Phase::stopped) phase_ = Phase::closing;
 }
 
 void Pager::stop() {
   const std::lock_guard moving{moving_};
   // A fault that ended the program may not have been seen yet.
-  if (has_moved_beside_work_ && !is_resting_) {
+  if (has_moved_beside_work_ && phase_ == Phase::working) {
     guarded([this] {
       const gpu::Device::Scope scope{pool_.device()};
       mover_.check_context();
     });
   }
-  is_stopped_ = true;
+  phase_ = Phase::stopped;
 }
 
 void Pager::run() {
@@ -58,10 +58,9 @@ void Pager::run() {
   const gpu::OwnCalls own;
   std::uint64_t last_step = 0;
   Clock::time_point last_move;
-  for (auto next_look = Clock::now(); !is_stopped_;) {
+  for (auto next_look = Clock::now(); phase_ != Phase::stopped;) {
     bool has_moved = false;
-    if (const std::lock_guard moving{moving_};
-        is_engaged_ && !is_resting_ && !is_closing_ && !is_stopped_) {
+    if (const std::lock_guard moving{moving_}; is_engaged_ && phase_ == Phase::working) {
       guarded([&] {
         poll();
         if (Clock::now() >= next_look) {
@@ -80,7 +79,7 @@ void Pager::run() {
       last_move = Clock::now();
       // Long enough for a thread that wants the pool's mutex or `moving_` to get it.
       has_work_.wait_for(lock, std::chrono::microseconds{20});
-    } else if (mode_ == Mode::paged && is_active && !is_resting_) {
+    } else if (mode_ == Mode::paged && is_active && phase_ == Phase::working) {
       has_work_.wait_for(lock,
                          Clock::now() - last_move < kLookPeriod ? kPlanPeriod : 4 * kPlanPeriod);
     } else {
@@ -142,8 +141,11 @@ void Pager::look_around() {
   double rate = 0;
   {
     pool::Pool::Pages pages{pool_};
-    room_ = pages.store.room() / page_bytes_;
-    reachable = pool_.budget().taken(Tier::device) + pool_.budget().room(Tier::device, page_bytes_);
+    const std::uint64_t room = pages.store.room();
+    room_ = room / page_bytes_;
+    // The spares count in both.
+    reachable =
+        pool_.budget().taken(Tier::device) + room - pages.store.mapper().spare_bytes(Tier::device);
     if (host_bytes() > 0) {
       pages.store.mapper().add_spares(Tier::host, kSpareHostPages * page_bytes_);
       if (link_probes_ < kLinkProbes) {

@@ -44,7 +44,7 @@ Pager::Standstill::~Standstill() {
 Obstacle Pager::drain() {
   if (!sees_all_work()) return Obstacle::no_guard;
   if (!gpu::CaptureGate::is_surely_open()) return Obstacle::capture;
-  if (is_closing_) return Obstacle::driver;
+  if (phase_ == Phase::closing) return Obstacle::driver;
   update_watch();  // Another thread may be half way through `engage`.
   const gpu::OwnCalls own;
   const gpu::Relaxed relaxed;
@@ -152,7 +152,7 @@ bool Pager::guarded(const std::function<void()>& action) {
 /// The context is broken, and the program will hear that from its own next call. But it may not
 /// check, and it cannot know why.
 void Pager::note_fault(const CudaError& error) {
-  is_resting_ = true;
+  change(Phase::working, Phase::resting);
   if (!gpu::is_bad_access(error) || !has_moved_beside_work_) return;
   static std::once_flag once;
   std::call_once(once, [] {

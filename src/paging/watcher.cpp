@@ -10,31 +10,37 @@
 namespace moorage::paging {
 namespace {
 
-/// In the order of their making, and then nulls.
-constinit std::array<std::atomic<Pager*>, gpu::kMostDevices> pagers{};
-constinit std::array<std::atomic<Witness*>, gpu::kMostDevices> witnesses{};
-/// Orders the changes to those two and to the watch. Nothing is locked under it.
+/// Orders the additions to the rosters, and the changes to the watch. Nothing is locked under it.
 constinit std::mutex watch_mutex;
+
+/// At most one for each GPU. They are never removed, so reading needs no lock.
+template <typename Member>
+class Roster {
+ public:
+  void add(Member& member) {
+    const std::lock_guard lock{watch_mutex};
+    *std::ranges::find(slots_, nullptr, [](const auto& slot) { return slot.load(); }) = &member;
+  }
+  [[nodiscard]] bool is_empty() const { return slots_.front().load() == nullptr; }
+
+  template <typename Action>
+  void for_each(Action action) const {
+    for (const std::atomic<Member*>& slot : slots_) {
+      if (slot.load() == nullptr) return;
+      action(*slot.load());
+    }
+  }
+
+ private:
+  std::array<std::atomic<Member*>, gpu::kMostDevices> slots_{};  ///< In order, and then nulls.
+};
+
+constinit Roster<Pager> pagers;
+constinit Roster<Witness> witnesses;
 
 const GuardLinkV3* work_link() {
   static const GuardLinkV3* const link = guard_link_v3();
   return link;
-}
-
-template <typename Action>
-void for_each_pager(Action action) {
-  for (const std::atomic<Pager*>& pager : pagers) {
-    if (pager.load() == nullptr) return;
-    action(*pager.load());
-  }
-}
-
-template <typename Action>
-void for_each_witness(Action action) {
-  for (const std::atomic<Witness*>& witness : witnesses) {
-    if (witness.load() == nullptr) return;
-    action(*witness.load());
-  }
 }
 
 /// One call of the program, from `before` to `after`.
@@ -51,10 +57,23 @@ struct Passage {
 };
 /// Not the object itself, which would be gone when destructors launch work at a thread's end.
 constinit thread_local Passage* passage = nullptr;
+/// The one that ended last. Its vectors have the room that the next call needs.
+constinit std::atomic<Passage*> spare_passage{nullptr};
+
+std::unique_ptr<Passage> take_passage() {
+  std::unique_ptr<Passage> spare{spare_passage.exchange(nullptr)};
+  return spare ? std::move(spare) : std::make_unique<Passage>();
+}
+
+void put_back(std::unique_ptr<Passage> ended) {
+  ended->calls.clear();
+  ended->afterwards.clear();
+  ended.reset(spare_passage.exchange(ended.release()));
+}
 
 void note_escapes(const Sighting& sighting) {
   if (!sighting.escapes.empty())
-    for_each_pager([&](Pager& pager) { pager.note_escapes(sighting); });
+    pagers.for_each([&](Pager& pager) { pager.note_escapes(sighting); });
 }
 
 /// Work that is captured does not run, so it need not pass the gate.
@@ -73,7 +92,7 @@ bool add_if_captured(const Work& work) {
 
 bool is_any_paged() {
   bool is = false;
-  for_each_pager([&](const Pager& pager) { is = is || pager.mode() == Mode::paged; });
+  pagers.for_each([&](const Pager& pager) { is = is || pager.mode() == Mode::paged; });
   return is;
 }
 
@@ -82,14 +101,14 @@ bool is_any_paged() {
 
 void before_work(const Work* work) noexcept {
   if (add_if_captured(*work)) return;
-  passage = std::make_unique<Passage>().release();
+  passage = take_passage().release();
   passage->stream = work->stream;
   Sighting& sighting = passage->sighting;
   sighting.take(*work);
   note_escapes(sighting);
   // A process that is asked for its memory all the time must still get its work done.
   for (int rounds = 0;; ++rounds) {
-    for_each_pager([&](Pager& pager) {
+    pagers.for_each([&](Pager& pager) {
       if (pager.is_engaged()) pager.prepare(*work, sighting, passage->call_for(pager));
     });
     gate().enter();
@@ -99,16 +118,16 @@ void before_work(const Work* work) noexcept {
     if (rounds > 0 || std::ranges::none_of(passage->calls, must_wake)) break;
     gate().leave();
   }
-  for_each_pager([&](Pager& pager) {
+  pagers.for_each([&](Pager& pager) {
     if (pager.is_engaged()) pager.admit(*work, sighting, passage->call_for(pager));
   });
-  for_each_witness([&](Witness& witness) {
+  witnesses.for_each([&](Witness& witness) {
     if (auto then = witness.sees(*work, sighting)) passage->afterwards.push_back(std::move(then));
   });
 }
 
 void after_work(CUresult result) noexcept {
-  const std::unique_ptr<Passage> ended{std::exchange(passage, nullptr)};
+  std::unique_ptr<Passage> ended{std::exchange(passage, nullptr)};
   if (!ended) return;
   if (result == CUDA_SUCCESS) {
     for (const Witness::Afterwards& then : ended->afterwards) gpu::if_possible(std::cref(then));
@@ -116,6 +135,7 @@ void after_work(CUresult result) noexcept {
   for (auto& [pager, call] : ended->calls)
     pager->finish(ended->stream, result == CUDA_SUCCESS, call);
   gate().leave();
+  put_back(std::move(ended));
 }
 
 void glimpse_work(const Work* work) noexcept {
@@ -155,32 +175,25 @@ bool has_unwatched_calls() { return work_link()->unwatched_calls() > 0; }
 std::uint64_t calls_so_far() { return work_link()->calls_so_far(); }
 
 void add_pager(pool::Pool& pool, Mode mode) {
-  {
-    const std::lock_guard lock{watch_mutex};
-    *std::ranges::find(pagers, nullptr, [](const auto& slot) { return slot.load(); }) =
-        new Pager{pool, mode};
-  }
+  pagers.add(*std::make_unique<Pager>(pool, mode).release());
   update_watch();
 }
 
 Pager* pager_of(const pool::Pool& pool) {
   Pager* found = nullptr;
-  for_each_pager([&](Pager& pager) { found = &pager.pool() == &pool ? &pager : found; });
+  pagers.for_each([&](Pager& pager) { found = &pager.pool() == &pool ? &pager : found; });
   return found;
 }
 
 void add_witness(Witness& witness) {
-  {
-    const std::lock_guard lock{watch_mutex};
-    *std::ranges::find(witnesses, nullptr, [](const auto& slot) { return slot.load(); }) = &witness;
-  }
+  witnesses.add(witness);
   update_watch();
 }
 
 void update_watch() {
   const std::lock_guard lock{watch_mutex};
-  Watch what = witnesses.front().load() != nullptr ? Watch::all : Watch::nothing;
-  for_each_pager([&](const Pager& pager) {
+  Watch what = witnesses.is_empty() ? Watch::nothing : Watch::all;
+  pagers.for_each([&](const Pager& pager) {
     if (pager.mode() != Mode::device) what = std::max(what, Watch::addresses);
     if (pager.is_engaged()) what = Watch::all;
   });
@@ -188,8 +201,8 @@ void update_watch() {
 }
 
 void stop_pagers() {
-  for_each_pager([](Pager& pager) { pager.stop(); });
-  for_each_witness([](Witness& witness) { witness.process_ends(); });
+  pagers.for_each([](Pager& pager) { pager.stop(); });
+  witnesses.for_each([](Witness& witness) { witness.process_ends(); });
 }
 
 }  // namespace moorage::paging
