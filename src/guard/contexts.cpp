@@ -2,6 +2,7 @@
 
 #include "base/bytes.hpp"
 #include "guard/behaviours.hpp"
+#include "guard/primary_lock.hpp"
 
 namespace moorage::guard {
 namespace {
@@ -25,7 +26,10 @@ CUresult open_context(CUdevice device, Real<CUcontext*, Arguments...> real, CUco
     if (admitted) use = new status::DeviceUse{*std::move(admitted)};
   });
   if (refused) return CUDA_ERROR_NOT_PERMITTED;
-  const CUresult result = with_room(device, room_for_a_context, real, context, arguments...);
+  const CUresult result = [&] {
+    const PrimaryLock lock{device, PrimaryLock::To::open};
+    return with_room(device, room_for_a_context, real, context, arguments...);
+  }();
   quietly([&] {
     const std::unique_ptr<status::DeviceUse> owned{use};
     if (owned && result == CUDA_SUCCESS) monitor().opened(std::move(*owned), *context);
@@ -76,14 +80,16 @@ CUresult retain_primary(Real<CUcontext*, CUdevice> real, CUcontext* context, CUd
 }
 
 CUresult release_primary(Real<CUdevice> real, CUdevice device) {
+  const PrimaryLock lock{device, PrimaryLock::To::close};
   const CUresult result = pass_on(real, device);
-  if (result == CUDA_SUCCESS && !note_if_closed(device)) {
+  if (result == CUDA_SUCCESS && !note_if_closed(device) && lock.is_held()) {
     ask<&MemoryServer::primary_released>(server_to_ask(), device);
   }
   return result;
 }
 
 CUresult reset_primary(Real<CUdevice> real, CUdevice device) {
+  const PrimaryLock lock{device, PrimaryLock::To::close};
   ask<&MemoryServer::primary_resetting>(server_to_ask(), device);
   const CUresult result = pass_on(real, device);
   if (result == CUDA_SUCCESS && note_if_closed(device)) {

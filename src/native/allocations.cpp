@@ -24,6 +24,7 @@ bool is_captured(gpu::Stream stream) {
 
 [[gnu::noinline]] CUresult allocate_slowly(const Route& route, CUdeviceptr& address,
                                            std::size_t bytes) {
+  const gpu::PrimaryPass pass;
   address = 0;
   if (!route.origin->admits(bytes)) {
     const CUresult result = answer_at_cap(*route.origin, address, bytes);
@@ -90,7 +91,7 @@ CUresult allocate_in_order(const char* library, CUdeviceptr* address, std::size_
                            CUmemoryPool mempool, CUstream stream) noexcept {
   stream = gpu::normalised(stream);
   if (address == nullptr || bytes == 0) return kNotServed;
-  return answer([&]() __attribute__((always_inline)) {
+  return answer_without_pass([&]() __attribute__((always_inline)) {
     if (is_captured(stream)) return kNotServed;
     CUcontext context = gpu::is_default(stream) ? gpu::current_context() : nullptr;
     const Route& route = route_for({library, stream, mempool, context});

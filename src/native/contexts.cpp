@@ -17,6 +17,8 @@ using pool::Pool;
 
 /// We hear nothing of a reset that fails.
 constexpr std::chrono::seconds kLongestReset{5};
+/// A call in another context may be waiting for work that in turn waits for the releasing thread.
+constexpr std::chrono::milliseconds kPatienceAtRelease{100};
 
 Pool* started_pool(int device) {
   Pool* pool = runtime::find_shared_pool(device);
@@ -49,12 +51,15 @@ void keep_nothing_on(int device) {
 /// Needs `pause_returning`.
 void start_afresh(Pool& pool) {
   ++routes_edition;
+  const bool maps_pages = pool.maps_pages();
   const bool has_survivors =
       pool.start_afresh([](pool::Tag tag) { return outlives_primary(origins()[tag]); });
   std::unique_lock lock{origins().mutex};
   for (Origin& origin : origins().all()) {
     if (origin.source().device != pool.ordinal()) continue;
-    if (!has_survivors || !outlives_primary(origin)) origin.forget_blocks();
+    // Where pages are mapped, a stream of another context may have just been given a block.
+    const bool may_survive = has_survivors || maps_pages;
+    if (!may_survive || !outlives_primary(origin)) origin.forget_blocks();
   }
   lock.unlock();
   keep_nothing_on(pool.ordinal());
@@ -93,23 +98,34 @@ CUresult context_closed(CUcontext context) noexcept {
 }
 
 CUresult primary_released(CUdevice device) noexcept {
-  return answer([&] {
+  const CUresult result = answer_without_pass([&] {
     // Without us, the program's last release would have closed the context. A client of the C API
     // may count on our reference instead.
     Pool* pool = started_pool(device);
     if (pool == nullptr || !has_only_native_clients(*pool)) return CUDA_SUCCESS;
-    if (!pool->maps_pages() && has_blocks_that_outlive_primary(device)) return CUDA_SUCCESS;
-    const auto paused = pause_returning();
-    runtime::rest_pager(device);
-    if (pool->device().context()->release_if_last()) start_afresh(*pool);
-    runtime::resume_pager(device);
+    // Chunks go with the context, and another context can be given part of one at any moment.
+    if (!pool->maps_pages() &&
+        (has_blocks_that_outlive_primary(device) || !gpu::other_contexts().on(device).empty())) {
+      return CUDA_SUCCESS;
+    }
+    if (runtime::suspend_errands(kLongestReset, kPatienceAtRelease) &&
+        gpu::primary_may_close(device, kPatienceAtRelease, kLongestReset)) {
+      const auto paused = pause_returning();
+      runtime::rest_pager(device);
+      if (pool->device().context()->release_if_last()) start_afresh(*pool);
+      runtime::resume_pager(device);
+    }
+    runtime::resume_errands();
     return CUDA_SUCCESS;
   });
+  gpu::primary_has_settled(device);
+  return result;
 }
 
 CUresult primary_resetting(CUdevice device) noexcept {
-  return answer([&] {
+  return answer_without_pass([&] {
     runtime::suspend_errands(kLongestReset);
+    gpu::primary_may_close(device, kLongestReset, kLongestReset);
     const auto paused = pause_returning();
     runtime::rest_pager(device);
     keep_nothing_on(device);
@@ -118,13 +134,15 @@ CUresult primary_resetting(CUdevice device) noexcept {
 }
 
 CUresult primary_reset(CUdevice device) noexcept {
-  return answer([&] {
+  const CUresult result = answer_without_pass([&] {
     const auto paused = pause_returning();
     if (Pool* pool = started_pool(device)) start_afresh(*pool);
     runtime::resume_pager(device);
-    runtime::suspend_errands({});
+    runtime::resume_errands();
     return CUDA_SUCCESS;
   });
+  gpu::primary_has_settled(device);
+  return result;
 }
 
 }  // namespace moorage::native

@@ -1,5 +1,6 @@
 #include "native/routes.hpp"
 
+#include "gpu/closing_gate.hpp"
 #include "native/libraries.hpp"
 #include "native/mempools.hpp"
 #include "runtime/pools.hpp"
@@ -9,6 +10,7 @@ namespace moorage::native {
 Route find_route(const Call& call) {
   Route route{.call = call, .edition = routes_edition};
   if (call.library == nullptr || !is_served(call.library)) return route;
+  const gpu::PrimaryPass pass;
   const bool is_in_order = call.stream != MOORAGE_STREAM_ANY;
   const std::optional<int> device = gpu::device_of(is_in_order ? call.stream : nullptr);
   if (!device) return route;

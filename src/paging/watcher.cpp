@@ -5,6 +5,7 @@
 
 #include "gpu/arguments.hpp"
 #include "gpu/capture_gate.hpp"
+#include "gpu/closing_gate.hpp"
 #include "paging/graphs.hpp"
 
 namespace moorage::paging {
@@ -45,6 +46,7 @@ const GuardLinkV3* work_link() {
 
 /// One call of the program, from `before` to `after`.
 struct Passage {
+  std::optional<gpu::PrimaryPass> primary;
   Sighting sighting;
   gpu::Stream stream = nullptr;
   std::vector<std::pair<Pager*, Pager::Call>> calls;
@@ -68,6 +70,7 @@ std::unique_ptr<Passage> take_passage() {
 void put_back(std::unique_ptr<Passage> ended) {
   ended->calls.clear();
   ended->afterwards.clear();
+  ended->primary.reset();
   ended.reset(spare_passage.exchange(ended.release()));
 }
 
@@ -102,6 +105,7 @@ bool is_any_paged() {
 void before_work(const Work* work) noexcept {
   if (add_if_captured(*work)) return;
   passage = take_passage().release();
+  passage->primary.emplace();
   passage->stream = work->stream;
   Sighting& sighting = passage->sighting;
   sighting.take(*work);

@@ -43,6 +43,7 @@ void Activity::note(void (peers::Rhythm::*event)(peers::Clock::time_point)) {
 
 QueuedWork work_on(pool::Pool& pool, peers::Clock::duration patience) {
   if (!gpu::capture_gate().is_informed()) return QueuedWork::unknown;
+  pool.device().prepare();
   const gpu::Device::Scope scope{pool.device()};
   gpu::Fences& fences = pool.fences();
   const gpu::Epoch epoch = gpu::Fences::now();

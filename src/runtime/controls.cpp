@@ -150,6 +150,7 @@ void allow_overflow(pool::Pool& pool) {
   const gpu::Device& device = pool.device();
   if (pool.budget().limit(pool::Tier::host) > 0) return;
   require_mapped_pages(pool);
+  device.prepare();
   if (const gpu::Device::Scope scope{device}; !gpu::refusal_of_host_pages(device).empty()) {
     throw Error{words_for(Obstacle::driver, pool)};
   }

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "gpu/capture_gate.hpp"
+#include "gpu/closing_gate.hpp"
 #include "gpu/other_contexts.hpp"
 #include "peers/errands.hpp"
 #include "runtime/messages.hpp"
@@ -21,6 +22,7 @@ constexpr std::size_t kMostOutsideLibraries = 32;
 
 std::uint64_t yield(int device, std::uint64_t bytes) noexcept try {
   if (process_state() != ProcessState::running) return 0;
+  const gpu::PrimaryPass pass;
   pool::Pool* pool = find_shared_pool(device);
   std::uint64_t released = 0;
   if (pool != nullptr) {
@@ -69,7 +71,11 @@ constexpr ContextListener kContextListener{
         [](void* context, bool is_gone) noexcept {
           gpu::other_contexts().closed(static_cast<CUcontext>(context), is_gone);
         },
-    .capture_begins = []() noexcept { gpu::capture_gate().capture_begins(); },
+    .capture_begins =
+        []() noexcept {
+          const gpu::PrimaryPass pass;
+          gpu::capture_gate().capture_begins();
+        },
     .capture_ended = []() noexcept { gpu::capture_gate().capture_ended(); },
     .stream_closing =
         [](void* stream) noexcept {

@@ -18,6 +18,7 @@ Sharer* sharer_on(int device) {
 }
 
 std::uint64_t free_on(const gpu::Device& device) {
+  device.prepare();
   const gpu::Device::Scope scope{device};
   return device.free_bytes();
 }

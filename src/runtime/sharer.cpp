@@ -64,13 +64,17 @@ peers::Card card_of(pool::Pool& pool, std::uint64_t pool_size) {
 
 }  // namespace
 
-void suspend_errands(peers::Clock::duration span) {
+bool suspend_errands(peers::Clock::duration span, peers::Clock::duration patience) {
   const peers::Clock::time_point now = peers::Clock::now();
   errands_resume_at = (now + span).time_since_epoch().count();
-  while (span.count() > 0 && errands_under_way > 0 && peers::Clock::now() < now + 10s) {
+  while (errands_under_way > 0) {
+    if (peers::Clock::now() >= now + patience) return false;
     std::this_thread::sleep_for(1ms);
   }
+  return true;
 }
+
+void resume_errands() { errands_resume_at = 0; }
 
 Sharer::Sharer(pool::Pool& pool, std::uint64_t pool_size, const SharingSettings& settings)
     : pool_{pool},

@@ -61,8 +61,10 @@ class Sharer {
   bool has_told_of_sleep_ = false;
 };
 
-/// Waits, for ten seconds at most, until no errand is using a pool, and lets none begin for `span`.
-/// It is for the moments in which the driver or a context goes away.
-void suspend_errands(peers::Clock::duration span);
+/// Waits until no errand is using a pool, and lets none begin for `span`. False if one still is
+/// after `patience`. It is for the moments in which the driver or a context goes away.
+bool suspend_errands(peers::Clock::duration span,
+                     peers::Clock::duration patience = std::chrono::seconds{10});
+void resume_errands();
 
 }  // namespace moorage::runtime

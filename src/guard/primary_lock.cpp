@@ -1,0 +1,31 @@
+#include "guard/primary_lock.hpp"
+
+#include <array>
+#include <ctime>
+
+#include "guard/serving.hpp"
+
+namespace moorage::guard {
+
+PrimaryLock::PrimaryLock(CUdevice device, To purpose) {
+  constexpr std::time_t patience_seconds = 10;
+  // All zeros is glibc's PTHREAD_RWLOCK_INITIALIZER.
+  static constinit std::array<pthread_rwlock_t, 128> locks{};
+  if (server_to_ask() == nullptr) return;
+  pthread_rwlock_t* const lock = &locks[static_cast<std::size_t>(device) % locks.size()];
+  timespec deadline{};
+  clock_gettime(CLOCK_REALTIME, &deadline);
+  deadline.tv_sec += patience_seconds;
+  const auto take = purpose == To::open ? pthread_rwlock_timedrdlock : pthread_rwlock_timedwrlock;
+  if (take(lock, &deadline) != 0) return;
+  lock_ = lock;
+  pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state_);
+}
+
+PrimaryLock::~PrimaryLock() {
+  if (lock_ == nullptr) return;
+  pthread_rwlock_unlock(lock_);
+  pthread_setcancelstate(cancel_state_, nullptr);
+}
+
+}  // namespace moorage::guard
