@@ -25,13 +25,15 @@ Pager::Standstill::Standstill(Pager& pager) : pager_{pager}, closed_{gate()} {
   // A call that was counted before this but is held at the gate adds an entry when it goes on.
   const auto work_so_far = [] { return calls_so_far() + gate().entries(); };
   const std::uint64_t at_last_standstill = std::exchange(pager.work_at_standstill_, work_so_far());
+  // False meanwhile, since the drain may throw.
+  const bool was_unchanged = std::exchange(pager.is_all_unchanged_, false);
   obstacle = pager.drain();
   // Captured work does not pass the gate, yet the driver looks up a captured copy's addresses.
   if (obstacle == Obstacle::none) {
     between_captures_ = gpu::capture_gate().pass();
     if (!between_captures_) obstacle = Obstacle::capture;
   }
-  pager.is_all_unchanged_ = pager.is_all_unchanged_ && work_so_far() == at_last_standstill;
+  pager.is_all_unchanged_ = was_unchanged && work_so_far() == at_last_standstill;
   began_ = Clock::now();
 }
 

@@ -24,6 +24,15 @@ def test_a_program_sleeps_and_its_next_call_wakes_it(gpu, memory):
     assert not one.stat("asleep") and one.stat("paged_in_bytes") == 42 * MiB
 
 
+@pytest.mark.parametrize("failing", [b"cuCtxRecordEvent", b"cuEventQuery"])
+def test_a_write_after_a_wake_survives_a_sleep_that_fails(gpu, failing):
+    one = gpu.start()
+    one("(block := take(4, 1)), moorage.sleep(), moorage.wake(), write(block, 4 * MiB, 2)")
+    one(f"driver.moorage_sim_fail_nth({failing}, c_uint64(1), OUT_OF_MEMORY)")
+    assert "try again" in one.fails("moorage.sleep()")
+    one("moorage.sleep(), check()")
+
+
 def test_a_graph_replays_after_a_sleep(gpu):
     one = gpu.start()
     one("take(40), (stream := new_stream()), call('cuStreamBeginCapture_v2', stream, 0)")
