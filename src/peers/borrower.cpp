@@ -59,14 +59,15 @@ Borrower::Borrower(Neighbourhood neighbourhood, std::string uuid, std::uint64_t 
       self_{self},
       on_clash_{std::move(on_clash)} {}
 
-bool Borrower::borrow(const Need& need) {
+std::uint64_t Borrower::borrow(const Need& need) {
   const Counted asking{askers_};
   std::unique_lock lock{loan_mutex_, std::defer_lock};
   if (need.has_a_part) {
     lock.lock();
-    if (std::optional<Answer> answer; loan_ && follow_loan(need, answer) > 0) return true;
+    std::optional<Answer> answer;
+    if (const std::uint64_t given = loan_ ? follow_loan(need, answer) : 0) return given;
   }
-  if (need.can_page && Clock::now() < rests_until_.load()) return false;
+  if (need.can_page && Clock::now() < rests_until_.load()) return 0;
 
   std::uint64_t gained = 0;
   const auto rest = [&] { return need.bytes - gained + need.margin; };
@@ -74,20 +75,20 @@ bool Borrower::borrow(const Need& need) {
   for (const Neighbour& lender : neighbourhood_.on(uuid_, self_)) {
     Call call{lender, {Kind::lend_idle, need.can_page, rest(), need.held}, kPatienceForIdle};
     gained += gain_from(call, call.wait(), rest());
-    if (gained >= need.bytes) return true;
+    if (gained >= need.bytes) return gained;
   }
-  if (!is_worth_asking(need, need.bytes - gained)) return gained > 0;
+  if (!is_worth_asking(need, need.bytes - gained)) return gained;
   gained += take_from_idle(need, need.bytes - gained);
-  if (gained >= need.bytes) return true;
+  if (gained >= need.bytes) return gained;
   for (const Neighbour& lender : neighbourhood_.on(uuid_, self_)) {
     if (most_to_page_out(lender) == 0) continue;
     Need now = need;
     now.held += gained;
     gained += take_live(now, rest(), lender);
-    if (gained >= need.bytes) return true;
+    if (gained >= need.bytes) return gained;
   }
   if (gained == 0) rests_until_ = Clock::now() + kRest;
-  return gained > 0;
+  return gained;
 }
 
 /// Nobody's live pages move for a request that would fail all the same.

@@ -30,8 +30,8 @@ class Borrower {
   };
 
   /// First takes everyone's idle pages, then live ones from idle programs as `next_loan` says, and
-  /// then from busy ones. True if the GPU may have more room now.
-  bool borrow(const Need& need);
+  /// then from busy ones. Gives the bytes by which the GPU may have more room now.
+  std::uint64_t borrow(const Need& need);
   /// Has the others release host pages that they keep for later. True if any did.
   bool borrow_on_host(std::uint64_t bytes);
 

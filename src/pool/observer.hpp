@@ -11,6 +11,9 @@
 
 namespace moorage::pool {
 
+/// How much others have given of the room that a pool asked for.
+enum class Lent : std::uint8_t { nothing, part, all };
+
 /// How a pool tells the rest of the process what it does. Any thread may call it. Unless it says
 /// otherwise, no call may use the pool for anything but statistics.
 class Observer {
@@ -49,10 +52,9 @@ class Observer {
   virtual void placed_beside_host_pages(Pool& /*pool*/) {}
 
   /// With no lock held: the pool's limit allows it `bytes` more, but the GPU has no room for them.
-  /// True if it may have more room now.
-  virtual bool borrow(std::uint64_t /*bytes*/) { return false; }
-  /// The same for a caller that can use a part at once, and will ask again for the rest. It must be
-  /// false in the end.
+  virtual Lent borrow(std::uint64_t /*bytes*/) { return Lent::nothing; }
+  /// The same for a caller that can use a part at once, and will ask again for the rest. True if it
+  /// may have more room now, and false in the end.
   virtual bool borrow_in_parts(std::uint64_t /*bytes*/) { return false; }
   /// Under the pool's mutex, before each host page is made and after each has gone.
   virtual bool claim_host(std::uint64_t /*bytes*/) { return true; }

@@ -17,8 +17,11 @@ constexpr std::uint64_t kSmallBlocksReserve = 64_MiB;
 constexpr int kMostWaits = 16;
 /// How long a full GPU is believed to stay full, as far as other programs are concerned.
 constexpr std::chrono::seconds kRoomIsFresh{1};
-/// Someone else may take the memory that was lent, before we do.
+/// A busy lender may have a little more to give each time, and never enough.
 constexpr int kMostLoans = 4;
+/// Someone else may take the memory that was lent, before we do. To spoil a whole loan they must
+/// take its margin too, which on most GPUs is one part in this many.
+constexpr int kMostLostLoans = 256;
 /// With a pager, free pages stay where they are, so that work which repeats gets the same addresses
 /// again. They are gathered once they are one part in this many of the capacity.
 constexpr std::uint64_t kScatteredShare = 4;
@@ -59,10 +62,22 @@ Grant Placer::place(const Request& request, PoolLock& lock) {
 }
 
 Grant Placer::place_on_device(const Request& request, PoolLock& lock) {
-  for (int loans = 0;; ++loans) {
-    if (const Grant grant = place_in({request.kind}, Reach::device, request, lock)) return grant;
-    if (loans == kMostLoans || !borrow(request.order.size(), lock, true)) return {};
+  Grant grant;
+  with_loans(request.order.size(), lock, [&] {
+    grant = place_in({request.kind}, Reach::device, request, lock);
+    return static_cast<bool>(grant);
+  });
+  return grant;
+}
+
+bool Placer::with_loans(std::uint64_t bytes, PoolLock& lock, const std::function<bool()>& attempt) {
+  for (int loans = 0, lost = 0; !attempt();) {
+    if (loans == kMostLoans || lost == kMostLostLoans) return false;
+    const Lent lent = borrow(bytes, lock, true);
+    if (lent == Lent::nothing) return false;
+    ++(lent == Lent::all ? lost : loans);
   }
+  return true;
 }
 
 /// Lanes take no notice of tiers here: the pager brings a page to the GPU when it is worth that.
@@ -73,20 +88,27 @@ Grant Placer::place_for_pager(const Request& request, PoolLock& lock) {
   return place_in({request.kind}, Reach::host, request, lock);
 }
 
-bool Placer::borrow(std::uint64_t bytes, PoolLock& lock, bool has_failed) {
+Lent Placer::borrow(std::uint64_t bytes, PoolLock& lock, bool has_failed) {
   const std::uint64_t allowed = excess(budget_.limit(Tier::device), budget_.taken(Tier::device));
   const std::uint64_t page_bytes = store_.page_bytes();
   const std::uint64_t wanted = round_up(std::min(bytes, RangeHeap::kMaxSize), page_bytes);
   bytes = std::min(wanted, round_down(allowed, page_bytes));
-  if (bytes == 0) return false;
+  if (bytes == 0) return Lent::nothing;
   // The pool's own free pages will serve for a part.
   const std::uint64_t own = excess(store_.available(reclaimer_.free_pages()), store_.room());
   bytes = std::min(bytes, std::max(excess(wanted, own), page_bytes));
   // A nearly full driver gives less than it shows as free.
   const std::uint64_t room = store_.room();
-  if (room >= bytes && (!has_failed || room >= round_down(allowed, page_bytes))) return false;
-  const Unlocked unlocked{lock};
-  return observer_.borrow(bytes);
+  if (room >= bytes && (!has_failed || room >= round_down(allowed, page_bytes))) {
+    return Lent::nothing;
+  }
+  const Lent lent = [&] {
+    const Unlocked unlocked{lock};
+    return observer_.borrow(bytes);
+  }();
+  // Memory also comes free unasked, or after we have given up waiting for its lender.
+  if (lent == Lent::nothing) return store_.room() > room ? Lent::part : Lent::nothing;
+  return room < bytes ? lent : Lent::part;  // If room was not what it lacked, no loan is enough.
 }
 
 bool Placer::has_much_to_gather(std::uint64_t size) {

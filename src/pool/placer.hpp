@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <optional>
 
 #include "pool/accounts/meter.hpp"
@@ -29,9 +30,9 @@ class Placer {
   /// While the device is known to be full: a block in the stream's free host pages, if it has any.
   /// It neither waits nor asks the driver.
   [[nodiscard]] Grant reuse_host_pages(const LaneKind& kind, const Order& order);
-  /// If it is the GPU and not the limit that lacks room for `bytes` more, asks others for it with
-  /// the mutex let go. True if there may be more room now. Needs a Device::Scope.
-  bool borrow(std::uint64_t bytes, PoolLock& lock, bool has_failed = false);
+  /// Repeats an `attempt` that needs `bytes` of device pages, while borrowing them may help. False
+  /// if it never succeeds. Needs a Device::Scope.
+  bool with_loans(std::uint64_t bytes, PoolLock& lock, const std::function<bool()>& attempt);
   /// Device pages that no amount of waiting would free.
   [[nodiscard]] std::uint64_t device_bytes_in_use();
 
@@ -45,6 +46,9 @@ class Placer {
     Clock::time_point room_seen;
   };
 
+  /// If it is the GPU and not the limit that lacks room for `bytes` more, asks others for it with
+  /// the mutex let go.
+  Lent borrow(std::uint64_t bytes, PoolLock& lock, bool has_failed = false);
   [[nodiscard]] Grant place_on_device(const Request& request, PoolLock& lock);
   [[nodiscard]] Grant place_for_pager(const Request& request, PoolLock& lock);
   [[nodiscard]] Grant place_in(const LaneKey& key, Reach reach, const Request& request,

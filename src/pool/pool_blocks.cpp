@@ -142,7 +142,7 @@ Grant Pool::place(const Client& client, std::uint64_t bytes, gpu::Stream stream,
     is_stocked_ = is_stocked_ || stock == 0 || session.running.store->stock(stock);
     return is_stocked_;
   };
-  if (!take_stock() && session.running.placer.borrow(stock, session.lock)) take_stock();
+  if (!is_stocked_) session.running.placer.with_loans(stock, session.lock, take_stock);
   if (is_stocked_ && bytes <= RangeHeap::kMaxSize) {
     if (const Grant grant = session.running.placer.place(request, session.lock)) return grant;
   }

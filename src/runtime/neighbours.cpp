@@ -76,13 +76,14 @@ bool borrow_for_driver(int device, std::uint64_t bytes) {
   if (sharer == nullptr) {
     // The call may be the one that opens our context, so the GPU cannot be asked what it has free.
     peers::Borrower borrower{neighbourhood(), gpu::Device::uuid_of(device)};
-    return borrower.borrow({.bytes = bytes > 0 ? bytes : kUnknownNeed, .margin = 64_MiB});
+    return borrower.borrow({.bytes = bytes > 0 ? bytes : kUnknownNeed, .margin = 64_MiB}) > 0;
   }
   const gpu::Device& gpu = find_shared_pool(device)->device();
   if (bytes > gpu.total_bytes()) return false;
+  const std::uint64_t free = free_on(gpu);
   const std::uint64_t lacking =
-      bytes > 0 ? excess(bytes, free_on(gpu)) : std::min(kUnknownNeed, gpu.total_bytes() / 16);
-  return sharer->borrow_or_fail(lacking);
+      bytes > 0 ? excess(bytes, free) : std::min(kUnknownNeed, gpu.total_bytes() / 16);
+  return sharer->borrow_or_fail(lacking) || free_on(gpu) > free;
 }
 
 std::uint64_t margin_on(const gpu::Device& device) {

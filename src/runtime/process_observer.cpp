@@ -69,8 +69,8 @@ void ProcessObserver::started(pool::Pool& pool, pool::Meter& meter) {
   gpu::if_possible([&] { sharer_ = new Sharer{pool, settings_.size, sharing_settings_}; });
 }
 
-bool ProcessObserver::borrow(std::uint64_t bytes) {
-  return sharer() != nullptr && sharer()->borrow(bytes);
+pool::Lent ProcessObserver::borrow(std::uint64_t bytes) {
+  return sharer() != nullptr ? sharer()->borrow(bytes) : pool::Lent::nothing;
 }
 
 bool ProcessObserver::borrow_in_parts(std::uint64_t bytes) {

@@ -38,7 +38,7 @@ class ProcessObserver final : public pool::Observer {
   void placed_beside_host_pages(pool::Pool& pool) override;
   void refused(pool::Pool& pool, const pool::Shortage& shortage, gpu::Stream stream) override;
 
-  bool borrow(std::uint64_t bytes) override;
+  pool::Lent borrow(std::uint64_t bytes) override;
   bool borrow_in_parts(std::uint64_t bytes) override;
   bool claim_host(std::uint64_t bytes) override;
   void release_host(std::uint64_t bytes) override;

@@ -19,6 +19,7 @@ namespace moorage::runtime {
 namespace {
 
 using namespace std::chrono_literals;
+using pool::Lent;
 
 constexpr auto kTick = 100ms;
 /// Its files are looked for once in so many ticks: a cleaner of /tmp may have taken them.
@@ -200,10 +201,10 @@ peers::Holdings Sharer::show() {
   return now;
 }
 
-bool Sharer::borrow(std::uint64_t bytes) {
+Lent Sharer::borrow(std::uint64_t bytes) {
   const bool can_page = pool_.budget().limit(pool::Tier::host) > 0;
   const std::uint64_t most = excess(pool_.device().total_bytes(), pool_.stats().held_bytes);
-  if (pool_.budget().stands_back || (!can_page && bytes > most)) return false;
+  if (pool_.budget().stands_back || (!can_page && bytes > most)) return Lent::nothing;
   return ask({.bytes = lacking_for(pool_, std::min(bytes, most)), .can_page = can_page});
 }
 
@@ -212,25 +213,26 @@ bool Sharer::borrow_in_parts(std::uint64_t bytes) {
   const std::uint64_t page = pool_.table().page_bytes();
   const std::uint64_t part = std::max(std::min(bytes, margin_on(pool_.device())), page);
   // In any mode, a program can run with these pages where they are.
-  return ask({.bytes = lacking_for(pool_, bytes), .can_page = true, .has_a_part = [this, part] {
-                return lacking_for(pool_, part) == 0;
-              }});
+  const auto has_a_part = [this, part] { return lacking_for(pool_, part) == 0; };
+  return ask({.bytes = lacking_for(pool_, bytes), .can_page = true, .has_a_part = has_a_part}) !=
+         Lent::nothing;
 }
 
-bool Sharer::borrow_or_fail(std::uint64_t bytes) { return ask({.bytes = bytes}); }
+bool Sharer::borrow_or_fail(std::uint64_t bytes) { return ask({.bytes = bytes}) != Lent::nothing; }
 
-bool Sharer::ask(peers::Borrower::Need need) {
+Lent Sharer::ask(peers::Borrower::Need need) {
   need.bytes = std::max<std::uint64_t>(need.bytes, 1);
   // Pages that come home are all that is needed, and every page more would take a host page.
   need.margin = need.has_a_part ? pool_.table().page_bytes() : margin_on(pool_.device());
   need.absent_since = activity_.look().many_turns_ago();
   need.held = pool_.budget().taken(pool::Tier::device);
   activity_.note(&peers::Rhythm::was_short);
-  const bool has_more_room = borrower_.borrow(need);
+  const std::uint64_t gained = borrower_.borrow(need);
   activity_.note(&peers::Rhythm::was_short);
+  if (gained == 0) return Lent::nothing;
   // The caller is using that room, or will ask again: a fetch now would borrow it twice.
-  if (has_more_room) next_fetch_ = Clock::now() + kTimeBetweenFetches;
-  return has_more_room;
+  next_fetch_ = Clock::now() + kTimeBetweenFetches;
+  return gained >= need.bytes ? Lent::all : Lent::part;
 }
 
 bool Sharer::claim_host(std::uint64_t bytes) {
@@ -304,7 +306,7 @@ void Sharer::fetch_pages() {
   next_fetch_ = Clock::now() + kTimeBetweenFetches;
   const std::uint64_t lacking = lacking_for(pool_, wanted_back(pool_));
   if (lacking == 0 || pool_.budget().stands_back) return;
-  if (ask({.bytes = lacking, .can_page = true})) bring_home(pool_);
+  if (ask({.bytes = lacking, .can_page = true}) != Lent::nothing) bring_home(pool_);
 }
 
 }  // namespace moorage::runtime

@@ -17,7 +17,7 @@ class Sharer {
   [[nodiscard]] std::uint64_t id() const { return card_.id; }
 
   // As `pool::Observer` describes them.
-  bool borrow(std::uint64_t bytes);
+  pool::Lent borrow(std::uint64_t bytes);
   bool borrow_in_parts(std::uint64_t bytes);
   bool claim_host(std::uint64_t bytes);
   void release_host(std::uint64_t bytes);
@@ -34,7 +34,7 @@ class Sharer {
   [[nodiscard]] peers::Answer perform(const peers::Errand& errand);
   [[nodiscard]] peers::Answer obey(const peers::Errand& errand);
   peers::Holdings show();
-  bool ask(peers::Borrower::Need need);
+  pool::Lent ask(peers::Borrower::Need need);
   [[nodiscard]] bool try_claim_host(std::uint64_t bytes);
 
   void start_chore_if_due(const peers::Holdings& now);

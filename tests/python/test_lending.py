@@ -110,6 +110,28 @@ def test_two_that_ask_each_other_at_once_both_get_through(gpu):
     assert all(one.answer() > 0 and one("check()") == 8 * MiB for one in pair)
 
 
+def test_a_loan_that_others_take_first_is_asked_for_again(gpu):
+    lender, *askers = (gpu.start() for _ in range(5))
+    for _ in range(15):
+        lender("cache(256)")
+        for one, size in zip(askers, [2, 2, 2, 20], strict=True):
+            one.begin(f"len(mine := [moorage.Buffer({size} * MiB) for _ in range(60 // {size})])")
+        assert [one.answer() for one in askers] == [30, 30, 30, 3]
+        for one in askers:
+            one("mine.clear(), moorage.trim()")
+
+
+def test_memory_that_comes_free_during_a_fruitless_request_is_used(gpu):
+    stopped, holder, asker = (gpu.start() for _ in range(3))
+    stopped("take(8)")
+    holder("(block := moorage.Buffer(200 * MiB))")
+    os.kill(stopped.pid, signal.SIGSTOP)
+    asker.begin("cache(180)")
+    time.sleep(0.3)
+    holder("block.free(), moorage.trim()")
+    asker.answer()
+
+
 def test_a_capture_in_the_lender_survives(gpu):
     first, second = gpu.start(), gpu.start()
     first("take(8), cache(200), (stream := new_stream())")
