@@ -1,6 +1,7 @@
 #include "gpu/fences.hpp"
 
 #include <algorithm>
+#include <thread>
 
 #include "gpu/capture_gate.hpp"
 #include "gpu/other_contexts.hpp"
@@ -134,6 +135,20 @@ bool Fences::synchronize() {
 }
 
 bool Fences::finish(Epoch epoch) { return (!place(epoch) && synchronize()) || wait(epoch); }
+
+QueuedWork Fences::await_all(std::chrono::steady_clock::duration patience) {
+  if (!capture_gate().is_informed()) return QueuedWork::unknown;
+  const Epoch present = now();
+  const bool is_placed = place(present);
+  if (!is_placed && !can_place()) return QueuedWork::unknown;
+  const Epoch epoch = is_placed ? present : placed();
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  for (poll_briefly(epoch); finished() < epoch; poll()) {
+    if (std::chrono::steady_clock::now() > deadline) return QueuedWork::unfinished;
+    std::this_thread::sleep_for(std::chrono::microseconds{200});
+  }
+  return is_placed ? QueuedWork::finished : QueuedWork::behind_capture;
+}
 
 bool finish_context(const std::shared_ptr<Context>& context) {
   Event event{context};

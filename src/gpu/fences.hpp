@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <deque>
 #include <map>
@@ -14,6 +15,8 @@ namespace moorage::gpu {
 
 /// The process's time, counted in fences: each fence ends one epoch and begins the next.
 using Epoch = std::uint64_t;
+
+enum class QueuedWork : std::uint8_t { finished, unfinished, behind_capture, unknown };
 
 /// Proves that all the work that was queued in an epoch has finished, in every context of some
 /// GPUs. Thread-safe. All but the first three calls need a `Relaxed`.
@@ -53,6 +56,9 @@ class Fences {
   /// Places a fence and waits for it, or on an older driver synchronises every context. During a
   /// capture it does no more than `wait`. True if it had to wait.
   bool finish(Epoch epoch);
+  /// Waits for the work that is queued now, for `patience` at most. During a capture it waits only
+  /// for that from before. It does nothing without the guard.
+  [[nodiscard]] QueuedWork await_all(std::chrono::steady_clock::duration patience);
 
  private:
   struct alignas(64) Clock {

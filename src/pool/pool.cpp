@@ -11,6 +11,8 @@ namespace {
 
 /// The driver needs some memory of its own beside what an allocation asks for.
 constexpr std::uint64_t kYieldMargin = 64_MiB;
+/// Even an idle context's fence waits for its slice of a GPU that another process is using.
+constexpr std::chrono::milliseconds kBriefWait{25};
 
 std::unique_ptr<PageStore> open_store(const gpu::Device& device, const Settings& settings,
                                       Budget& budget) {
@@ -223,6 +225,15 @@ std::uint64_t Pool::yield(std::uint64_t bytes) {
 
 std::uint64_t Pool::give_back(std::uint64_t bytes) {
   if (!has_started()) return 0;
+  // Freeing a chunk waits for all queued work, with the mutex held. That work may itself be waiting
+  // for the program, which would then wait for the mutex.
+  if (!running_->store->remaps()) {
+    const std::uint64_t unused =
+        excess(budget_.taken(Tier::device) + budget_.taken(Tier::host), stats().live_bytes);
+    const auto scope = enter(running_->device);
+    if (fences().await_all(kBriefWait) == gpu::QueuedWork::unfinished)
+      return std::min(bytes, unused);
+  }
   const Session session{*this};
   const std::uint64_t keep = std::max(excess(budget_.taken(Tier::device), bytes), settings_.size);
   session.running.reclaimer.trim_without_waiting(keep, settings_.size);

@@ -137,8 +137,8 @@ class Pool {
   void trim(std::uint64_t keep_bytes);
   /// Returns free pages so that the driver has `bytes` free; gives the bytes returned.
   std::uint64_t yield(std::uint64_t bytes);
-  /// Returns up to `bytes` of free pages, without waiting for the GPU. Gives how many more of them
-  /// it may be able to return once the GPU has caught up.
+  /// Returns up to `bytes` of free pages, and waits only a moment for the GPU. Gives how many more
+  /// of them it may be able to return once the GPU has caught up.
   [[nodiscard]] std::uint64_t give_back(std::uint64_t bytes);
   /// The same, but it waits for the GPU.
   void wait_and_give_back(std::uint64_t bytes);

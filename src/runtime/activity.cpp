@@ -45,17 +45,7 @@ QueuedWork work_on(pool::Pool& pool, peers::Clock::duration patience) {
   if (!gpu::capture_gate().is_informed()) return QueuedWork::unknown;
   pool.device().prepare();
   const gpu::Device::Scope scope{pool.device()};
-  gpu::Fences& fences = pool.fences();
-  const gpu::Epoch epoch = gpu::Fences::now();
-  if (!fences.place(epoch)) {
-    return fences.can_place() ? QueuedWork::behind_capture : QueuedWork::unknown;
-  }
-  const auto deadline = peers::Clock::now() + patience;
-  for (fences.poll_briefly(epoch); fences.finished() < epoch; fences.poll()) {
-    if (peers::Clock::now() > deadline) return QueuedWork::unfinished;
-    std::this_thread::sleep_for(std::chrono::microseconds{200});
-  }
-  return QueuedWork::finished;
+  return pool.fences().await_all(patience);
 }
 
 }  // namespace moorage::runtime

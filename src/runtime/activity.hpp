@@ -7,7 +7,7 @@
 
 namespace moorage::runtime {
 
-enum class QueuedWork : std::uint8_t { finished, unfinished, behind_capture, unknown };
+using gpu::QueuedWork;
 /// Waits for the work that is queued on a started pool's GPU, for `patience` at most.
 [[nodiscard]] QueuedWork work_on(pool::Pool& pool, peers::Clock::duration patience);
 

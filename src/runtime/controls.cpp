@@ -96,7 +96,10 @@ std::string trim_pool(pool::Pool& pool) {
   const std::uint64_t before = on_gpu(pool);
   // A trim would open the context again after a reset.
   if (before + pool.budget().taken(pool::Tier::host) == 0) return "holds nothing";
-  if (pool.give_back(before) > 0) require_work_to_end(pool);
+  const bool has_host_pages = pool.budget().taken(pool::Tier::host) > 0;
+  if (pool.give_back(before) > 0 || (has_host_pages && pool.delayed_bytes() > 0)) {
+    require_work_to_end(pool);
+  }
   pool.trim(0);
   return fmt::format("returned {}, and holds {}", format_bytes(excess(before, on_gpu(pool))),
                      format_bytes(on_gpu(pool)));

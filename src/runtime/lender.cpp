@@ -11,6 +11,8 @@ using Outcome = peers::Answer::Outcome;
 
 /// Time enough for the asker to map a whole GPU's pages.
 constexpr std::chrono::milliseconds kStandingBack{500};
+/// Less than the asker's. A wait without a bound would also hold up a reset, and the process's end.
+constexpr std::chrono::milliseconds kPatienceToLend{4500};
 
 }  // namespace
 
@@ -31,7 +33,9 @@ std::uint64_t Lender::return_idle(std::uint64_t bytes) {
     // By the system clock, since waiting by the steady one needs glibc 2.34.
     const std::unique_lock lock{waiting_,
                                 std::chrono::system_clock::now() + std::chrono::seconds{1}};
-    if (lock) pool_.wait_and_give_back(excess(bytes, excess(before, held())));
+    if (lock && work_on(pool_, kPatienceToLend) != QueuedWork::unfinished) {
+      pool_.wait_and_give_back(excess(bytes, excess(before, held())));
+    }
   }
   return excess(before, held());
 }

@@ -149,6 +149,25 @@ def test_memory_that_an_endless_kernel_may_use_is_not_lent(gpu):
     second("cache(180)")
 
 
+def errand_threads(tenant):
+    """Those that take errands have the name of the one that starts them."""
+    names = []
+    for path in Path(f"/proc/{tenant.pid}/task").glob("*/comm"):
+        with contextlib.suppress(OSError):
+            names.append(path.read_text())
+    return names.count("moorage-share\n") - 1
+
+
+@pytest.mark.parametrize("memory", ["device", "plain"])
+def test_an_endless_kernel_holds_up_neither_a_lenders_errand_nor_its_pool(gpu, memory):
+    first, second = gpu.start("--memory", memory), gpu.start()
+    first("(block := moorage.Buffer(100 * MiB)), free(take(60)), run_endlessly(), block.free()")
+    second.fails("cache(200)")
+    eventually(lambda: errand_threads(first) == 0)
+    first("take(1), end_kernel()")
+    second("cache(200)")
+
+
 def test_a_long_state_directory_that_is_cleared_away_still_serves(gpu, tmp_path):
     state = gpu.env["MOORAGE_STATE_DIR"] = tmp_path / ("state " * 30)
     first, second = gpu.start(), gpu.start()

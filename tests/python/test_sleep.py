@@ -161,6 +161,12 @@ def test_a_kernel_that_does_not_end_is_named(gpu):
     one("end_kernel(), check(), moorage.sleep()")
 
 
+def test_a_trim_of_host_pages_names_a_kernel_that_does_not_end(gpu):
+    one = gpu.start("--memory", "overflow", "--pool-limit", "32MiB", "--pool-size", "32MiB")
+    one("take(32), (block := moorage.Buffer(20 * MiB)), run_endlessly(), block.free()")
+    assert "has not finished" in gpu.command("trim", one.pid, status=1).stderr
+
+
 def test_exported_pages_stay_and_are_named(gpu):
     one = gpu.start()
     one("take(16), call('cuIpcGetMemHandle', (ctypes.c_char * 64)(), c_uint64(take(4)))")
