@@ -157,6 +157,10 @@ class Pool {
   [[nodiscard]] std::vector<moorage_client_stats> client_stats();
   void reset_peaks();
   [[nodiscard]] std::uint64_t available();
+  /// Of the host pages behind its addresses, those that are not free.
+  [[nodiscard]] std::uint64_t live_host_bytes();
+  /// The same, if they must be back on the GPU before new blocks have their room: after a sleep.
+  [[nodiscard]] std::uint64_t homebound_bytes();
   /// What that would be, given the driver's figures, if the pool started now; nothing if it has.
   [[nodiscard]] std::optional<std::uint64_t> available_at_start(std::uint64_t free_bytes,
                                                                 std::uint64_t total_bytes);

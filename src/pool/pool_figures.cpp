@@ -49,8 +49,24 @@ void Pool::reset_peaks() {
 }
 
 std::uint64_t Pool::available() {
+  const std::uint64_t homebound = homebound_bytes();
   const Session session{*this};
-  return session.running.store->available(session.running.reclaimer.reclaimable(false));
+  return excess(session.running.store->available(session.running.reclaimer.reclaimable(false)),
+                homebound);
+}
+
+std::uint64_t Pool::live_host_bytes() {
+  if (!has_started() || table().host_bytes() == 0) return 0;
+  const Session session{*this};
+  std::uint64_t free = session.running.store->idle(Tier::host).bytes();
+  for (const Extent& pages : session.running.reclaimer.reclaimable(false)) {
+    free += total_size(table().on_host(pages));
+  }
+  return excess(table().host_bytes(), free);
+}
+
+std::uint64_t Pool::homebound_bytes() {
+  return paging_.is_asleep || budget_.limit(Tier::host) == 0 ? live_host_bytes() : 0;
 }
 
 std::optional<std::uint64_t> Pool::available_at_start(std::uint64_t free_bytes,

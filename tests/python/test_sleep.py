@@ -42,6 +42,16 @@ def test_a_graph_replays_after_a_sleep(gpu):
     assert one("held(), driver.moorage_sim_violations(), check()") == [40, 0, 40 * MiB]
 
 
+@pytest.mark.parametrize(("limit", "cached"), [(256, 0), (256, 200), (160, 0), (160, 200)])
+def test_a_sleeper_reads_the_free_figure_that_it_would_awake(gpu, limit, cached):
+    one, other = gpu.start("--pool-limit", f"{limit}MiB"), gpu.start()
+    one("take(100), (block := take(20)), moorage.sleep(), free(block)")
+    other(f"cache({cached})")
+    eventually(lambda: one("free_figure()") == limit - 100)
+    assert one.stat("asleep")
+    one("take(free_figure()), check()")
+
+
 def test_host_pages_are_kept_for_the_next_sleep_until_a_trim(gpu):
     one, other = gpu.start(), gpu.start()
     one("take(40), moorage.sleep(), moorage.wake(), cache(150)")
