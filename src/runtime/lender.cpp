@@ -75,14 +75,22 @@ peers::Answer Lender::lend_host(const peers::Errand& errand) {
   // A pager keeps some ready, and would take them back at once.
   const bool is_paging = in_use > 0 && !is_displaced(pool_) && !borrower_.is_asking();
   const std::uint64_t kept = is_paging ? paging::kSpareHostPages * pool_.table().page_bytes() : 0;
-  if (taken() <= in_use + kept) return {};
+  // Free pages are a busy program's cache.
+  const bool is_at_rest =
+      in_use > 0 && (is_displaced(pool_) || activity_.look().is_idle(peers::Clock::now()));
+  if (taken() <= in_use + kept && !is_at_rest) return {};
   if (borrower_.is_asking_on_host()) return {Outcome::occupied};
-  const pool::Pool::Pages pages{pool_};
   const std::uint64_t before = taken();
+  if (is_at_rest && pool_.live_host_bytes() < in_use) {
+    // Once their work has finished, this makes spares of them.
+    static_cast<void>(work_on(pool_, peers::Rhythm::kShortPause));
+    static_cast<void>(pool_.give_back(0));
+  }
+  const pool::Pool::Pages pages{pool_};
   pool::PageMapper& mapper = pages.store.mapper();
   mapper.release_spares(pool::Tier::host,
                         std::max(kept, excess(mapper.spare_bytes(pool::Tier::host), errand.bytes)));
-  return {.bytes = before - taken()};
+  return {.bytes = excess(before, taken())};
 }
 
 }  // namespace moorage::runtime

@@ -204,6 +204,13 @@ def test_host_pages_that_are_only_kept_go_to_the_next_sleeper(gpu):
     assert first.stat("host_bytes") <= 16 * MiB and first("check()") == 48 * MiB
 
 
+def test_host_pages_that_a_sleeper_has_freed_go_to_the_next_one(gpu):
+    first, second = (gpu.start("--host-limit", "64MiB") for _ in range(2))
+    first("take(8), (block := moorage.Buffer(48 * MiB)), moorage.sleep(), block.free()")
+    second("take(48), moorage.sleep()")
+    assert first.stat("asleep") and first("check()") == 8 * MiB
+
+
 def test_a_wake_that_finds_the_gpu_taken_runs_from_the_host_until_there_is_room(gpu):
     sleeper, other = gpu.start(), gpu.start()
     sleeper("take(100), moorage.sleep()")
