@@ -197,12 +197,16 @@ void Pool::allow_overflow(bool has_pager) {
 }
 
 void Pool::set_limit(std::uint64_t bytes) {
+  start();
+  {
+    const std::lock_guard lock{mutex_};
+    settings_.limit = bytes;
+    settings_.size = std::min(settings_.size, bytes);
+    budget_.set_device_limit(bytes);
+  }
+  if (budget_.taken(Tier::device) <= bytes) return;
   Session session{*this};
-  settings_.limit = bytes;
-  settings_.size = std::min(settings_.size, bytes);
-  budget_.set_device_limit(bytes);
-  if (budget_.taken(Tier::device) > bytes)
-    session.running.reclaimer.trim(bytes, 0, {}, session.lock);
+  session.running.reclaimer.trim(bytes, 0, {}, session.lock);
 }
 
 void Pool::trim(std::uint64_t keep_bytes) {
@@ -214,7 +218,8 @@ void Pool::trim(std::uint64_t keep_bytes) {
 }
 
 std::uint64_t Pool::yield(std::uint64_t bytes) {
-  if (!has_started()) return 0;
+  // The call that lacks memory may be the one that opens the context again.
+  if (!has_started() || budget_.taken(Tier::device) == 0) return 0;
   Session session{*this};
   const std::uint64_t taken = budget_.taken(Tier::device);
   const std::uint64_t lacking = excess(bytes, session.running.device.free_bytes());

@@ -23,6 +23,12 @@ constexpr std::chrono::seconds kPatienceWithACapture{2};
 
 std::uint64_t on_gpu(const pool::Pool& pool) { return pool.budget().taken(pool::Tier::device); }
 
+/// Moving its pages would open a context that the program has closed, or never opened.
+bool is_dormant(const pool::Pool& pool) {
+  return !pool.has_started() || (on_gpu(pool) + pool.budget().taken(pool::Tier::host) == 0 &&
+                                 !gpu::is_primary_context_open(pool.ordinal()));
+}
+
 /// The pager soon gives up, since it holds the program's launches. Between these tries they run.
 template <typename Command>
 Obstacle patiently(Command command) {
@@ -127,7 +133,7 @@ std::string limit_pool(pool::Pool& pool, std::uint64_t bytes) {
 
 std::string sleep_pool(pool::Pool& pool) {
   if (!is_shared(pool)) throw RequestError{"only the shared pool can sleep; trim this one instead"};
-  if (!pool.has_started()) return "holds nothing";
+  if (is_dormant(pool)) return "holds nothing";
   require_mapped_pages(pool);
   paging::Pager* pager = paging::pager_of(pool);
   const Obstacle obstacle =
@@ -137,6 +143,7 @@ std::string sleep_pool(pool::Pool& pool) {
 }
 
 std::string wake_pool(pool::Pool& pool) {
+  if (is_dormant(pool)) return "holds nothing";
   paging::Pager* pager = paging::pager_of(pool);
   const Obstacle obstacle =
       pager != nullptr ? patiently([&] { return pager->wake(); }) : Obstacle::none;

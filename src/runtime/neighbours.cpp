@@ -75,9 +75,10 @@ std::uint64_t on_offer_to(pool::Pool& pool) {
 
 bool borrow_for_driver(int device, std::uint64_t bytes) {
   Sharer* sharer = sharer_on(device);
-  if (sharer == nullptr) {
+  if (sharer == nullptr || !gpu::is_primary_context_open(device)) {
     // The call may be the one that opens our context, so the GPU cannot be asked what it has free.
-    peers::Borrower borrower{neighbourhood(), gpu::Device::uuid_of(device)};
+    peers::Borrower borrower{neighbourhood(), gpu::Device::uuid_of(device),
+                             sharer != nullptr ? sharer->id() : 0};
     return borrower.borrow({.bytes = bytes > 0 ? bytes : kUnknownNeed, .margin = 64_MiB}) > 0;
   }
   const gpu::Device& gpu = find_shared_pool(device)->device();

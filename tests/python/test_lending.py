@@ -59,6 +59,15 @@ def test_a_context_borrows_before_its_process_has_a_pool(gpu, machine_file):
     assert gpu.start(machine=machine, mib=None)("take(1) and check()") == MiB
 
 
+@pytest.mark.parametrize("memory", ["device", "overflow"])
+def test_a_context_borrows_when_it_opens_again_after_a_reset(gpu, machine_file, memory):
+    machine = machine_file("wsl2", lambda it: it["gpus"][0].update(memory_bytes=2048 * MiB))
+    first = gpu.start("--memory", memory, machine=machine, mib=None)
+    first("take(1), blocks.clear(), call('cuDevicePrimaryCtxReset_v2', 0)")
+    gpu.start(machine=machine, mib=None)("cache(1500)")
+    first("call('cuDevicePrimaryCtxRetain', byref(context), 0), take(1), check()")
+
+
 def test_the_free_figure_counts_what_an_idle_program_would_lend_but_not_a_busy_one(gpu):
     first, second, limited = gpu.start(), gpu.start(), gpu.start("--pool-limit", "100MiB")
     first("take(16), cache(200)")

@@ -61,11 +61,12 @@ def test_host_pages_are_kept_for_the_next_sleep_until_a_trim(gpu):
     assert (one.stat("host_bytes"), one("held()")) == (0, 40)
 
 
-def test_a_trim_does_not_reopen_a_context_that_was_reset(gpu):
+def test_a_command_does_not_reopen_a_context_that_was_reset(gpu):
     one = gpu.start()
-    one("take(4), call('cuDevicePrimaryCtxReset_v2', 0)")
+    one("take(4), moorage.sleep(), call('cuDevicePrimaryCtxReset_v2', 0)")
     opened = one("driver.moorage_sim_calls(b'cuDevicePrimaryCtxRetain')")
-    gpu.command("trim", one.pid)
+    for verb, *more in ["trim"], ["wake"], ["sleep"], ["limit", "1GiB"]:
+        gpu.command(verb, one.pid, *more)
     assert one("driver.moorage_sim_calls(b'cuDevicePrimaryCtxRetain')") == opened
 
 
