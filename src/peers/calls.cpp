@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <system_error>
+#include <thread>
 
 #include "peers/socket.hpp"
 
@@ -53,9 +54,19 @@ void Call::receive() {
   const std::string bytes = receive_message(socket_.get()).bytes;
   answer_ = decode_answer(bytes);
   if (answer_) return;
-  has_ended_ = bytes.empty();
-  give_up(has_ended_ ? "it has ended"
-                     : "its answer makes no sense; use the same release of moorage for both");
+  if (bytes.empty()) {
+    note_hang_up();
+  } else {
+    give_up("its answer makes no sense; use the same release of moorage for both");
+  }
+}
+
+/// A process that ends loses its card's lock a moment before or after its sockets.
+void Call::note_hang_up() {
+  const auto deadline = Clock::now() + 200ms;
+  while (neighbour_.refresh() && Clock::now() < deadline) std::this_thread::sleep_for(5ms);
+  has_ended_ = !neighbour_.refresh();
+  give_up(has_ended_ ? "it has ended" : "it has hung up; it may have run out of threads or memory");
 }
 
 std::optional<Answer> Call::wait_for(std::chrono::milliseconds slice) {

@@ -30,6 +30,7 @@ class Call {
   void give_up(std::string reason);
   void look_at_card();
   void receive();
+  void note_hang_up();
 
   Neighbour neighbour_;
   std::chrono::seconds patience_;

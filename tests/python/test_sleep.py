@@ -1,6 +1,7 @@
 """Sleep, wake, trim and limit, from the command line and from Python, on a simulated GPU."""
 
 import os
+import resource
 import signal
 import socket
 import time
@@ -221,6 +222,15 @@ def test_a_wake_that_finds_the_gpu_taken_runs_from_the_host_until_there_is_room(
     other("block.free()")
     eventually(lambda: sleeper("held()") == 100)
     sleeper("rest(), check()")
+
+
+def test_a_program_that_cannot_start_a_thread_is_not_taken_to_have_ended(gpu):
+    sleeper, other = gpu.start(), gpu.start()
+    sleeper("take(100), moorage.sleep()")
+    other("(block := moorage.Buffer(220 * MiB))")
+    resource.prlimit(other.pid, resource.RLIMIT_AS, (1, resource.RLIM_INFINITY))
+    assert "has ended" not in gpu.command("trim", other.pid, status=1).stderr
+    sleeper("check()")
 
 
 def test_a_message_that_is_not_an_errand_is_refused(gpu):
