@@ -16,10 +16,11 @@ def test_a_cache_that_fills_the_gpu_is_lent_even_for_a_context():
         size = notebook("free_bytes")
         notebook("leave", 64 << 20)
         notebook("leave", size)
+        wanted = int(0.7 * size / GiB) * GiB  # The programs take whole gibibytes.
         with running(Program([], "take_memory", "cupy")) as (taker,):
-            taker("take", int(0.7 * size))
-            assert notebook("figures")["held_bytes"] < 0.3 * size
-            notebook("use_and_free", int(0.7 * size))
+            taker("take", wanted)
+            assert notebook("figures")["held_bytes"] <= size - wanted
+            notebook("use_and_free", wanted)
 
 
 def test_a_sleeper_leaves_the_gpu_and_its_graph_gives_the_same_answer():
