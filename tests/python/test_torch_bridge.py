@@ -330,3 +330,13 @@ def test_memory_that_a_library_registers_keeps_its_pages_until_that_library_is_t
     )
     assert done.stdout == ("64.0 128.0 64.0\n" if takes_all else "64.0 0.0 192.0\n")
     assert done.stderr.count("torch keeps its own memory from here on") == takes_all
+
+
+def test_host_pages_that_are_kept_after_a_sleep_are_not_reserved_memory(run):
+    code = """
+tensor = empty(64 * MiB)
+for change in moorage.sleep, moorage.wake:
+    change()
+    print(torch.cuda.memory_reserved() // MiB)
+"""
+    assert run(code) == ["64", "64"]

@@ -67,7 +67,7 @@ class SharedMemoryPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
 
     def free_bytes(self) -> int:
         stats = _core.pool_stats(cupy.cuda.runtime.getDevice())
-        idle = max(0, stats["held_bytes"] + stats["host_bytes"] - stats["live_bytes"])
+        idle = max(0, stats["held_bytes"] - stats["live_bytes"])
         return min(idle, _tally().peak_bytes - _used_bytes())
 
     def n_free_blocks(self) -> int:

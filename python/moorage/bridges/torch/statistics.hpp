@@ -67,7 +67,8 @@ class Statistics {
   Totals sample(moorage_pool* pool) {
     const moorage_stats now = stats_of(pool);
     const std::lock_guard lock{mutex_};
-    const auto held = static_cast<std::int64_t>(now.held_bytes + now.host_bytes);
+    // Not the host's pages: after a sleep they are as many again, and no tensor can have them.
+    const auto held = static_cast<std::int64_t>(now.held_bytes);
     const auto in_pool = [&](std::size_t kind) {
       return stats_.allocated_bytes[kind].current - native_.allocated_bytes[kind].current;
     };
