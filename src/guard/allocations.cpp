@@ -85,12 +85,15 @@ CUresult set_mempool_access(Real<CUmemoryPool, const CUmemAccessDesc*, size_t> r
   return Served<&MemoryServer::set_mempool_access>::call(real, mempool, access, count);
 }
 
-bool make_room(CUdevice device, std::uint64_t bytes, int attempt) {
+bool RoomMaker::make_room() {
+  if (requests_ == kMostRequests) return false;
   if (pool_yield == nullptr) load_server();  // It can ask other processes.
   const GuardLink::Yield yield = pool_yield;
-  if (yield == nullptr || is_pool_thread || bytes > more_than_any_device) return false;
-  if (device < 0) device = current_context().device;
-  return device >= 0 && yield(device, attempt == 0 ? bytes : more_than_any_device) > 0;
+  if (yield == nullptr || is_pool_thread || bytes_ > more_than_any_device) return false;
+  const CUdevice device = device_ < 0 ? current_context().device : device_;
+  if (device < 0) return false;
+  if (requests_++ == 0 && yield(device, bytes_) > 0) return true;
+  return yield(device, more_than_any_device) > 0;
 }
 
 void note_allocation(CUdeviceptr address, std::uint64_t bytes, const char* library) {

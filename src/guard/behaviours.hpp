@@ -70,16 +70,35 @@ CUresult enable_peer(Real<CUcontext, unsigned> real, CUcontext owner, unsigned f
 CUresult set_mempool_access(Real<CUmemoryPool, const CUmemAccessDesc*, size_t> real,
                             CUmemoryPool mempool, const CUmemAccessDesc* access, size_t count);
 
-/// Asks the pool for room: on `attempt` 0 for about `bytes`, then for all that it has.
-/// `device` is -1 for the current context's. Returns whether any was freed.
-[[nodiscard]] bool make_room(CUdevice device, std::uint64_t bytes, int attempt);
+/// Asks the pool for room for one call: first for about `bytes`, then for all that it can get.
+class RoomMaker {
+ public:
+  /// `device` is -1 for the current context's, and `bytes` 0 if the need is not known.
+  RoomMaker(CUdevice device, std::uint64_t bytes, bool may_ask = true)
+      : device_{device}, bytes_{bytes}, requests_{may_ask ? 0 : kMostRequests} {}
+
+  /// Whether the call ran out of memory, and is now worth making again.
+  [[nodiscard]] bool has_helped(CUresult result) {
+    return result == CUDA_ERROR_OUT_OF_MEMORY && make_room();
+  }
+
+ private:
+  /// Another process may take what was borrowed before the call is made again.
+  static constexpr int kMostRequests = 16;
+
+  bool make_room();
+
+  CUdevice device_;
+  std::uint64_t bytes_;
+  int requests_;
+};
 
 template <typename... Arguments>
 [[gnu::noinline, gnu::cold]] CUresult try_again(CUresult result, CUdevice device,
                                                 std::uint64_t bytes, Real<Arguments...> real,
                                                 Arguments... arguments) {
-  for (int attempt = 0; attempt < 2 && result == CUDA_ERROR_OUT_OF_MEMORY; ++attempt) {
-    if (make_room(device, bytes, attempt)) result = pass_on(real, arguments...);
+  for (RoomMaker room{device, bytes}; room.has_helped(result);) {
+    result = pass_on(real, arguments...);
   }
   return result == CUDA_SUCCESS ? result : note_result(result);
 }

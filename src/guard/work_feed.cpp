@@ -59,23 +59,6 @@ void tell_if_watched(Arguments... arguments) {
   quietly([&] { tell_listener<Member>(arguments...); });
 }
 
-/// Asks the pool for memory after a call that lacked it, as `try_again` does.
-class RoomMaker {
- public:
-  explicit RoomMaker(Retry retry) : attempt_{retry == Retry::never ? attempts : 0} {}
-
-  [[nodiscard]] bool has_helped(CUresult result) {
-    while (result == CUDA_ERROR_OUT_OF_MEMORY && attempt_ < attempts) {
-      if (make_room(-1, 0, attempt_++)) return true;
-    }
-    return false;
-  }
-
- private:
-  static constexpr int attempts = 2;
-  int attempt_;
-};
-
 CUresult queue_watched(const Work& work, DriverCall call, RoomMaker& room) {
   CUresult result = CUDA_SUCCESS;
   // A thread that was cancelled between the two would leave the listener waiting for ever.
@@ -138,7 +121,7 @@ CUresult show_and_queue(const Work& work, DriverCall call, Retry retry) {
   if (own_calls == nullptr) note_unseen_work();
   CallCount& count = own_calls != nullptr ? *own_calls : uncounted;
 
-  RoomMaker room{retry};
+  RoomMaker room{-1, 0, retry != Retry::never};
   if (retry == Retry::now && !room.has_helped(CUDA_ERROR_OUT_OF_MEMORY)) {
     return CUDA_ERROR_OUT_OF_MEMORY;
   }

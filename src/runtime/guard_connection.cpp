@@ -32,11 +32,18 @@ std::uint64_t yield(int device, std::uint64_t bytes) noexcept try {
   // The guard asks for what a call needs, and if that fails for everything. Only then are other
   // processes asked, and only for what it needs.
   static constinit thread_local std::uint64_t needed = 0;
+  static constinit thread_local bool was_fruitless = false;
   if (bytes < peers::kMostBytes) {
     needed = bytes;
+    was_fruitless = false;
     return released;
   }
-  return borrow_for_driver(device, needed) ? std::max<std::uint64_t>(released, 1) : released;
+  // A lender with nothing left may have just returned it all for someone else. So the call is made
+  // once more even then.
+  const bool has_borrowed = borrow_for_driver(device, needed);
+  const bool is_first_refusal = !std::exchange(was_fruitless, !has_borrowed);
+  const bool is_worth_a_try = has_borrowed || (is_first_refusal && has_neighbours(device));
+  return is_worth_a_try ? std::max<std::uint64_t>(released, 1) : released;
 } catch (const std::exception&) {
   return 0;  // The caller reports its own shortage.
 }

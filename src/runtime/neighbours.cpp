@@ -83,10 +83,15 @@ bool borrow_for_driver(int device, std::uint64_t bytes) {
   }
   const gpu::Device& gpu = find_shared_pool(device)->device();
   if (bytes > gpu.total_bytes()) return false;
-  const std::uint64_t free = free_on(gpu);
   const std::uint64_t lacking =
-      bytes > 0 ? excess(bytes, free) : std::min(kUnknownNeed, gpu.total_bytes() / 16);
-  return sharer->borrow_or_fail(lacking) || free_on(gpu) > free;
+      bytes > 0 ? excess(bytes, free_on(gpu)) : std::min(kUnknownNeed, gpu.total_bytes() / 16);
+  return sharer->borrow_or_fail(lacking);
+}
+
+bool has_neighbours(int device) {
+  const Sharer* sharer = sharer_on(device);
+  const std::uint64_t self = sharer != nullptr ? sharer->id() : 0;
+  return !neighbourhood().on(gpu::Device::uuid_of(device), self).empty();
 }
 
 std::uint64_t margin_on(const gpu::Device& device) {

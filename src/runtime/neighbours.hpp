@@ -25,6 +25,8 @@ namespace moorage::runtime {
 /// The driver has failed a call for lack of `bytes`, which is zero if they are not known. Asks the
 /// neighbours for what the GPU still lacks. True if it may have more room now.
 bool borrow_for_driver(int device, std::uint64_t bytes);
+/// Whether another of the user's pools is on that GPU.
+[[nodiscard]] bool has_neighbours(int device);
 
 /// Asked for beyond a need. A nearly full driver gives less than it shows as free.
 [[nodiscard]] std::uint64_t margin_on(const gpu::Device& device);
