@@ -43,7 +43,10 @@ std::shared_ptr<Context> Fences::primary_context_of(int ordinal) {
 
 const std::shared_ptr<Context>& Fences::primary(int ordinal) {
   std::shared_ptr<Context>& context = primaries_[ordinal];
-  if (!context && is_primary_context_open(ordinal)) context = Context::primary(ordinal);
+  if (!context && is_primary_context_open(ordinal)) {
+    const OwnCalls own;  // Or the guard would wait for a reset, under our mutex.
+    context = Context::primary(ordinal);
+  }
   return context;
 }
 

@@ -78,9 +78,10 @@ Pool::Running& Pool::start() {
   if (has_started()) return *running_;
   observer_->will_start();
   try {
+    // Before the mutex: opening the context waits for a reset, which needs that.
+    gpu::Device device{ordinal_};
     const std::lock_guard lock{mutex_};
     if (has_started()) return *running_;
-    gpu::Device device{ordinal_};
     observer_->starting(settings_, device);
     watches_blocks_ = observer_->watches_blocks();
     running_.emplace(std::move(device), *this);

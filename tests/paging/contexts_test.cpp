@@ -52,6 +52,8 @@ class OwnContexts : public ::testing::TestWithParam<std::string> {
     if (GetParam() != "device") setenv("MOORAGE_POOL_LIMIT", std::to_string(32_MiB).c_str(), 1);
     PERSIST(cuInit(0));
     moorage_sim_lag(1);
+    // The guard shares a caller's name between threads by atomics that TSan cannot see.
+    work_in_own_context(200);
     const auto lives = [](std::uint64_t first) {
       for (std::uint64_t seed = first; seed < first + 15; ++seed) work_in_own_context(seed);
     };
