@@ -119,27 +119,23 @@ def test_two_that_ask_each_other_at_once_both_get_through(gpu):
     assert all(one.answer() > 0 and one("check()") == 8 * MiB for one in pair)
 
 
-def test_a_lost_loan_is_asked_for_again_outside_the_pool_too(gpu):
-    lender = gpu.start()
-    askers = [gpu.start("--share", "torch") for _ in range(4)]
-    for _ in range(15):
-        lender("cache(256)")
-        for one, size in zip(askers, [4, 4, 4, 20], strict=True):
-            one.begin(f"len(mine := [take({size}) for _ in range(60 // {size})])")
-        assert [one.answer() for one in askers] == [15, 15, 15, 3]
-        for one in askers:
-            one("len([free(block) for block in mine])")
-
-
-def test_a_loan_that_others_take_first_is_asked_for_again(gpu):
-    lender, *askers = (gpu.start() for _ in range(5))
+@pytest.mark.parametrize(
+    ("flags", "make", "let_go"),
+    [
+        ([], "moorage.Buffer({} * MiB)", "mine.clear(), moorage.trim()"),
+        (["--share", "torch"], "take({})", "len([free(block) for block in mine])"),
+    ],
+    ids=["pool", "driver"],
+)
+def test_a_loan_that_others_take_first_is_asked_for_again(gpu, flags, make, let_go):
+    lender, askers = gpu.start(), [gpu.start(*flags) for _ in range(4)]
     for _ in range(15):
         lender("cache(256)")
         for one, size in zip(askers, [2, 2, 2, 20], strict=True):
-            one.begin(f"len(mine := [moorage.Buffer({size} * MiB) for _ in range(60 // {size})])")
+            one.begin(f"len(mine := [{make.format(size)} for _ in range(60 // {size})])")
         assert [one.answer() for one in askers] == [30, 30, 30, 3]
         for one in askers:
-            one("mine.clear(), moorage.trim()")
+            one(let_go)
 
 
 def test_memory_that_comes_free_during_a_fruitless_request_is_used(gpu):
