@@ -26,8 +26,8 @@ foreach(layer IN LISTS layers)
 endforeach()
 
 # Headers cost more to compile than these layers' own code does.
-foreach(target moorage_machine moorage_plan moorage_discover moorage_status moorage_gpu moorage_pool moorage_paging moorage_peers moorage_runtime moorage_native
-              
+foreach(target moorage_machine moorage_plan moorage_discover moorage_status moorage_gpu
+               moorage_pool moorage_paging moorage_peers moorage_runtime moorage_native
                moorage_replay moorage_guard moorage_launch moorage_view moorage_cli _core
                moorage_doctor moorage_options moorage_torchrun)
   if(MOORAGE_UNITY AND TARGET ${target})

@@ -1,6 +1,9 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# The test programs and what they need, without the rest of the product.
+add_custom_target(test_programs)
+
 # moorage_test(NAME [DEPENDS targets...] [ENVIRONMENT NAME=VALUE...] [GUARDED [NEEDS_GUARD filter]])
 # Makes bin/NAME_test from the *_test.cpp files in the current folder. Each case runs in a process
 # of its own, because drivers keep state for the life of a process.
@@ -19,6 +22,7 @@ function(moorage_test name)
 
   function(program target)
     add_executable(${target})
+    add_dependencies(test_programs ${target})
     set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
     if(arg_ENVIRONMENT)
       set_target_properties(${target} PROPERTIES
@@ -39,8 +43,14 @@ function(moorage_test name)
   target_link_libraries(${name}_test PRIVATE ${name}_cases)
 endfunction()
 
+# Only these start threads, so TSan could find nothing in the others.
+set(threaded_suites driver guard lines native paging peers pool pool_contract simulator)
 file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
 foreach(suite IN LISTS suites)
   cmake_path(GET suite PARENT_PATH folder)
+  cmake_path(GET folder FILENAME name)
+  if(MOORAGE_SANITIZE STREQUAL thread AND NOT name IN_LIST threaded_suites)
+    continue()
+  endif()
   add_subdirectory(${folder})
 endforeach()

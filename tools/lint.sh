@@ -25,5 +25,7 @@ sources | xargs -0 clang-format-19 --dry-run -Werror
 .venv/bin/python tools/check_layers.py
 
 tools/apt.sh $tidy
-cmake --preset dev -B build/lint -DMOORAGE_BENCHMARKS=ON -DMOORAGE_WERROR=OFF -DMOORAGE_UNITY=OFF >/dev/null
-run-$tidy -quiet -j "$(nproc)" -p build/lint "${@:-^$PWD/(src|tests|bench|examples|python|build/lint/tests)/}"
+# Whole layers are checked as one unit each, which takes a third of the time.
+unity=$([ $# = 0 ] && echo ON || echo OFF)
+cmake --preset dev -B build/lint -DMOORAGE_BENCHMARKS=ON -DMOORAGE_WERROR=OFF -DMOORAGE_UNITY="$unity" >/dev/null
+run-$tidy -quiet -j "$(nproc)" -p build/lint "${@:-^$PWD/(src|tests|bench|examples|python|build/lint)/}"

@@ -112,6 +112,7 @@ struct Servers {
   /// Gives the host pages that were made.
   std::uint64_t switch_to(std::size_t asker) {
     std::vector<Candidate> others;
+    others.reserve(on_host.size());
     for (std::size_t one = 0; one < on_host.size(); ++one) {
       others.push_back({one == asker ? 0 : size - on_host[one], on_host[one],
                         host_pages[one] - on_host[one], kNow});
