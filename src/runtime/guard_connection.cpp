@@ -51,8 +51,10 @@ std::uint64_t yield(int device, std::uint64_t bytes) noexcept try {
 void follow_peer(int device, int peer) noexcept try {
   if (process_state() == ProcessState::running) shared_pool(device).allow_peer(peer);
 } catch (const std::exception& error) {
-  std::fprintf(stderr, "moorage: GPU %d cannot use the pool of GPU %d: %s\n", peer, device,
-               message_of(error).c_str());
+  gpu::if_possible([&] {
+    std::fprintf(stderr, "moorage: GPU %d cannot use the pool of GPU %d: %s\n", peer, device,
+                 message_of(error).c_str());
+  });
 }
 
 /// Before there is a pool, since opening a context may be the first thing to run out of memory.
