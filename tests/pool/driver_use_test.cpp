@@ -145,9 +145,14 @@ TEST(SharedPool, AChildForkedDuringTheFirstAllocationNeverHangs) {
     const pid_t child = fork();
     if (child == 0) {
       alarm(20);
-      // A separate pool starts no thread, which a sanitizer would not allow here.
+      // The shared pool would start a thread, which TSan does not allow after such a fork.
+#ifdef __SANITIZE_THREAD__
+      const bool is_separate = true;
+#else
+      const bool is_separate = client == nullptr;
+#endif
       const moorage_pool_options options = MOORAGE_POOL_OPTIONS_INIT;
-      if (client == nullptr && moorage_pool_create(&options, &pool) == MOORAGE_OK) {
+      if (is_separate && moorage_pool_create(&options, &pool) == MOORAGE_OK) {
         moorage_client_get(pool, "second", &client);
       }
       const moorage_status status = moorage_allocate(client, 1, nullptr, &block);
