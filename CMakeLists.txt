@@ -18,16 +18,17 @@ include(cmake/OldGlibc.cmake)
 include(cmake/SelfContained.cmake)
 include(cmake/Layers.cmake)
 
-# Each folder of src/ is one layer; tools/check_layers.py holds them to their order.
-file(GLOB layers CONFIGURE_DEPENDS src/*/CMakeLists.txt)
+# tools/check_layers.py holds the folders of src/ to their order.
+file(GLOB_RECURSE layers CONFIGURE_DEPENDS src/*/CMakeLists.txt)
 foreach(layer IN LISTS layers)
   cmake_path(GET layer PARENT_PATH folder)
   add_subdirectory(${folder})
 endforeach()
 
 # Headers cost more to compile than these layers' own code does.
-foreach(target moorage_machine moorage_plan moorage_discover moorage_status moorage_gpu
-               moorage_pool moorage_paging moorage_peers moorage_runtime moorage_native
+foreach(target moorage_machine moorage_plan moorage_discover moorage_records moorage_gpu
+               moorage_pool moorage_paging moorage_sharing moorage_ipc moorage_reports
+               moorage_process moorage_native
                moorage_replay moorage_guard moorage_launch moorage_view moorage_cli _core
                moorage_doctor moorage_options moorage_torchrun)
   if(MOORAGE_UNITY AND TARGET ${target})

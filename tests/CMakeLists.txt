@@ -44,8 +44,9 @@ function(moorage_test name)
 endfunction()
 
 # Only these start threads, so TSan could find nothing in the others.
-set(threaded_suites driver guard lines native paging peers pool pool_contract simulator)
-file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)
+set(threaded_suites driver guard reports native paging sharing pool pool_contract simulator)
+file(GLOB_RECURSE suites CONFIGURE_DEPENDS */CMakeLists.txt)
+list(REMOVE_ITEM suites ${CMAKE_CURRENT_LIST_FILE})
 foreach(suite IN LISTS suites)
   cmake_path(GET suite PARENT_PATH folder)
   cmake_path(GET folder FILENAME name)

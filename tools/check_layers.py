@@ -1,50 +1,44 @@
-"""Fail if a layer includes a header of a layer that it may not depend on."""
+"""Fail if a folder of src/ includes a header of a folder that it may not depend on."""
 
 import re
 import sys
 from pathlib import Path
 
+#: A subfolder may include those before it.
+SUBFOLDERS: dict[str, list[str]] = {
+    "driver": ["table", "link", "gpu"],
+    "memory": ["fit", "pages", "pool", "paging", "sharing"],
+    "runtime": ["ipc", "reports", "process", "native", "api"],
+    "job": ["machine", "plan", "launch", "torchrun"],
+    "front": ["view", "doctor", "replay", "cli", "python"],
+}
+#: A folder may also include whatever these may. Naming a subfolder names those before it too.
 DEPENDS: dict[str, list[str]] = {
     "base": [],
-    "machine": ["base"],
-    "plan": ["machine"],
     "driver": ["base"],
-    "discover": ["machine", "driver"],
-    "status": ["base"],
-    "gpu": ["driver"],
-    "pool/fit": ["base"],
-    "pool/pages": ["gpu", "pool/fit"],
-    "pool/order": ["pool/pages"],
-    "pool/accounts": ["pool/order"],
-    "pool": ["pool/accounts"],
-    "paging": ["pool", "status"],
-    "peers": ["pool", "status"],
-    "lines": ["status"],
-    "runtime": ["paging", "peers", "lines"],
-    "native": ["runtime"],
-    "replay": ["runtime"],
-    "guard": ["status"],
-    "launch": ["plan", "discover", "status"],
-    "view": ["status"],
-    "doctor": ["discover", "plan", "view"],
-    "options": ["plan"],
-    "torchrun": ["launch", "options"],
-    "simulator": ["machine"],
+    "records": ["base"],
+    "guard": ["records", "driver/link"],
+    "memory": ["driver", "records"],
+    "runtime": ["memory"],
+    "job": ["driver", "records"],
+    "simulator": ["job/machine"],
+    "front": ["runtime", "job", "simulator"],
 }
-FRONTS = ["cli", "bindings"]
-THROUGH_GPU = ["pool", "paging", "peers", "runtime"]
+THROUGH_GPU = ("memory/", "runtime/ipc", "runtime/reports", "runtime/process", "runtime/api")
 
 
 def reachable(layer: str) -> set[str]:
-    below = DEPENDS if layer in FRONTS else DEPENDS[layer]
-    return {layer}.union(*(reachable(other) for other in below))
+    folder, _, subfolder = layer.partition("/")
+    order = SUBFOLDERS.get(folder, [])
+    before = order[: order.index(subfolder) + 1] if subfolder else order
+    own = {f"{folder}/{name}" for name in before} or {folder}
+    return own.union(*(reachable(other) for other in DEPENDS[folder]))
 
 
 def layer_of(path: str) -> str:
-    """The folder of a path within src/ that is a layer."""
-    first, _, rest = path.partition("/")
-    nested = f"{first}/{rest.partition('/')[0]}"
-    return nested if nested in DEPENDS else first
+    """The folder or subfolder of a path within src/."""
+    parts = path.split("/")
+    return "/".join(parts[:2]) if parts[0] in SUBFOLDERS else parts[0]
 
 
 def faults_in(path: Path, layer: str) -> list[str]:
@@ -52,9 +46,9 @@ def faults_in(path: Path, layer: str) -> list[str]:
     included = map(layer_of, re.findall(r'^#include "(\w+/.*)"', text, re.MULTILINE))
     allowed = reachable(layer) | {"moorage"}
     faults = [f"may not include {other}/" for other in included if other not in allowed]
-    if layer.partition("/")[0] in THROUGH_GPU and re.search(r"\bcuda\(\)", text):
-        faults.append("may call the driver only through gpu/")
-    return [f"{path}: layer {layer} {fault}" for fault in faults]
+    if layer.startswith(THROUGH_GPU) and re.search(r"\bcuda\(\)", text):
+        faults.append("may call the driver only through driver/gpu/")
+    return [f"{path}: {layer} {fault}" for fault in faults]
 
 
 def main() -> int:

@@ -1,7 +1,7 @@
 // The driver's stream-ordered pool, which is what cudaMallocAsync calls.
 #include "base/shared_library.hpp"
 #include "contender.hpp"
-#include "driver/cuda.hpp"
+#include "driver/table/cuda.hpp"
 
 namespace moorage::bench {
 namespace {

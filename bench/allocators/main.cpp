@@ -1,7 +1,7 @@
 // Usage: PROGRAM VARIANT MEASUREMENT:ARGUMENT...   bench/pool.py runs it and prints the tables.
 #include <cstdio>
 
-#include "driver/cuda.hpp"
+#include "driver/table/cuda.hpp"
 #include "measurements.hpp"
 
 namespace moorage::bench {

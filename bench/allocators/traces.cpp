@@ -6,9 +6,9 @@
 
 #include "base/bytes.hpp"
 #include "base/error.hpp"
+#include "front/replay/log_file.hpp"
+#include "front/replay/log_reader.hpp"
 #include "measurements.hpp"
-#include "replay/log_file.hpp"
-#include "replay/log_reader.hpp"
 
 namespace moorage::bench {
 namespace {

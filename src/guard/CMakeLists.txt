@@ -1,15 +1,16 @@
 # The layer, for tests. It holds all but the symbols that take the place of other libraries'.
-moorage_layer(guard DEPENDS moorage_status moorage_nvidia_headers)
+moorage_layer(guard DEPENDS moorage_records moorage_nvidia_headers)
 
 # The preloaded library goes into every process of a job, whatever that was built with. So it is
 # compiled apart: with no sanitizer, and needing nothing but glibc 2.28.
 file(GLOB own CONFIGURE_DEPENDS *.cpp)
 file(GLOB exports CONFIGURE_DEPENDS preload/*.cpp)
-file(GLOB status CONFIGURE_DEPENDS ../status/*.cpp)
-set(base ../base/error.cpp ../base/text.cpp)
-add_library(moorage_guard_preload SHARED ${own} ${exports} ${status} ${base})
+file(GLOB records CONFIGURE_DEPENDS ../records/*.cpp)
+set(base error text files site python_frames line_table)
+list(TRANSFORM base REPLACE ".+" "../base/\\0.cpp")
+add_library(moorage_guard_preload SHARED ${own} ${exports} ${records} ${base})
 set_source_files_properties(${own} PROPERTIES UNITY_GROUP guard)
-set_source_files_properties(${status} ${base} PROPERTIES UNITY_GROUP status)
+set_source_files_properties(${records} ${base} PROPERTIES UNITY_GROUP records)
 set_target_properties(moorage_guard_preload PROPERTIES
   OUTPUT_NAME moorage_guard UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 target_include_directories(moorage_guard_preload PRIVATE ${PROJECT_SOURCE_DIR}/src)

@@ -38,12 +38,12 @@ _Unwind_Reason_Code visit_frame(_Unwind_Context* frame, void* data) {
 }
 
 /// Drops moorage's own Python, which stands between the program and its libraries.
-void drop_own_frames(std::vector<status::Frame>& frames) {
+void drop_own_frames(std::vector<Frame>& frames) {
   constexpr std::string_view in_home = "lib/libmoorage_guard.so";
   std::string_view home = file_of(reinterpret_cast<const void*>(&drop_own_frames));
   if (!home.ends_with(in_home) || home == in_home) return;
   home.remove_suffix(in_home.size());
-  std::erase_if(frames, [&](const status::Frame& frame) { return frame.file.starts_with(home); });
+  std::erase_if(frames, [&](const Frame& frame) { return frame.file.starts_with(home); });
 }
 
 }  // namespace
@@ -58,7 +58,7 @@ NativeCaller native_caller() {
 
 std::string calling_library() { return native_caller().library; }
 
-status::Site call_site() {
+Site call_site() {
   constexpr std::ptrdiff_t frames_kept_at_each_end = 64;
   PythonStack stack = python_stack();
   drop_own_frames(stack.frames);
@@ -66,10 +66,10 @@ status::Site call_site() {
     stack.frames.erase(stack.frames.begin() + frames_kept_at_each_end,
                        stack.frames.end() - frames_kept_at_each_end);
   }
-  status::Site site{.frames = std::move(stack.frames),
-                    .library = calling_library(),
-                    .native_thread = stack.of_another_thread};
-  if (const status::Frame* frame = site.user_frame()) site.source = status::source_line(*frame);
+  Site site{.frames = std::move(stack.frames),
+            .library = calling_library(),
+            .native_thread = stack.of_another_thread};
+  if (const Frame* frame = site.user_frame()) site.source = source_line(*frame);
   return site;
 }
 

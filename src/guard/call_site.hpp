@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "status/site.hpp"
+#include "base/site.hpp"
 
 namespace moorage::guard {
 
@@ -25,6 +25,6 @@ struct NativeCaller {
 [[nodiscard]] std::string calling_library();
 
 /// Where the calling thread is. Call it with no lock held.
-[[nodiscard]] status::Site call_site();
+[[nodiscard]] Site call_site();
 
 }  // namespace moorage::guard

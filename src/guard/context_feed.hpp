@@ -4,7 +4,7 @@
 
 #include <atomic>
 
-#include "status/guard_link.hpp"
+#include "driver/link/guard_link.hpp"
 
 // Tells the pool of the program's own contexts and of its stream captures. The pool may be loaded
 // after they began, so the guard keeps a list of both. Nothing is told in a child that was forked

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "status/work_link.hpp"
+#include "driver/link/work_link.hpp"
 
 // What each driver call that queues work says of the memory that it uses. A describer takes the
 // call's arguments, which the driver has not checked yet.

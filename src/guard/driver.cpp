@@ -2,9 +2,9 @@
 
 #include <array>
 
+#include "base/files.hpp"
 #include "base/text.hpp"
-#include "status/files.hpp"
-#include "status/process.hpp"
+#include "records/process.hpp"
 
 namespace moorage::guard {
 namespace {
@@ -84,7 +84,7 @@ bool driver_is_running() {
   CUcontext context = nullptr;
   if (ask_context(&context)) return true;
   // An exiting driver answers nothing, but what a context mapped is still there.
-  const std::string maps = status::read_regular_file("/proc/self/maps", 16 << 20).value_or("");
+  const std::string maps = read_regular_file("/proc/self/maps", 16 << 20).value_or("");
   return maps.find("/dev/nvidia-uvm") != std::string::npos;
 }
 

@@ -7,7 +7,7 @@
 #include <span>
 #include <string>
 
-#include "status/guard_link.hpp"
+#include "driver/link/guard_link.hpp"
 
 namespace moorage::guard {
 

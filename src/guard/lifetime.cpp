@@ -15,14 +15,14 @@ constinit std::atomic<std::uint64_t> born{};
 constinit std::atomic<bool> started_here{};
 
 // A child inherits these. It starts a record of its own, because the parent's may be locked.
-constinit std::atomic<const status::Site*> start_site{};  // Set once CUDA is usable.
-constinit thread_local const status::Site* site_of_next_fork = nullptr;
-constinit std::atomic<const status::Site*> fork_site{};  // Set in a child that CUDA cannot work in.
+constinit std::atomic<const Site*> start_site{};  // Set once CUDA is usable.
+constinit thread_local const Site* site_of_next_fork = nullptr;
+constinit std::atomic<const Site*> fork_site{};  // Set in a child that CUDA cannot work in.
 constinit std::atomic<bool> fork_is_settled{};
 
 void before_fork() {
   quietly([] {
-    site_of_next_fork = new status::Site{call_site()};
+    site_of_next_fork = new Site{call_site()};
     // A child that exits runs its parent's handlers, and the CUDA runtime's call the driver. That
     // is not the program's doing. The newest handler runs first, so each fork adds this one anew.
     std::atexit([] { fork_is_settled = true; });
@@ -60,7 +60,7 @@ bool has_started() noexcept { return started_here; }
 void note_start(bool usable) noexcept {
   if (started_here || is_broken_by_fork()) return;
   quietly([&] {
-    auto site = std::make_unique<const status::Site>(call_site());
+    auto site = std::make_unique<const Site>(call_site());
     monitor().started(*site);
     if (started_here.exchange(true) || !usable) return;
     start_site = site.release();

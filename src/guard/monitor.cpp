@@ -7,7 +7,7 @@
 #include "base/bytes.hpp"
 #include "base/text.hpp"
 #include "guard/call_site.hpp"
-#include "status/identity.hpp"
+#include "records/identity.hpp"
 
 namespace moorage::guard {
 namespace {
@@ -48,7 +48,7 @@ status::DeviceUse* Monitor::use_of(CUdevice device) {
   return found != self_.devices.end() ? &*found : nullptr;
 }
 
-void Monitor::started(const status::Site& site) {
+void Monitor::started(const Site& site) {
   const bool sees_assigned = is_visible(self_.assigned_uuid);
   const std::lock_guard lock{mutex_};
   if (self_.start) return;
@@ -59,7 +59,7 @@ void Monitor::started(const status::Site& site) {
 }
 
 /// The entry for the variable's present value, if that is not what CUDA read.
-status::LateChange* Monitor::note_change(const status::Site& site) {
+status::LateChange* Monitor::note_change(const Site& site) {
   const std::optional<std::string> value = visible_devices();
   if (!self_.start || value == self_.visible) return nullptr;
   std::vector<status::LateChange>& changes = self_.late_changes;
@@ -70,7 +70,7 @@ status::LateChange* Monitor::note_change(const status::Site& site) {
 }
 
 void Monitor::visibility_set() {
-  status::Site site = call_site();
+  Site site = call_site();
   // The native caller is only the interpreter.
   if (!site.frames.empty()) site.library.clear();
   const std::lock_guard lock{mutex_};
@@ -103,7 +103,7 @@ std::optional<status::DeviceUse> Monitor::admit(CUdevice device) {
   const bool foreign = !self_.assigned_uuid.empty() && !is_own(use);
   // Before the worker has turned to its own device, not even NCCL has a reason to be on another.
   use.peer = (foreign || self_.assigned_uuid.empty()) &&
-             status::is_communication_library(use.site.library) &&
+             is_communication_library(use.site.library) &&
              std::ranges::any_of(self_.devices, is_own);
   if (!strict_ || !foreign || use.peer) return use;
   if (use_of(device) == nullptr) {
@@ -163,8 +163,8 @@ void Monitor::allocated(CUdevice device, std::uint64_t bytes) {
   if (magnitude(before) != magnitude(use->allocated_bytes)) report();
 }
 
-void Monitor::used_after_fork(const status::Site& start, const status::Site& fork) {
-  status::Site site = call_site();
+void Monitor::used_after_fork(const Site& start, const Site& fork) {
+  Site site = call_site();
   const std::lock_guard lock{mutex_};
   self_.start = start;
   self_.fork = fork;

@@ -17,7 +17,7 @@ class Monitor {
   explicit Monitor(std::uint64_t born);
 
   /// CUDA has read CUDA_VISIBLE_DEVICES. Only the first call counts.
-  void started(const status::Site& site);
+  void started(const Site& site);
   /// The program has set or removed the variable.
   void visibility_set();
 
@@ -31,7 +31,7 @@ class Monitor {
   void primary_is(CUdevice device, const void* context);
   void allocated(CUdevice device, std::uint64_t bytes);
 
-  void used_after_fork(const status::Site& start, const status::Site& fork);
+  void used_after_fork(const Site& start, const Site& fork);
   void missed(std::string why);
   void exiting();
 
@@ -39,7 +39,7 @@ class Monitor {
 
  private:
   [[nodiscard]] status::DeviceUse* use_of(CUdevice device);
-  [[nodiscard]] status::LateChange* note_change(const status::Site& site);
+  [[nodiscard]] status::LateChange* note_change(const Site& site);
   void report();
 
   std::mutex mutex_;

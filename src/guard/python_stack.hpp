@@ -2,12 +2,12 @@
 
 #include <vector>
 
-#include "status/site.hpp"
+#include "base/site.hpp"
 
 namespace moorage::guard {
 
 struct PythonStack {
-  std::vector<status::Frame> frames;  ///< Outermost first.
+  std::vector<Frame> frames;  ///< Outermost first.
   bool of_another_thread = false;
 };
 

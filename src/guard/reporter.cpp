@@ -9,16 +9,16 @@
 #include <utility>
 
 #include "base/error.hpp"
-#include "status/files.hpp"
-#include "status/identity.hpp"
-#include "status/losses.hpp"
-#include "status/wording.hpp"
+#include "base/files.hpp"
+#include "records/identity.hpp"
+#include "records/losses.hpp"
+#include "records/wording.hpp"
 
 namespace moorage::guard {
 namespace {
 
 /// In one write, so that the lines of workers that share a terminal do not mix.
-void print(const std::string& text) { status::write_quietly(STDERR_FILENO, text); }
+void print(const std::string& text) { write_quietly(STDERR_FILENO, text); }
 
 /// A program may catch the error of a refused context and carry on. It still must not succeed.
 void fail_at_exit() {

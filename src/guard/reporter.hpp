@@ -5,7 +5,7 @@
 #include <set>
 #include <string>
 
-#include "status/directory.hpp"
+#include "records/directory.hpp"
 
 namespace moorage::guard {
 

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "driver/link/memory_server.hpp"
 #include "guard/driver.hpp"
 #include "guard/lifetime.hpp"
-#include "status/memory_server.hpp"
 
 // Offering the program's memory calls to the pool before the driver.
 

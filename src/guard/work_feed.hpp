@@ -3,7 +3,7 @@
 #include <atomic>
 #include <cstdint>
 
-#include "status/work_link.hpp"
+#include "driver/link/work_link.hpp"
 
 // Shows the pool the work that the program queues, and counts what goes by while it is not looking.
 

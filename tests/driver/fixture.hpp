@@ -7,7 +7,7 @@
 
 #include "base/bytes.hpp"
 #include "base/shared_library.hpp"
-#include "driver/cuda.hpp"
+#include "driver/table/cuda.hpp"
 
 #define EXPECT_OK(call) EXPECT_EQ(call, CUDA_SUCCESS)
 #define ASSERT_OK(call) ASSERT_EQ(call, CUDA_SUCCESS)

@@ -3,7 +3,8 @@ add_library(parser_rules STATIC rules.cpp)
 target_include_directories(parser_rules PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_compile_definitions(parser_rules PRIVATE MOORAGE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(parser_rules PRIVATE
-  moorage_machine moorage_options moorage_peers moorage_replay moorage_torchrun moorage_view moorage_warnings)
+  moorage_machine moorage_options moorage_ipc moorage_sharing moorage_replay
+  moorage_torchrun moorage_view moorage_warnings)
 moorage_test(parsers DEPENDS parser_rules)
 
 if(CMAKE_CXX_FLAGS MATCHES fuzzer-no-link)

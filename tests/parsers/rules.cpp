@@ -7,27 +7,27 @@
 #include <utility>
 
 #include "base/bytes.hpp"
+#include "base/files.hpp"
 #include "base/id_set.hpp"
 #include "base/size.hpp"
 #include "base/text.hpp"
-#include "machine/machine_file.hpp"
-#include "machine/visibility.hpp"
-#include "options/defaults.hpp"
-#include "peers/errands.hpp"
-#include "peers/messages.hpp"
-#include "peers/targets.hpp"
-#include "plan/selection.hpp"
-#include "plan/task.hpp"
-#include "replay/log_reader.hpp"
-#include "replay/prediction.hpp"
+#include "front/replay/log_reader.hpp"
+#include "front/replay/prediction.hpp"
+#include "front/view/lines.hpp"
+#include "front/view/report.hpp"
+#include "front/view/run_directory.hpp"
+#include "front/view/scroller.hpp"
+#include "front/view/workers.hpp"
+#include "job/machine/machine_file.hpp"
+#include "job/machine/visibility.hpp"
+#include "job/plan/options/defaults.hpp"
+#include "job/plan/selection.hpp"
+#include "job/plan/task.hpp"
+#include "job/torchrun/log_folder.hpp"
+#include "memory/sharing/errands.hpp"
+#include "memory/sharing/targets.hpp"
+#include "runtime/ipc/messages.hpp"
 #include "scratch_folder.hpp"
-#include "status/files.hpp"
-#include "torchrun/log_folder.hpp"
-#include "view/lines.hpp"
-#include "view/report.hpp"
-#include "view/run_directory.hpp"
-#include "view/scroller.hpp"
-#include "view/workers.hpp"
 
 namespace moorage {
 namespace {
@@ -396,7 +396,7 @@ bool try_card(std::string_view input) {
 }
 
 std::string source_file(const std::string& name) {
-  return status::read_regular_file(MOORAGE_SOURCE_DIR "/" + name, 1_MiB).value();
+  return read_regular_file(MOORAGE_SOURCE_DIR "/" + name, 1_MiB).value();
 }
 
 std::string sample_run() {
@@ -405,7 +405,7 @@ std::string sample_run() {
   for (const char* name : {"run.json", "plan.json", "events.jsonl"}) {
     files.push_back(source_file(folder + name));
   }
-  for (const std::string& name : status::entries_of(MOORAGE_SOURCE_DIR "/" + folder)) {
+  for (const std::string& name : entries_of(MOORAGE_SOURCE_DIR "/" + folder)) {
     if (name.starts_with("timeline-")) files.push_back(source_file(folder + name));
   }
   const std::string profile = R"json({
@@ -416,7 +416,7 @@ std::string sample_run() {
 
 std::string sample_record() {
   const std::string own = "GPU-95011350-9757-5fc9-f9ae-4061dc76c2ea";
-  const status::Site site{.frames = {{"main.py", 3, "<module>"}}, .source = "import eager"};
+  const Site site{.frames = {{"main.py", 3, "<module>"}}, .source = "import eager"};
   return status::encode({.command = "python main.py",
                          .cpus = "0-19",
                          .rank = 1,

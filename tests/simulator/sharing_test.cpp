@@ -2,7 +2,7 @@
 #include <csignal>
 
 #include "driver/fixture.hpp"
-#include "driver/nvml.hpp"
+#include "driver/table/nvml.hpp"
 #include "moorage/simulator.h"
 #include "scratch_folder.hpp"
 

@@ -14,8 +14,8 @@
 #include <cstring>
 
 #include "guard/preload/next.hpp"
-#include "status/directory.hpp"
-#include "status/programs.hpp"
+#include "records/directory.hpp"
+#include "records/programs.hpp"
 
 using moorage::guard::Next;
 using moorage::status::ProgramEvent;

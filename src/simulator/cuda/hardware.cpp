@@ -5,8 +5,8 @@
 
 #include "base/bytes.hpp"
 #include "base/error.hpp"
-#include "machine/machine_file.hpp"
-#include "machine/visibility.hpp"
+#include "job/machine/machine_file.hpp"
+#include "job/machine/visibility.hpp"
 
 namespace moorage::simulated {
 namespace {

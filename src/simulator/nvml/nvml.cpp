@@ -18,7 +18,7 @@
 
 #include "base/environment.hpp"
 #include "base/text.hpp"
-#include "machine/machine_file.hpp"
+#include "job/machine/machine_file.hpp"
 #include "simulator/ledger.hpp"
 
 // What an nvmlDevice_t points to.

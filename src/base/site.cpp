@@ -1,0 +1,92 @@
+#include "base/site.hpp"
+
+#include <algorithm>
+#include <array>
+#include <iterator>
+#include <string_view>
+
+#include "base/files.hpp"
+#include "base/text.hpp"
+
+namespace moorage {
+namespace {
+
+/// The path below site-packages, or "".
+std::string_view installed_path(std::string_view file) {
+  for (const std::string_view folder : {"/site-packages/", "/dist-packages/"}) {
+    const std::size_t at = file.rfind(folder);
+    if (at != std::string_view::npos) return file.substr(at + folder.size());
+  }
+  return {};
+}
+
+}  // namespace
+
+bool is_users(const Frame& frame) {
+  for (const std::string_view folder : {"/lib/python3", "/lib64/python3"}) {
+    if (frame.file.find(folder) != std::string::npos) return false;
+  }
+  return installed_path(frame.file).empty() && !frame.file.starts_with("<frozen ");
+}
+
+const Frame* Site::user_frame() const {
+  // Code with no file is the user's under `python -c`, but libraries generate such code too.
+  const Frame* without_file = nullptr;
+  const Frame* with_file = nullptr;
+  for (const Frame& frame : frames) {
+    if (!is_users(frame)) continue;
+    if (!frame.file.starts_with('<')) {
+      with_file = &frame;
+    } else if (without_file == nullptr || without_file + 1 == &frame) {
+      without_file = &frame;
+    }
+  }
+  return with_file != nullptr ? with_file : without_file;
+}
+
+const Frame* Site::package_frame() const {
+  const Frame* user = user_frame();
+  for (auto frame = frames.rbegin(); frame != frames.rend() && &*frame != user; ++frame) {
+    if (!installed_path(frame->file).empty()) return &*frame;
+  }
+  return nullptr;
+}
+
+std::vector<Frame> Site::imports() const {
+  std::vector<Frame> chain;
+  std::ranges::copy_if(frames, std::back_inserter(chain), [](const Frame& frame) {
+    return frame.function == "<module>" && !frame.file.starts_with('<');
+  });
+  return chain;
+}
+
+std::string place_of(const Frame& frame) {
+  const std::string_view installed = installed_path(frame.file);
+  return (installed.empty() ? frame.file : std::string{installed}) + ":" +
+         std::to_string(frame.line);
+}
+
+std::string source_line(const Frame& frame) {
+  constexpr std::size_t longest_file = 4 << 20;
+  constexpr std::size_t longest_line = 160;
+  if (frame.file.starts_with('<')) return "";
+  const std::string text = read_regular_file(frame.file, longest_file).value_or("");
+  const std::vector<std::string_view> lines = split(text, '\n');
+  if (frame.line == 0 || frame.line > lines.size()) return "";
+  std::string_view line = lines[frame.line - 1];
+  if (line.starts_with("\xef\xbb\xbf")) line.remove_prefix(3);
+  return std::string{trim(line).substr(0, longest_line)};
+}
+
+std::string package_of(const Frame& frame) {
+  const std::string_view installed = installed_path(frame.file);
+  return std::string{installed.substr(0, installed.find_first_of("/."))};
+}
+
+bool is_communication_library(std::string_view file_name) {
+  constexpr std::array prefixes{"libnccl", "libnvshmem",  "libuct", "libucp",    "libucc",
+                                "libmpi",  "libopen-pal", "mca_",   "libfabric", "libnixl"};
+  return std::ranges::any_of(prefixes, [&](const char* one) { return file_name.starts_with(one); });
+}
+
+}  // namespace moorage

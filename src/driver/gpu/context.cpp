@@ -1,0 +1,234 @@
+#include "driver/gpu/context.hpp"
+
+#include <fmt/core.h>
+
+#include <array>
+
+#include "driver/gpu/capture_gate.hpp"
+
+namespace moorage::gpu {
+namespace {
+
+constinit std::array<std::atomic<std::uint64_t>, kMostDevices> resets{};
+
+constinit std::atomic<bool (*)(bool) noexcept> thread_marker{nullptr};
+
+unsigned long long id_of(CUcontext context) {
+  unsigned long long id = 0;
+  cuda().check(cuda().cuCtxGetId(context, &id), "identifying a context");
+  return id;
+}
+
+bool has_gone(const Context::Witness& witness) {
+  if (witness.address == 0) return false;
+  unsigned long long id = 0;
+  const CUresult result =
+      cuda().cuPointerGetAttribute(&id, CU_POINTER_ATTRIBUTE_BUFFER_ID, witness.address);
+  if (result == CUDA_ERROR_INVALID_VALUE) return true;
+  cuda().check(result, "asking whether a context still exists");
+  return id != witness.id;
+}
+
+}  // namespace
+
+std::shared_ptr<Context> Context::primary(int ordinal) {
+  auto context = std::make_shared<Context>(nullptr, ordinal, Witness{});
+  cuda().check(cuda().cuDevicePrimaryCtxRetain(&context->handle_, ordinal),
+               fmt::format("opening a context on GPU {}", ordinal));
+  context->is_primary_ = context->is_retained_ = true;
+  context->resets_ = resets_of(ordinal);
+  context->id_ = id_of(context->handle_);
+  return context;
+}
+
+bool is_primary_context_open(int ordinal) {
+  unsigned flags = 0;
+  int is_open = 0;
+  cuda().check(cuda().cuDevicePrimaryCtxGetState(ordinal, &flags, &is_open),
+               "asking whether a GPU is in use");
+  return is_open != 0;
+}
+
+void Context::note_reset(int ordinal) { ++resets.at(static_cast<std::size_t>(ordinal)); }
+
+std::uint64_t Context::resets_of(int ordinal) {
+  return resets.at(static_cast<std::size_t>(ordinal));
+}
+
+bool Context::was_reset() const {
+  if (!is_primary_) return false;
+  if (resets_ != resets_of(ordinal_)) return true;
+  // Without the guard we have to ask.
+  return !capture_gate().is_informed() &&
+         (!is_primary_context_open(ordinal_) || id_of(handle_) != id_);
+}
+
+void Context::reopen() {
+  if (!was_reset()) return;
+  const std::lock_guard lock{spares_mutex_};
+  if (!was_reset()) return;
+  const OwnCalls own;
+  // A reset keeps the references, but only a new one opens the context.
+  CUcontext same = nullptr;
+  cuda().check(cuda().cuDevicePrimaryCtxRetain(&same, ordinal_), "opening the GPU's context again");
+  if (is_retained_.exchange(true)) cuda().cuDevicePrimaryCtxRelease(ordinal_);
+  spares_ = {};
+  ++life_;
+  id_ = id_of(handle_);
+  resets_ = resets_of(ordinal_);
+}
+
+bool Context::release_if_last() {
+  // No lock: if the context closes, the guard tells the pools from inside this release.
+  if (!is_retained_.exchange(false)) return false;
+  if (cuda().cuDevicePrimaryCtxRelease(ordinal_) == CUDA_SUCCESS) {
+    if (resets_ != resets_of(ordinal_)) return true;  // The guard has seen it go.
+    CUcontext same = nullptr;
+    if (cuda().cuDevicePrimaryCtxRetain(&same, ordinal_) != CUDA_SUCCESS) return false;
+  }
+  // `reopen` may have taken a reference meanwhile.
+  if (is_retained_.exchange(true)) cuda().cuDevicePrimaryCtxRelease(ordinal_);
+  return false;
+}
+
+Context::Context(CUcontext handle, int ordinal, Witness witness)
+    : handle_{handle}, ordinal_{ordinal}, witness_{witness} {}
+
+Context::~Context() {
+  // Another context is forgotten only when it has gone, and its events with it.
+  if (!is_primary_) return;
+  if_possible([this] {
+    if (was_reset()) return;
+    for (const auto& events : spares_) {
+      for (CUevent event : events) cuda().cuEventDestroy(event);
+    }
+  });
+  const OwnCalls own;
+  if (is_retained_) cuda().cuDevicePrimaryCtxRelease(ordinal_);
+}
+
+Context::Lease Context::lease() {
+  if (was_reset()) {
+    if (!is_primary_context_open(ordinal_)) return {};
+    reopen();
+  }
+  Lease lease{lifetime_};
+  if (!is_gone_ && has_gone(witness_)) is_gone_ = true;
+  if (is_gone_) lease.unlock();
+  return lease;
+}
+
+void Context::begin_closing() {
+  is_closing_ = true;
+  lifetime_.lock();
+}
+
+void Context::end_closing(bool is_gone) {
+  if (is_gone) is_gone_ = true;
+  is_closing_ = false;
+  lifetime_.unlock();
+}
+
+void Context::synchronize() {
+  const Lease alive = lease();
+  if (!alive) return;
+  const Current current{handle_};
+  cuda().check(cuda().cuCtxSynchronize(), "waiting for the GPU");
+}
+
+OwnCalls::OwnCalls(bool are_own) {
+  if (const auto mark = thread_marker.load()) was_marked_ = mark(are_own);
+}
+
+OwnCalls::~OwnCalls() {
+  if (const auto mark = thread_marker.load()) mark(was_marked_);
+}
+
+void OwnCalls::mark_threads_with(bool (*mark)(bool) noexcept) { thread_marker = mark; }
+
+Current::Current(CUcontext context) {
+  CUcontext current = nullptr;
+  if (cuda().cuCtxGetCurrent(&current) == CUDA_SUCCESS && current == context) return;
+  cuda().check(cuda().cuCtxPushCurrent(context), "entering the GPU's context");
+  pushed_ = true;
+}
+
+Current::~Current() {
+  CUcontext popped = nullptr;
+  // A context that stayed current would own whatever is allocated next, and take it along at its
+  // end.
+  for (int tries = 0; pushed_ && tries < 5; ++tries) {
+    pushed_ = cuda().cuCtxPopCurrent(&popped) != CUDA_SUCCESS;
+  }
+}
+
+Relaxed::Relaxed() {
+  cuda().check(cuda().cuThreadExchangeStreamCaptureMode(&mode_), "relaxing the capture mode");
+}
+
+Relaxed::~Relaxed() { cuda().cuThreadExchangeStreamCaptureMode(&mode_); }
+
+Event::Event(std::shared_ptr<Context> context, Clock clock)
+    : context_{std::move(context)}, spares_{context_->spares_[static_cast<std::size_t>(clock)]} {
+  const auto alive = context_->lease();
+  if (!alive) return;
+  if (const std::lock_guard lock{context_->spares_mutex_}; !spares_.empty()) {
+    handle_ = spares_.back();
+    spares_.pop_back();
+  }
+  life_ = context_->life_;
+  if (handle_ != nullptr) return;
+  const Current current{context_->handle()};
+  const unsigned flags = clock == Clock::with ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING;
+  cuda().check(cuda().cuEventCreate(&handle_, flags), "creating an event");
+}
+
+Event::~Event() {
+  const std::lock_guard lock{context_->spares_mutex_};
+  if (handle_ != nullptr && life_ == context_->life_) spares_.push_back(handle_);
+}
+
+Context::Lease Event::lease() const {
+  Context::Lease alive = context_->lease();
+  return handle_ != nullptr && life_ == context_->life_ ? std::move(alive) : Context::Lease{};
+}
+
+void Event::record_on(CUstream stream) {
+  const Current current{context_->handle()};
+  cuda().check(cuda().cuEventRecord(handle_, stream), "marking the end of a stream");
+}
+
+bool Event::record_on_context() {
+  const auto alive = lease();
+  if (!alive) return true;
+  if (cuda().cuCtxRecordEvent == nullptr) return false;
+  const CUresult result = cuda().cuCtxRecordEvent(context_->handle(), handle_);
+  if (result == CUDA_ERROR_NOT_SUPPORTED) return false;
+  cuda().check(result, "marking the end of the GPU's work");
+  return true;
+}
+
+bool Event::has_finished() const {
+  if (context_->is_closing()) return false;
+  const auto alive = lease();
+  const CUresult result = alive ? cuda().cuEventQuery(handle_) : CUDA_SUCCESS;
+  if (result == CUDA_ERROR_NOT_READY) return false;
+  cuda().check(result, "asking whether the GPU has finished");
+  return true;
+}
+
+double Event::seconds_since(const Event& start) const {
+  const auto alive = lease();
+  if (!alive || start.life_ != life_) return 0;
+  float milliseconds = 0;
+  cuda().check(cuda().event_elapsed_time(&milliseconds, start.handle_, handle_), "timing work");
+  return milliseconds / 1e3;
+}
+
+void Event::wait() const {
+  if (const auto alive = lease()) {
+    cuda().check(cuda().cuEventSynchronize(handle_), "waiting for the GPU");
+  }
+}
+
+}  // namespace moorage::gpu

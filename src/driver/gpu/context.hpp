@@ -1,0 +1,165 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <shared_mutex>
+#include <vector>
+
+#include "driver/table/cuda.hpp"
+
+namespace moorage::gpu {
+
+inline constexpr int kMostDevices = 128;
+
+/// For destructors: runs `action`, and ignores a driver that refuses or has gone.
+template <typename Action>
+void if_possible(Action action) noexcept {
+  try {
+    action();
+  } catch (const std::exception&) {
+    return;
+  }
+}
+
+/// A CUDA context in which work on the pool's memory may be queued, and our spare events there.
+class Context {
+ public:
+  /// Keeps the primary context of a GPU open, and opens it if need be.
+  [[nodiscard]] static std::shared_ptr<Context> primary(int ordinal);
+
+  /// Pinned memory that goes when its context does. Without the guard, nothing else can tell us.
+  struct Witness {
+    CUdeviceptr address = 0;
+    unsigned long long id = 0;
+  };
+  /// One that the program created, and may destroy.
+  Context(CUcontext handle, int ordinal, Witness witness);
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+  ~Context();
+
+  using Lease = std::shared_lock<std::shared_mutex>;
+  /// Delays the context's destruction. It is empty if the context has gone, and then neither the
+  /// handle nor any event of it may be shown to the driver.
+  [[nodiscard]] Lease lease();
+  /// One thread calls these two around the program's cuCtxDestroy.
+  void begin_closing();
+  void end_closing(bool is_gone);
+  /// If so, `lease` waits for the context's work.
+  [[nodiscard]] bool is_closing() const { return is_closing_; }
+
+  /// The guard's report that a GPU's primary context has been destroyed, with its events. The same
+  /// handle serves again when it is next opened.
+  static void note_reset(int ordinal);
+  [[nodiscard]] static std::uint64_t resets_of(int ordinal);
+  /// Opens a primary context again if it has been reset.
+  void reopen();
+  /// Gives up our reference to a primary context if it is the last one. True if it was.
+  bool release_if_last();
+
+  /// Waits for all its work, and ruins any capture in it.
+  void synchronize();
+
+  [[nodiscard]] CUcontext handle() const { return handle_; }
+  [[nodiscard]] int ordinal() const { return ordinal_; }
+
+ private:
+  friend class Event;
+
+  [[nodiscard]] bool was_reset() const;
+
+  CUcontext handle_;
+  int ordinal_;
+  Witness witness_;
+  bool is_primary_ = false;
+  std::atomic<bool> is_retained_{false};
+  // As they were when we last opened it.
+  std::atomic<std::uint64_t> resets_{0};
+  std::atomic<unsigned long long> id_{0};
+  std::atomic<std::uint64_t> life_{0};  ///< Counts the openings. An event is good for one.
+  std::shared_mutex lifetime_;
+  std::atomic<bool> is_closing_{false};
+  std::atomic<bool> is_gone_{false};
+  std::mutex spares_mutex_;  ///< Also for reopening. Nothing of ours is locked under it.
+  std::array<std::vector<CUevent>, 2> spares_;  ///< By `Event::Clock`.
+};
+
+/// Whether a GPU's primary context exists now. Asking does not open it.
+[[nodiscard]] bool is_primary_context_open(int ordinal);
+
+/// While it lives, the guard takes this thread's calls for the pool's own, and leaves them alone.
+/// With `are_own` false it takes them for the program's again.
+class OwnCalls {
+ public:
+  OwnCalls() : OwnCalls{true} {}
+  explicit OwnCalls(bool are_own);
+  OwnCalls(const OwnCalls&) = delete;
+  OwnCalls& operator=(const OwnCalls&) = delete;
+  ~OwnCalls();
+
+  /// `mark` tells the guard so, and returns what it knew before.
+  static void mark_threads_with(bool (*mark)(bool) noexcept);
+
+ private:
+  bool was_marked_ = false;
+};
+
+/// Makes a context current, if it is not.
+class Current {
+ public:
+  explicit Current(CUcontext context);
+  Current(const Current&) = delete;
+  Current& operator=(const Current&) = delete;
+  ~Current();
+
+ private:
+  bool pushed_ = false;
+};
+
+/// While it lives, this thread's calls cannot break a capture by the rules of the capture modes.
+class Relaxed {
+ public:
+  Relaxed();
+  Relaxed(const Relaxed&) = delete;
+  Relaxed& operator=(const Relaxed&) = delete;
+  ~Relaxed();
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+/// A point in the work of a stream or of a whole context. Every call needs a `Relaxed`. One whose
+/// context has gone counts as finished, because destroying a context waits for its work.
+class Event {
+ public:
+  /// An event with a clock costs the GPU a little more.
+  enum class Clock : std::uint8_t { without, with };
+  explicit Event(std::shared_ptr<Context> context, Clock clock = Clock::without);
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+  ~Event();
+
+  /// `stream` is of the event's context or a green one of it, and is not being captured.
+  void record_on(CUstream stream);
+  /// Ruins any capture in the context. False if the driver cannot do this.
+  [[nodiscard]] bool record_on_context();
+
+  [[nodiscard]] bool has_finished() const;
+  void wait() const;
+  /// Both have a clock and have finished. Zero if they have gone with their context.
+  [[nodiscard]] double seconds_since(const Event& start) const;
+
+ private:
+  /// Empty if the event has gone with its context.
+  [[nodiscard]] Context::Lease lease() const;
+
+  std::shared_ptr<Context> context_;
+  std::vector<CUevent>& spares_;
+  CUevent handle_ = nullptr;
+  std::uint64_t life_ = 0;
+};
+
+}  // namespace moorage::gpu

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "driver/gpu/context.hpp"
+
+namespace moorage::gpu {
+
+/// A GPU and a reference to its primary context. Constructing one starts CUDA.
+class Device {
+ public:
+  explicit Device(int ordinal);
+
+  /// While it lives, this thread may call the driver for the pool: the primary context is current,
+  /// the capture mode is relaxed, and the guard leaves the calls alone.
+  class Scope {
+   public:
+    explicit Scope(const Device& device) : current_{device.context_->handle()} {}
+
+   private:
+    OwnCalls own_;
+    Current current_;
+    Relaxed relaxed_;
+  };
+
+  /// Gives the context to a thread that has none, as cudaMalloc would: programs go on to call the
+  /// driver, and without one cudaGetDevice is many times slower. Only GPU 0 does so, since that is
+  /// the runtime's device in such a thread, and another's context would change it. Not in a Scope.
+  void adopt_thread() const;
+  /// Opens the primary context again if it was reset. Without the guard, this is also how we learn
+  /// of the contexts that the program made, so call it before a Scope hides the current one.
+  void prepare() const;
+
+  [[nodiscard]] int ordinal() const { return context_->ordinal(); }
+  [[nodiscard]] const std::shared_ptr<Context>& context() const { return context_; }
+  /// The current context if it is another one of this GPU, and otherwise null.
+  [[nodiscard]] CUcontext other_current_context() const;
+  [[nodiscard]] std::uint64_t total_bytes() const { return total_bytes_; }
+  /// Needs a Scope.
+  [[nodiscard]] std::uint64_t free_bytes() const;
+  /// Without its "GPU-" or "MIG-" prefix.
+  [[nodiscard]] std::string uuid() const { return uuid_of(ordinal()); }
+  [[nodiscard]] bool is_reachable_from(int peer) const;
+
+  /// What the GPU and its driver can do.
+  struct Abilities {
+    bool maps_pages = false;
+    bool exports_pages = false;
+    bool pages_reach_network = false;
+    bool is_integrated = false;  ///< Its memory is the host's.
+    bool has_managed_memory = false;
+    bool takes_advice = false;
+    bool uses_system_memory = false;
+    int host_numa_node = 0;
+  };
+  [[nodiscard]] const Abilities& abilities() const { return abilities_; }
+
+  // These two need CUDA started.
+  [[nodiscard]] static int count();
+  [[nodiscard]] static std::string uuid_of(int ordinal);
+
+ private:
+  std::size_t total_bytes_ = 0;
+  Abilities abilities_;
+  std::shared_ptr<Context> context_;
+};
+
+}  // namespace moorage::gpu

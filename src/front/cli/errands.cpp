@@ -1,0 +1,111 @@
+// The commands that tell a running job's pools what to do.
+#include <fmt/core.h>
+
+#include <deque>
+
+#include "base/error.hpp"
+#include "base/text.hpp"
+#include "front/cli/command.hpp"
+#include "front/cli/printing.hpp"
+#include "memory/sharing/calls.hpp"
+#include "memory/sharing/targets.hpp"
+#include "records/directory.hpp"
+
+namespace moorage::cli {
+namespace {
+
+using peers::Errand;
+
+/// A first sleep makes host pages, at some 0.35 s for each GiB.
+constexpr std::chrono::seconds patience_with_jobs{300};
+
+constexpr Flag target_operand{
+    "target", "TARGET", "A process id, which includes its descendants, or a job as `top` names it"};
+
+/// All the pools work at once.
+int send_errand(const Arguments& arguments, std::string_view verb,
+                const std::function<Errand(const peers::Card&)>& errand_for) {
+  static_cast<void>(status::state_directory());  // It says so if that cannot be used.
+  const auto targets =
+      peers::find_targets(peers::Neighbourhood{}.with_simulated(), arguments.operand);
+  std::vector<Errand> errands;
+  errands.reserve(targets.size());
+  for (const peers::Neighbour& target : targets) errands.push_back(errand_for(target.card));
+  std::deque<peers::Call> calls;
+  for (const Errand& errand : errands) {
+    calls.emplace_back(targets[calls.size()], errand, patience_with_jobs);
+  }
+  int status = 0;
+  for (peers::Call& call : calls) {
+    const peers::Answer answer = call.wait();
+    const peers::Card& card = call.neighbour().card;
+    const std::string who = fmt::format("{} on cuda:{}", card.name(), card.ordinal);
+    if (answer.outcome == peers::Answer::Outcome::done) {
+      fmt::print("{}: {}\n", who, answer.text);
+    } else {
+      say(fmt::format("cannot {} {}: {}", verb, who, answer.text));
+      status = 1;
+    }
+  }
+  return status;
+}
+
+int send_errand(const Arguments& arguments, std::string_view verb, Errand::Kind kind) {
+  return send_errand(arguments, verb, [=](const peers::Card&) { return Errand{kind}; });
+}
+
+int change_limit(const Arguments& arguments) {
+  const std::optional<std::string> memory = arguments.value("memory");
+  if (memory && lower(trim(*memory)) != "overflow") {
+    throw RequestError{fmt::format(
+        "--memory: a running job cannot change to {}; give overflow, or start the job again",
+        quote(*memory))};
+  }
+  return send_errand(arguments, "limit", [&](const peers::Card& card) {
+    return Errand{.kind = Errand::Kind::limit,
+                  .can_page = memory.has_value(),
+                  .bytes = peers::parse_limit(arguments.second_operand, card.part_bytes)};
+  });
+}
+
+}  // namespace
+
+Subcommand sleep_command() {
+  return {.name = "sleep",
+          .summary = "Move a running job's GPU memory to the host, until it next needs it",
+          .example = "moorage sleep 4711",
+          .operand = target_operand,
+          .run = [](const Arguments& given) {
+            return send_errand(given, "put to sleep", Errand::Kind::sleep);
+          }};
+}
+
+Subcommand wake_command() {
+  return {
+      .name = "wake",
+      .summary = "Bring a job's memory back to the GPU now",
+      .example = "moorage wake 4711",
+      .operand = target_operand,
+      .run = [](const Arguments& given) { return send_errand(given, "wake", Errand::Kind::wake); }};
+}
+
+Subcommand trim_command() {
+  return {
+      .name = "trim",
+      .summary = "Have a running job return the memory that it is not using",
+      .example = "moorage trim 4711",
+      .operand = target_operand,
+      .run = [](const Arguments& given) { return send_errand(given, "trim", Errand::Kind::trim); }};
+}
+
+Subcommand limit_command() {
+  return {.name = "limit",
+          .summary = "Change the limit of a running job's pools",
+          .example = "moorage limit 4711 24GiB",
+          .operand = target_operand,
+          .second_operand = Flag{"size", "SIZE", "For each pool, such as 24GiB or 50%; or none"},
+          .flags = {{"memory", "overflow", "Also let data past the limit go to the host"}},
+          .run = change_limit};
+}
+
+}  // namespace moorage::cli

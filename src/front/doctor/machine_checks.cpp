@@ -1,0 +1,50 @@
+#include "front/doctor/machine_checks.hpp"
+
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "base/error.hpp"
+#include "job/machine/discover/survey.hpp"
+#include "records/directory.hpp"
+
+namespace moorage::doctor {
+namespace {
+
+Check check_state_directory() {
+  try {
+    const std::string state = status::state_directory();
+    struct statvfs disk{};
+    const bool full = statvfs(state.c_str(), &disk) == 0 && disk.f_blocks > 0 && disk.f_bfree == 0;
+    if (full || access(state.c_str(), W_OK) != 0) {
+      return {Check::Level::problem, "state",
+              state + (full ? " is on a full disk" : " is read-only") +
+                  "; set MOORAGE_STATE_DIR to a folder that you can write"};
+    }
+    return {Check::Level::ok, "state", state + " is private to this user"};
+  } catch (const Error& error) {
+    return {Check::Level::problem, "state", error.what()};
+  }
+}
+
+}  // namespace
+
+std::string_view name_of(Check::Level level) {
+  constexpr std::array names{"ok", "note", "problem"};
+  return names.at(static_cast<std::size_t>(level));
+}
+
+MachineChecks check_machine() {
+  const Survey found = survey(Detail::launch);
+  Checks checks = check_gpus(found);
+  for (const std::string& warning : found.warnings) {
+    checks.push_back({Check::Level::note, "machine", warning});
+  }
+  for (Check& check : check_variables(found)) checks.push_back(std::move(check));
+  checks.push_back(check_state_directory());
+  checks.push_back(check_torch_bridge());
+  return {found.inventory.name, found.inventory.simulated, std::move(checks)};
+}
+
+}  // namespace moorage::doctor

@@ -1,0 +1,197 @@
+#include "front/replay/rehearsal.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "base/bytes.hpp"
+#include "base/error.hpp"
+#include "memory/pages/mapped_store.hpp"
+#include "memory/paging/kinds.hpp"
+
+namespace moorage {
+namespace {
+
+/// Each plan ranks all pages, so many more would take hours.
+constexpr std::uint64_t kMostPagesToPlay = 1 << 16;
+
+// A kernel's passes over its operands cannot be seen with room, so they are judged from its time.
+constexpr double kMemoryOverLink = 50;  // How much faster a GPU's own memory is.
+constexpr double kEmptyLaunchSeconds = 8e-6;
+/// Between these, a kernel is taken for one that passes over its operands just once.
+constexpr double kFewestWholePasses = 0.25;
+constexpr double kMostSinglePasses = 2;
+/// A slower one is taken to be reading them again from the cache, which is this much faster than
+/// memory and does not hold host pages.
+constexpr double kCacheOverMemory = 3;
+constexpr double kMostPasses = 64;
+
+double named_bytes(const paging::Footprint& footprint) {
+  double bytes = 0;
+  for (const paging::Touch& touch : footprint.touches) {
+    bytes += touch.times * static_cast<double>(touch.extent.size());
+  }
+  return bytes;
+}
+
+float passes_in(double seconds, double bytes, double link_rate) {
+  const double one_pass = std::max(bytes, 1.0) / (kMemoryOverLink * link_rate);
+  // Within the noise of a launch, nothing can be told.
+  const double at_most = (seconds + kEmptyLaunchSeconds) / one_pass;
+  const double at_least = (seconds - kEmptyLaunchSeconds) / one_pass;
+  if (at_most < kFewestWholePasses) return static_cast<float>(at_most);
+  if (at_least < kMostSinglePasses) return 1;
+  return static_cast<float>(std::min(kCacheOverMemory * at_least, kMostPasses));
+}
+
+void refuse_too_many_pages(const AccessLog& log, const Rehearsal& rehearsal) {
+  const std::uint64_t page_bytes = rehearsal.page_bytes;
+  pool::ExtentSet pages;
+  for (const LoggedWork& work : log.works) {
+    for (const paging::Extent& block : work.allocated) {
+      const paging::Extent around{round_down(block.start, page_bytes),
+                                  round_up(block.end, page_bytes)};
+      if (pages.contains(around)) continue;
+      pages.remove(around);
+      pages.insert(around);
+    }
+    if (pages.bytes() / page_bytes <= kMostPagesToPlay) continue;
+    throw RequestError{
+        fmt::format("under {} the job would have more than {} pages; try a higher limit",
+                    format_bytes(rehearsal.limit_bytes), kMostPagesToPlay)};
+  }
+}
+
+/// When each part of the live blocks was last used.
+class LastUses {
+ public:
+  /// Forgets the extent, and tells `each(bytes, step)` of the parts that had been used.
+  template <typename Each>
+  void take(paging::Extent extent, Each each) {
+    split_at(extent.start);
+    split_at(extent.end);
+    auto part = parts_.lower_bound(extent.start);
+    for (; part != parts_.end() && part->first < extent.end; part = parts_.erase(part)) {
+      each(part->second.end - part->first, part->second.step);
+    }
+  }
+  void put(paging::Extent extent, std::size_t step) { parts_[extent.start] = {extent.end, step}; }
+
+ private:
+  struct Part {
+    std::uint64_t end;
+    std::size_t step;
+  };
+
+  void split_at(std::uint64_t address) {
+    const auto next = parts_.lower_bound(address);
+    if (next == parts_.begin() || std::prev(next)->second.end <= address) return;
+    Part& part = std::prev(next)->second;
+    parts_[address] = {std::exchange(part.end, address), part.step};
+  }
+
+  std::map<std::uint64_t, Part> parts_;  ///< By start.
+};
+
+}  // namespace
+
+Rehearsal rehearse(const AccessLog& log, std::uint64_t limit_bytes, double link_rate) {
+  Rehearsal rehearsal{limit_bytes, pool::page_size_for(limit_bytes, true), link_rate, {}};
+  if (limit_bytes < rehearsal.page_bytes) {
+    throw RequestError{
+        fmt::format("a limit of {} is less than one page of {}; give a unit, as in 24GiB",
+                    format_bytes(limit_bytes), format_bytes(rehearsal.page_bytes))};
+  }
+  refuse_too_many_pages(log, rehearsal);
+
+  paging::Census census{rehearsal.page_bytes, limit_bytes};
+  paging::Kinds kinds;
+  std::vector<paging::Kind> kind_of_step;
+  // Of each kind's quickest launch: any other may have waited, or loaded its code.
+  struct Quickest {
+    double seconds;
+    double bytes;
+  };
+  std::map<paging::Kind, Quickest> quickest;
+  for (const LoggedWork& work : log.works) {
+    Rehearsal::Step& step = rehearsal.steps.emplace_back(Rehearsal::Step{.work = &work});
+    step.footprint = census.footprint(
+        {rehearsal.steps.size(), paging::mixed(work.function, work.grid_blocks), work.scalars},
+        work.mentions);
+    for (const paging::Touch& span : work.spans) {
+      step.footprint.touches.push_back(span);
+      step.footprint.claims.push_back(span.extent);
+    }
+    const paging::Kind kind = kind_of_step.emplace_back(
+        work.function == 0 ? 0 : kinds.of(work.function, work.grid_blocks, step.footprint.touches));
+    if (kind == 0 || !work.seconds) continue;
+    const Quickest now{*work.seconds, named_bytes(step.footprint)};
+    Quickest& best = quickest.try_emplace(kind, now).first->second;
+    if (now.seconds * best.bytes < best.seconds * now.bytes) best = now;
+  }
+
+  // All streams are played as one.
+  double busy_until = log.works.empty() ? 0 : log.works.front().queued_at;
+  for (std::size_t at = 0; at < rehearsal.steps.size(); ++at) {
+    Rehearsal::Step& step = rehearsal.steps[at];
+    if (const auto best = quickest.find(kind_of_step[at]); best != quickest.end()) {
+      step.seconds = best->second.seconds;
+      step.passes = passes_in(best->second.seconds, best->second.bytes, link_rate);
+    }
+    step.seconds = step.work->seconds.value_or(step.seconds);
+    const double idle = std::max(step.work->queued_at - busy_until, 0.0);
+    busy_until += idle + step.seconds;
+    // Logging slows a job only while the GPU waits for it: first in the pause, and then in the
+    // work's own time, whose clock starts before the launch is made.
+    const double delay = idle > 0 ? step.work->delay : 0;
+    step.idle_seconds = std::max(idle - delay, 0.0);
+    step.seconds = std::max(step.seconds - std::max(delay - idle, 0.0), 0.0);
+  }
+  return rehearsal;
+}
+
+/// Bytes that are used twice either stay on the GPU in between or cross the link. Giving up those
+/// that are needed last is the best choice there is (Belady's rule).
+std::uint64_t least_traffic(const Rehearsal& rehearsal) {
+  struct Reuse {
+    std::size_t step;
+    std::uint64_t bytes;
+  };
+  std::vector<std::vector<Reuse>> reuses(rehearsal.steps.size());
+  LastUses last;
+  for (std::size_t now = 0; now < reuses.size(); ++now) {
+    const Rehearsal::Step& step = rehearsal.steps[now];
+    for (const paging::Extent& block : step.work->freed) last.take(block, [](auto, auto) {});
+    if (step.passes < 1) continue;  // Nothing tells which part of its operands it reads.
+    for (const paging::Touch& touch : step.footprint.touches) {
+      last.take(touch.extent, [&](std::uint64_t bytes, std::size_t before) {
+        if (before < now) reuses[before].push_back({now, bytes});
+      });
+      last.put(touch.extent, now);
+    }
+  }
+
+  std::map<std::size_t, std::uint64_t> kept;  // Bytes, by the step that needs them.
+  std::uint64_t held = 0;
+  std::uint64_t traffic = 0;
+  for (std::size_t now = 0; now < reuses.size(); ++now) {
+    if (const auto used = kept.extract(now)) held -= used.mapped();
+    for (const auto [step, bytes] : reuses[now]) {
+      kept[step] += bytes;
+      held += bytes;
+    }
+    while (held > rehearsal.limit_bytes) {
+      const auto furthest = std::prev(kept.end());
+      const std::uint64_t bytes = std::min(furthest->second, held - rehearsal.limit_bytes);
+      held -= bytes;
+      traffic += bytes;
+      furthest->second -= bytes;
+      if (furthest->second == 0) kept.erase(furthest);
+    }
+  }
+  return traffic;
+}
+
+}  // namespace moorage

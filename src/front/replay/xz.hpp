@@ -1,0 +1,11 @@
+#pragma once
+
+#include "front/replay/line_reader.hpp"
+
+namespace moorage {
+
+/// The contents of an xz stream. Throws `RequestError` if it is damaged, or this build lacks
+/// liblzma.
+[[nodiscard]] ByteSource decompressed(ByteSource source);
+
+}  // namespace moorage

@@ -1,0 +1,212 @@
+#include "front/view/chart.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "base/bytes.hpp"
+
+namespace moorage::view {
+namespace {
+
+// The plot's edges, in the picture's units.
+constexpr double left = 68;
+constexpr double right = 988;
+constexpr double top = 26;
+constexpr double bottom = 236;
+
+constexpr std::array known_libraries{"torch", "cupy", "numba", "rmm"};
+constexpr std::size_t colours = 8;
+
+using Levels = std::vector<std::uint64_t>;  ///< One for each sample.
+
+double time_step(double duration) {
+  constexpr double most_ticks = 8;
+  for (const double step :
+       {0.01, 0.02, 0.05, 0.1,  0.2,  0.5,   1.,    2.,    5.,     10.,    15.,   30.,
+        60.,  120., 300., 600., 900., 1800., 3600., 7200., 10800., 21600., 43200.}) {
+    if (duration / step <= most_ticks) return step;
+  }
+  constexpr double day = 86'400;
+  return std::ceil(duration / most_ticks / day) * day;
+}
+
+/// "16 GiB" for "16.00 GiB".
+std::string round_bytes(std::uint64_t bytes) {
+  std::string text = format_bytes(bytes);
+  if (const std::size_t zeros = text.find(".00"); zeros != std::string::npos) text.erase(zeros, 3);
+  return text;
+}
+
+std::uint64_t stacked_bytes(const status::PoolFigures& pool) {
+  std::uint64_t live = 0;
+  for (const status::LibraryBytes& library : pool.libraries) live += library.live_bytes;
+  return std::max(live, pool.held_bytes + pool.host_bytes) + pool.outside_bytes();
+}
+
+class Chart {
+ public:
+  Chart(const Series& series, double duration)
+      : series_{series}, samples_{series.samples()}, duration_{std::max(duration, 0.01)} {
+    std::uint64_t highest = std::max(series.peak_bytes(), 1_MiB);
+    for (const Sample& sample : samples_) highest = std::max(highest, stacked_bytes(sample.pool));
+    // A limit far above all use would only flatten the picture.
+    limit_ = samples_.back().pool.limit_bytes;
+    if (limit_ && *limit_ / 4 > highest && series.failures() == 0) limit_.reset();
+    highest = std::max(highest, limit_.value_or(0));
+    while (highest / byte_step_ >= 6) byte_step_ *= 2;
+    ceiling_ = static_cast<double>(highest) * 1.04;
+  }
+
+  std::string draw(const Palette& palette) && {
+    svg_ = R"(<svg viewBox="0 0 1000 264" role="img" aria-label="Memory over time, by library">)";
+    draw_axes();
+    draw_stack(palette);
+    if (limit_) {
+      line("limit", left, y(*limit_), right, y(*limit_));
+      label("note", left + 6, y(*limit_) - 6, "start", "limit " + format_bytes(*limit_));
+    }
+    draw_shortages();
+    draw_peak();
+    return svg_ + "</svg>\n";
+  }
+
+ private:
+  [[nodiscard]] double x(double time) const { return left + (right - left) * time / duration_; }
+  [[nodiscard]] double y(std::uint64_t bytes) const {
+    return bottom - (bottom - top) * static_cast<double>(bytes) / ceiling_;
+  }
+
+  void line(std::string_view style, double x1, double y1, double x2, double y2) {
+    svg_ += fmt::format(R"(<path class="{}" d="M{:.1f} {:.1f}L{:.1f} {:.1f}"/>)", style, x1, y1, x2,
+                        y2);
+  }
+
+  void label(std::string_view style, double at_x, double at_y, std::string_view anchor,
+             std::string_view text) {
+    svg_ += fmt::format(R"(<text class="{}" x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)",
+                        style, at_x, at_y, anchor, text);
+  }
+
+  void draw_axes() {
+    for (std::uint64_t bytes = 0; y(bytes) >= top; bytes += byte_step_) {
+      line("grid", left, y(bytes), right, y(bytes));
+      label("tick", left - 8, y(bytes) + 4, "end", bytes == 0 ? "0" : round_bytes(bytes));
+    }
+    const double step = time_step(duration_);
+    for (int tick = 0; tick * step <= duration_; ++tick) {
+      const double at = x(tick * step);
+      line("grid", at, bottom, at, bottom + 5);
+      label("tick", at, bottom + 20, at > right - 25 ? "end" : "middle",
+            format_seconds(tick * step));
+    }
+  }
+
+  /// Bands are drawn from the highest down, each from the floor, so that no seam shows between two.
+  void draw_stack(const Palette& palette) {
+    std::vector<std::pair<std::string, Levels>> bands;
+    Levels levels(samples_.size());
+    const auto add_band = [&](const std::string& style, auto raise) {
+      const Levels below = levels;
+      for (std::size_t i = 0; i < levels.size(); ++i) raise(levels[i], samples_[i].pool);
+      if (levels != below) bands.emplace_back(style, levels);
+    };
+    for (const std::string& name : palette.libraries()) {
+      if (!series_.libraries().contains(name)) continue;
+      add_band(palette.class_of(name), [&](std::uint64_t& level, const status::PoolFigures& pool) {
+        const auto found = std::ranges::find(pool.libraries, name, &status::LibraryBytes::name);
+        if (found != pool.libraries.end()) level += found->live_bytes;
+      });
+    }
+    add_band("idle", [](std::uint64_t& level, const status::PoolFigures& pool) {
+      level = std::max(level, pool.held_bytes + pool.host_bytes);
+    });
+    add_band("outside", [](std::uint64_t& level, const status::PoolFigures& pool) {
+      level += pool.outside_bytes();
+    });
+    for (auto band = bands.rbegin(); band != bands.rend(); ++band) {
+      svg_ +=
+          fmt::format(R"(<path class="{}" d="{}V{}Z"/>)", band->first, steps(band->second), bottom);
+    }
+    if (series_.most_host_bytes() == 0) return;
+    for (std::size_t i = 0; i < levels.size(); ++i) levels[i] = samples_[i].pool.held_bytes;
+    svg_ += fmt::format(R"(<path class="device" d="{}"/>)", steps(levels));
+  }
+
+  [[nodiscard]] std::string steps(const Levels& levels) const {
+    std::string path = fmt::format("M{:.1f} {}", x(samples_.front().time), bottom);
+    for (std::size_t i = 0; i < levels.size(); ++i) {
+      if (i > 0 && levels[i] == levels[i - 1]) continue;
+      path += fmt::format("H{:.1f}V{:.1f}", x(samples_[i].time), y(levels[i]));
+    }
+    // The last sample, often the one that matters, gets a width that can be seen.
+    return path + fmt::format("H{:.1f}", x(samples_.back().time) + 2);
+  }
+
+  void draw_shortages() {
+    if (series_.shortages().empty()) return;
+    for (const Shortage& shortage : series_.shortages()) {
+      line("shortage", x(shortage.time), 4, x(shortage.time), bottom);
+    }
+    const double at = x(series_.shortages().back().time);
+    const bool leftwards = at > (left + right) / 2;
+    label("note alarm", at + (leftwards ? -6 : 6), 12, leftwards ? "end" : "start",
+          "out of memory");
+  }
+
+  void draw_peak() {
+    const double at_x = x(series_.peak_time());
+    const double at_y = y(series_.peak_bytes());
+    const bool leftwards = at_x > (left + right) / 2;
+    svg_ += fmt::format(R"(<circle class="peak" cx="{:.1f}" cy="{:.1f}" r="4"/>)", at_x, at_y);
+    // The limit's own label is at the left, just above its line.
+    const bool crowded = limit_ && at_x < left + 130 && std::abs(at_y - y(*limit_)) < 16;
+    label("note strong", at_x + (leftwards ? -9 : 9), at_y + (crowded ? 16 : -7),
+          leftwards ? "end" : "start", "peak " + format_bytes(series_.peak_bytes()));
+  }
+
+  const Series& series_;
+  const std::vector<Sample>& samples_;
+  double duration_;
+  std::optional<std::uint64_t> limit_;
+  std::uint64_t byte_step_ = 1;
+  double ceiling_ = 1;
+  std::string svg_;
+};
+
+}  // namespace
+
+Palette::Palette(const Run& run) : libraries_{known_libraries.begin(), known_libraries.end()} {
+  for (const Timeline& timeline : run.timelines) {
+    for (const auto& [ordinal, series] : timeline.pools) {
+      for (const auto& [name, bytes] : series.libraries()) {
+        if (std::ranges::count(libraries_, name) == 0) libraries_.push_back(name);
+      }
+    }
+  }
+}
+
+std::string Palette::class_of(const std::string& library) const {
+  const auto place =
+      static_cast<std::size_t>(std::ranges::find(libraries_, library) - libraries_.begin());
+  return fmt::format("c{}", place % colours);
+}
+
+std::string format_seconds(double seconds) {
+  if (seconds < 59.95) return fmt::format("{:.3g} s", seconds);
+  const long long whole = std::llround(seconds);
+  const auto pair = [](long long large, const char* unit, long long small, const char* part) {
+    return fmt::format("{} {}", large, unit) +
+           (small > 0 ? fmt::format(" {} {}", small, part) : "");
+  };
+  return whole < 3600 ? pair(whole / 60, "min", whole % 60, "s")
+                      : pair(whole / 3600, "h", whole / 60 % 60, "min");
+}
+
+std::string memory_chart(const Series& series, double duration, const Palette& palette) {
+  return Chart{series, duration}.draw(palette);
+}
+
+}  // namespace moorage::view

@@ -1,0 +1,45 @@
+#include "job/machine/survey.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/bytes.hpp"
+#include "base/text.hpp"
+
+namespace moorage {
+
+std::string Holder::str() const {
+  std::vector<std::string> details;
+  if (pid) details.push_back(fmt::format("pid {}", *pid));
+  if (!user.empty()) details.push_back(user);
+  if (used_bytes) details.push_back(format_bytes(*used_bytes));
+  const std::string name = is_launcher ? "a moorage job" : program.empty() ? "a process" : program;
+  return details.empty() ? name : fmt::format("{} ({})", name, join(details, ", "));
+}
+
+bool Occupancy::is_free(const Device& device) const {
+  // In a container the driver may list no process, so memory counts too. An idle GPU shows what
+  // the driver reserves: up to about 1 GiB, and more on the largest.
+  const std::uint64_t idle_bytes = std::max(1_GiB, device.memory_bytes().value_or(0) / 64);
+  return holders.empty() && used_bytes.value_or(0) <= idle_bytes;
+}
+
+std::string Occupancy::str() const {
+  constexpr std::size_t most_named = 3;
+  std::vector<std::string> names;
+  for (std::size_t at = 0; at < std::min(holders.size(), most_named); ++at) {
+    names.push_back(holders[at].str());
+  }
+  if (holders.size() > most_named) {
+    names.push_back(fmt::format("{} more", holders.size() - most_named));
+  }
+  return names.empty() ? format_bytes(used_bytes.value_or(0)) + " in use" : join(names, ", ");
+}
+
+Occupancy Survey::occupancy_of(const Device& device) const {
+  const auto found = occupancy_by_label.find(device.label());
+  return found == occupancy_by_label.end() ? Occupancy{} : found->second;
+}
+
+}  // namespace moorage

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "job/plan/plan.hpp"
+
+namespace moorage {
+
+/// The pool for each of one worker's `devices`. `plan` has the devices of the job's other workers,
+/// and `node_workers` counts all that share this node's host memory.
+[[nodiscard]] PoolPlan budget_pool(const std::vector<Device>& devices, const Plan& plan,
+                                   const Survey& survey, const Request& request,
+                                   unsigned node_workers);
+
+}  // namespace moorage

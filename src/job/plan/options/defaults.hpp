@@ -1,0 +1,43 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/environment.hpp"
+#include "job/plan/request.hpp"
+
+// Options that the user keeps in a file or a variable, instead of typing them each time.
+
+namespace moorage::options {
+
+inline constexpr const char* defaults_variable = "MOORAGE_OPTIONS";
+inline constexpr const char* config_option = "config";
+
+struct Setting {
+  std::string name;
+  std::string value;
+  std::string origin;  ///< Printable: "MOORAGE_OPTIONS", or a file and line.
+
+  bool operator==(const Setting&) const = default;
+};
+
+struct Settings {
+  OptionValues values;            ///< For `parse_request`.
+  std::vector<Setting> defaults;  ///< Those of `values` that were not given, by name.
+};
+
+/// `given`, filled in from MOORAGE_OPTIONS and then from the file that either names as "config".
+/// A default that `scope` does not take is left out, so that one file serves every command.
+/// Throws `RequestError`.
+[[nodiscard]] Settings with_defaults(OptionValues given, Scope scope,
+                                     const Environment& environment);
+
+// Each throws `RequestError` for an unknown name or a bad value, and says where it stands.
+
+/// The options in the text of a TOML file, which messages call `file`.
+[[nodiscard]] std::vector<Setting> parse_config(std::string_view text, std::string_view file);
+/// The flags in the value of MOORAGE_OPTIONS, which may include "config".
+[[nodiscard]] std::vector<Setting> parse_variable(std::string_view text);
+
+}  // namespace moorage::options

@@ -1,5 +1,0 @@
-moorage_layer(launch DEPENDS moorage_plan moorage_discover moorage_status EXCLUDE _main.cpp$)
-
-add_executable(moorage_keeper keeper_main.cpp)
-target_link_libraries(moorage_keeper PRIVATE moorage_launch)
-moorage_ship_program(moorage_keeper keeper)

@@ -1,0 +1,1 @@
+moorage_layer(paging DEPENDS moorage_pool moorage_records)

@@ -1,0 +1,170 @@
+// Moving pages on command: for sleep, for another process, and home again.
+#include <algorithm>
+
+#include "memory/paging/pager.hpp"
+#include "memory/paging/tuning.hpp"
+#include "memory/paging/watcher.hpp"
+
+namespace moorage::paging {
+
+using gpu::Tier;
+
+Outcome Pager::command(const std::function<Outcome()>& action) {
+  const gpu::OwnCalls own;
+  const std::lock_guard moving{moving_};
+  Outcome outcome{.obstacle = Obstacle::driver};
+  if (phase_ == Phase::stopped) return outcome;
+  engage();
+  guarded([&] { outcome = action(); });
+  return outcome;
+}
+
+Outcome Pager::evict(std::uint64_t bytes) {
+  return command([&] { return send_out(bytes, Reason::another_process); });
+}
+
+Outcome Pager::make_room(std::uint64_t bytes) {
+  return command([&] { return send_out(bytes, Reason::this_process); });
+}
+
+Outcome Pager::sleep() {
+  return command([&] { return send_out(UINT64_MAX, Reason::sleep); });
+}
+
+Outcome Pager::wake() {
+  if (!is_displaced_ && host_bytes() == 0) return {};
+  return command([&] {
+    Outcome outcome{.obstacle = Obstacle::driver};
+    // Whatever happens, the program goes on: from the host if it must.
+    guarded([&] { outcome = bring_in(true); });
+    is_displaced_ = false;
+    pool_.paging_counters().is_asleep = false;
+    return outcome;
+  });
+}
+
+void Pager::pin_at_home(Extent pages, const std::function<void()>& pin) {
+  if (is_displaced_) wake();
+  const std::lock_guard moving{moving_};
+  if (is_engaged_ && phase_ != Phase::stopped) guarded([&] { bring_home(pages); });
+  pin();
+}
+
+/// Needs `moving_`. It does nothing if the GPU cannot hold them all.
+void Pager::bring_home(Extent wanted) {
+  if (pool_.table().on_host(wanted).empty()) return;
+  const auto is_wanted = [wanted](PageId page) {
+    return wanted.start <= page && page < wanted.end;
+  };
+  Moves moves{.in = pool_.table().unpinned(Tier::host)};
+  std::erase_if(moves.in, std::not_fn(is_wanted));
+  if (moves.in.empty()) return;
+
+  const gpu::OwnCalls own;
+  const Standstill standstill{*this};
+  if (standstill.obstacle != Obstacle::none) return;
+  pool::Pool::Pages pages{pool_};
+  {
+    const std::lock_guard lock{mutex_};
+    moves.out = coldest_first(outlook(), pool_.table().unpinned(Tier::device));
+  }
+  std::erase_if(moves.out, is_wanted);
+  const std::size_t lacking = excess(moves.in.size(), pages.store.room() / page_bytes_);
+  if (lacking > moves.out.size()) return;
+  moves.out.resize(lacking);
+  move_drained(pages, moves, false);
+}
+
+void Pager::allow_overflow() {
+  Mode before = Mode::device;
+  if (!mode_.compare_exchange_strong(before, Mode::overflow)) return;
+  pool_.allow_overflow(true);
+  update_watch();
+}
+
+/// Needs `moving_`.
+Outcome Pager::send_out(std::uint64_t bytes, Reason reason) {
+  const Standstill standstill{*this};
+  if (standstill.obstacle != Obstacle::none) return {.obstacle = standstill.obstacle};
+  pool::Pool::Pages pages{pool_};
+  const pool::Budget& budget = pool_.budget();
+  const std::uint64_t before = budget.taken(Tier::device);
+  const auto lacking = [&] {
+    return excess(std::min(bytes, before), before - budget.taken(Tier::device));
+  };
+  pages.reclaimer.evict(pool::Reach::host);
+  pages.store.unmap_idle(Tier::host, UINT64_MAX);
+  pages.store.unmap_idle(Tier::device, bytes);
+  pages.store.mapper().release_spares(Tier::device);
+
+  Moves moves;
+  {
+    const std::lock_guard lock{mutex_};
+    moves.out = coldest_first(outlook(), pool_.table().unpinned(Tier::device));
+  }
+  moves.out.resize(
+      std::min<std::size_t>(moves.out.size(), round_up(lacking(), page_bytes_) / page_bytes_));
+  Outcome outcome = move_drained(pages, moves, true);
+  if (outcome.bytes > 0 && reason != Reason::this_process)
+    is_displaced_ = pages.store.keeps_host_pages = true;
+  if (reason == Reason::sleep && (outcome.bytes > 0 || outcome.obstacle == Obstacle::none)) {
+    pool_.paging_counters().is_asleep = is_displaced_ = true;
+  }
+  if (outcome.obstacle == Obstacle::none && lacking() > 0) outcome.obstacle = Obstacle::pinned;
+  outcome.bytes = before - budget.taken(Tier::device);
+  room_ = 0;
+  return outcome;
+}
+
+/// Needs `moving_`.
+Outcome Pager::bring_in(bool may_borrow) {
+  const Standstill standstill{*this};
+  if (standstill.obstacle != Obstacle::none) return {.obstacle = standstill.obstacle};
+  const pool::Budget& budget = pool_.budget();
+  Outcome total;
+  for (;;) {
+    std::uint64_t lacking = 0;
+    {
+      pool::Pool::Pages pages{pool_};
+      pages.reclaimer.evict(pool::Reach::host);
+      pages.store.unmap_idle(Tier::host, UINT64_MAX);
+      pages.store.unmap_idle(Tier::device, excess(host_bytes(), pages.store.room()));
+      Moves moves;
+      {
+        const std::lock_guard lock{mutex_};
+        moves.in = coldest_first(outlook(), pool_.table().unpinned(Tier::host));
+      }
+      std::ranges::reverse(moves.in);
+      const std::uint64_t wanted = moves.in.size() * page_bytes_;
+      moves.in.resize(std::min<std::size_t>(moves.in.size(), pages.store.room() / page_bytes_));
+      const Outcome outcome = move_drained(pages, moves, false);
+      total = {total.bytes + outcome.bytes, outcome.obstacle};
+      if (outcome.obstacle != Obstacle::none && outcome.obstacle != Obstacle::full_device)
+        return total;
+      const std::uint64_t allowed = excess(budget.limit(Tier::device), budget.taken(Tier::device));
+      lacking = std::min(wanted - outcome.bytes, round_down(allowed, page_bytes_));
+      total.obstacle = wanted > outcome.bytes ? Obstacle::full_device : Obstacle::none;
+    }
+    if (lacking == 0 || !may_borrow || !pool_.observer().borrow_in_parts(lacking)) return total;
+  }
+}
+
+/// Needs a `Standstill`.
+Outcome Pager::move_drained(pool::Pool::Pages& pages, const Moves& moves, bool gives_back) {
+  pages.reclaimer.waiting_room().collect();
+  const Outcome outcome = mover_.move(pages, moves,
+                                      {.finished = UINT64_MAX,
+                                       .is_all_unchanged = std::exchange(is_all_unchanged_, true),
+                                       .gives_back = gives_back});
+  if (room_ > 0) room_ = pages.store.room() / page_bytes_;
+  const std::lock_guard lock{mutex_};
+  horizon_until_ = 0;
+  if (outcome.obstacle != Obstacle::none) {
+    rest_after_failure();
+  } else if (outcome.bytes > 0) {
+    last_rest_ = {};
+  }
+  return outcome;
+}
+
+}  // namespace moorage::paging

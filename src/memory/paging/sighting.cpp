@@ -1,0 +1,113 @@
+#include "memory/paging/sighting.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "driver/gpu/arguments.hpp"
+
+namespace moorage::paging {
+namespace {
+
+using pool::lane_directory;
+
+/// A copy is searched to its end only if there is an address in this much of its start. Most copies
+/// are data, and would take longer to search than to make.
+constexpr std::uint64_t kBytesAlwaysSearched = 4096;
+
+/// Linux puts a process's heap, stacks and mappings here.
+bool looks_like_an_address(std::uint64_t word) { return word >> 40 != 0 && word >> 47 == 0; }
+
+}  // namespace
+
+void Sighting::clear() {
+  is_opaque = false;
+  function = scalars = 0;
+  mentions.clear();
+  spans.clear();
+  escapes.clear();
+}
+
+void Sighting::take(const Work& work) {
+  clear();
+  if (work.kind == Work::Kind::kernel) {
+    take_kernel(work);
+  } else if (work.kind == Work::Kind::transfer) {
+    take_spans(work);
+    take_source(work);
+  } else {
+    is_opaque = true;
+    function = reinterpret_cast<std::uint64_t>(work.graph);
+  }
+}
+
+void Sighting::take_escapes(const Work& work) {
+  clear();
+  take_source(work);
+}
+
+void Sighting::take_escape(std::uint64_t address) {
+  clear();
+  escape(address);
+}
+
+void Sighting::take_kernel(const Work& work) {
+  function = reinterpret_cast<std::uint64_t>(work.function);
+  words_.clear();
+  is_opaque = !gpu::append_arguments(work.function, work.parameters, work.extra, words_);
+  for (std::uint32_t index = 0; index < words_.size(); ++index) {
+    const std::uint64_t word = words_[index];
+    pool::Lane* lane = lane_directory.find(word);
+    if (lane == nullptr) {
+      if (!looks_like_an_address(word)) scalars += mixed(index, word) - mixed(index, 0);
+    } else if (const auto block = lane->mark(word, pool::kWasNamed)) {
+      mentions.push_back(
+          {&lane->pool(), {block->extent, word, index, (block->marks & pool::kWasNamed) == 0}});
+    }
+  }
+}
+
+void Sighting::take_spans(const Work& work) {
+  for (const auto [address, bytes] : std::span{work.spans, work.span_count}) {
+    pool::Lane* lane = lane_directory.find(address);
+    if (lane == nullptr) continue;
+    // One that runs out of the pool is either refused, or has gaps as a two-dimensional copy does.
+    const bool is_whole = bytes <= pool::RangeHeap::kMaxSize &&
+                          lane_directory.find(address + bytes - 1) != nullptr &&
+                          bytes <= lane->pool().budget().taken(gpu::Tier::device) +
+                                       lane->pool().budget().taken(gpu::Tier::host);
+    if (is_whole) spans.push_back({&lane->pool(), {address, address + bytes}});
+    is_opaque = is_opaque || !is_whole;
+  }
+}
+
+void Sighting::take_source(const Work& work) {
+  const auto [address, bytes] = work.source;
+  if (bytes < sizeof(std::uint64_t) || lane_directory.find(address) != nullptr ||
+      !gpu::is_host_memory(address))
+    return;
+  bool has_found_any = false;
+  for (std::uint64_t at = 0;
+       at + sizeof(std::uint64_t) <= bytes && (has_found_any || at < kBytesAlwaysSearched);
+       at += sizeof(std::uint64_t)) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, reinterpret_cast<const void*>(address + at), sizeof word);
+    has_found_any = escape(word) || has_found_any;
+  }
+}
+
+/// False if it is no live block's address.
+bool Sighting::escape(std::uint64_t address) {
+  pool::Lane* lane = lane_directory.find(address);
+  const auto block = lane != nullptr ? lane->mark(address, pool::kHasEscaped) : std::nullopt;
+  if (block && (block->marks & pool::kHasEscaped) == 0)
+    escapes.push_back({&lane->pool(), block->extent});
+  return block.has_value();
+}
+
+bool has_escaped(std::uint64_t block) {
+  pool::Lane* lane = lane_directory.find(block);
+  const auto found = lane != nullptr ? lane->mark(block, 0) : std::nullopt;
+  return found && found->extent.start == block && (found->marks & pool::kHasEscaped) != 0;
+}
+
+}  // namespace moorage::paging

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "memory/paging/pager.hpp"
+
+// The process's pagers, and what the guard shows them. Thread-safe.
+namespace moorage::paging {
+
+/// Whether this process can move live pages at all: it has a guard, and a driver that is new
+/// enough. Needs CUDA started.
+[[nodiscard]] bool can_page();
+/// Whether it is still true that no work can pass the gate unseen.
+[[nodiscard]] bool sees_all_work();
+/// Whether a call that began before a pager was engaged is still on its way to the driver.
+[[nodiscard]] bool has_unwatched_calls();
+/// Grows with each call that queues work: before it reaches the gate, or if it passes unwatched, by
+/// the time that it is no longer on its way.
+[[nodiscard]] std::uint64_t calls_so_far();
+
+/// Gives a shared pool its pager, once it has started. Needs `can_page()` and mapped pages.
+void add_pager(pool::Pool& pool, Mode mode);
+/// Null if the pool has none.
+[[nodiscard]] Pager* pager_of(const pool::Pool& pool);
+/// Sees all the program's work that runs, whether or not a pager is engaged.
+class Witness {
+ public:
+  /// Called once the driver has queued the work. It may be empty, and may throw.
+  using Afterwards = std::function<void()>;
+
+  virtual ~Witness() = default;
+  /// Inside the gate, on the program's thread and in its context.
+  [[nodiscard]] virtual Afterwards sees(const Work& work, const Sighting& sighting) = 0;
+  /// The driver can still be called.
+  virtual void process_ends() = 0;
+};
+/// At most one for each GPU, which is never destroyed. Needs `can_page()`.
+void add_witness(Witness& witness);
+
+/// Asks the guard for as much as the pagers now need.
+void update_watch();
+/// For the process's exit, before the driver's own handler runs.
+void stop_pagers();
+
+}  // namespace moorage::paging

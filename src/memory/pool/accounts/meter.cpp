@@ -1,0 +1,80 @@
+#include "memory/pool/accounts/meter.hpp"
+
+#include <algorithm>
+
+namespace moorage::pool {
+namespace {
+
+constexpr auto relaxed = std::memory_order_relaxed;
+
+}  // namespace
+
+void Meter::enrol(Usage& usage) {
+  const std::lock_guard lock{mutex_};
+  usages_.push_back(&usage);
+}
+
+void Meter::settle(Usage& usage, unsigned client) {
+  const std::unique_lock lock{mutex_, std::try_to_lock};
+  for (const unsigned index : {client, kAllClients}) {
+    Usage::Account& account = usage.accounts_[index];
+    const std::uint64_t live = account.live.load(relaxed);
+    if (live <= account.ceiling.load(relaxed)) continue;
+    if (lock) {
+      share_out(&usage, index);
+    } else {
+      account.ceiling.store(live + kRaceAllowance, relaxed);
+    }
+  }
+}
+
+/// Updates the peak, and deals the distance to it among the lanes that have live blocks.
+void Meter::share_out(const Usage* asker, unsigned account) {
+  std::uint64_t total = 0;
+  std::uint64_t others = 0;
+  for (const Usage* usage : usages_) {
+    const std::uint64_t live = usage->accounts_[account].live.load(relaxed);
+    total += live;
+    others += usage != asker && live > 0 ? 1 : 0;
+  }
+  peaks_[account] = std::max(peaks_[account], total);
+
+  // The asker counts twice, since it is the one known to be growing.
+  const std::uint64_t slack = peaks_[account] - total;
+  const std::uint64_t share = slack / (others + 2);
+  for (Usage* usage : usages_) {
+    Usage::Account& part = usage->accounts_[account];
+    std::uint64_t ceiling = part.live.load(relaxed);
+    if (usage == asker) {
+      ceiling += slack - share * others;
+    } else if (ceiling > 0) {
+      ceiling += share;
+    }
+    part.ceiling.store(ceiling, relaxed);
+  }
+}
+
+Meter::Figures Meter::figures(unsigned account) {
+  const std::lock_guard lock{mutex_};
+  Figures sum;
+  for (const Usage* usage : usages_) {
+    sum.live += usage->accounts_[account].live.load(relaxed);
+    sum.allocations += usage->accounts_[account].allocations.load(relaxed);
+  }
+  sum.peak = peaks_[account] = std::max(peaks_[account], sum.live);
+  return sum;
+}
+
+void Meter::keep_peaks_in(std::span<std::uint64_t, kAccounts> storage) {
+  const std::lock_guard lock{mutex_};
+  std::ranges::copy(peaks_, storage.begin());
+  peaks_ = storage;
+}
+
+void Meter::reset_peaks() {
+  const std::lock_guard lock{mutex_};
+  std::ranges::fill(peaks_, 0);
+  for (unsigned account = 0; account < kAccounts; ++account) share_out(nullptr, account);
+}
+
+}  // namespace moorage::pool

@@ -1,0 +1,233 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "base/spin_lock.hpp"
+#include "driver/gpu/fences.hpp"
+#include "memory/fit/block_map.hpp"
+#include "memory/pool/order/arenas.hpp"
+#include "memory/pool/order/usage.hpp"
+#include "moorage/moorage.h"
+
+namespace moorage::pool {
+
+class Pool;
+
+/// A number that a block keeps for whoever asked for it. The C API's blocks have zero.
+using Tag = std::uint16_t;
+
+/// The bit among a stream's holders that stands for the guard, which will report the stream's end.
+/// It promises nothing about captures.
+inline constexpr std::uint32_t kHeldByGuard = 1;
+
+/// A client's request for a block.
+struct Order {
+  std::uint64_t bytes = 0;  ///< From one to RangeHeap::kMaxSize.
+  std::uint8_t account = 0;
+  bool is_watched = false;  ///< The pool's observer must hear of its free.
+  Tag tag = 0;
+  bool is_aligned = false;  ///< As `AnyStreamLane::is_aligned`.
+
+  [[nodiscard]] std::uint64_t size() const {
+    return round_up(bytes, is_aligned ? kSmallestPage : RangeHeap::kUnit);
+  }
+};
+
+/// The answer to an order.
+struct Grant {
+  std::uint64_t address = 0;     ///< Zero if the lane had no room.
+  Usage* may_be_peak = nullptr;  ///< If set, the caller must pass it to `Meter::settle`.
+
+  explicit operator bool() const { return address != 0; }
+};
+
+/// A copy of what a lane knows of one range.
+struct RangeView {
+  Extent extent;
+  Range::State state = Range::State::free;
+  std::uint64_t requested = 0;  ///< This and the account, unless it is free.
+  std::uint8_t account = 0;
+  gpu::Stream stream = nullptr;
+  ArenaId arena = 0;
+  Tag tag = 0;  ///< Unless it is free.
+};
+
+/// Bits that the pager keeps on a block, so that they end with the block's life.
+using Marks = std::uint8_t;
+inline constexpr Marks kWasNamed = 8;
+inline constexpr Marks kHasEscaped = 16;
+
+struct MarkedBlock {
+  Extent extent;
+  Marks marks = 0;  ///< As they were before.
+};
+
+/// The pages that serve one stream, and the blocks in them. Work on a stream runs in order, so a
+/// range that is freed here can be handed out here at once. `ReuseRule` says when it may leave.
+///
+/// Each call takes the lane's own lock, under which nothing waits or calls the driver. Those marked
+/// (mutex) need the pool's mutex.
+class alignas(64) Lane {
+ public:
+  explicit Lane(Pool& owner) : pool_{owner} {}
+
+  // ---- The common path
+
+  /// For a stream that any of `holder`'s bits holds.
+  [[nodiscard, gnu::always_inline]] Grant try_allocate(gpu::Stream stream, std::uint32_t holder,
+                                                       const Order& order) {
+    const std::lock_guard lock{lock_};
+    if (stream_ != stream || (holders_ & holder) == 0) return {};
+    const std::uint64_t size = order.size();
+    const auto take = [size](RangeHeap& heap)
+                          __attribute__((always_inline)) { return heap.take(size); };
+    return grant(blocks_.add(class_for(size), take), order, order.is_watched ? kIsWatched : 0);
+  }
+
+  /// Frees a block that needs no care, on its own stream. False, with nothing changed, otherwise.
+  [[nodiscard, gnu::always_inline]] bool try_free(std::uint64_t address, gpu::Stream stream,
+                                                  RangeView* view = nullptr,
+                                                  bool needs_tag = false) {
+    const std::lock_guard lock{lock_};
+    if (stream != MOORAGE_STREAM_ORIGIN && (stream != stream_ || holders_ == 0)) return false;
+    Range*& link = blocks_.find(address);
+    if (link == nullptr || (link->cares & kAllCares) != 0 || (needs_tag && link->tag == 0))
+      return false;
+    if (view != nullptr) *view = view_of(*link);
+    blocks_.release(retire(link), gpu::Fences::now());
+    return true;
+  }
+
+  // ---- Blocks
+
+  /// Nothing if this has become another key's lane, or if a client in `unless_held_by` holds it.
+  [[nodiscard]] Grant try_allocate(const LaneKey& key, std::uint32_t unless_held_by,
+                                   const Order& order);
+  /// (mutex) Looks at up to `tries` ranges that are close in size.
+  [[nodiscard]] Grant allocate(const Order& order, SizeClass from, std::size_t tries);
+  /// (mutex) Nothing unless those addresses are all free.
+  [[nodiscard]] Grant claim(const Order& order, std::uint64_t address);
+
+  /// A block that is no longer live. Its range is the caller's to `release`.
+  struct Retired {
+    Range* range = nullptr;
+    RangeView view;
+    LaneKey key;
+    std::vector<gpu::DeviceStream> other_users;
+    bool was_pinned = false;
+  };
+  /// Null, with nothing changed, unless being watched is the only care that the block needs.
+  [[nodiscard]] Range* try_retire_watched(std::uint64_t address, RangeView& view);
+  // These six give nothing, or false, unless a live block starts at the address.
+  [[nodiscard]] std::optional<Retired> retire(std::uint64_t address);
+  [[nodiscard]] bool add_user(std::uint64_t address, gpu::DeviceStream user);
+  [[nodiscard]] std::optional<LaneKind> kind_if_live(std::uint64_t address);
+  [[nodiscard]] std::optional<RangeView> describe(std::uint64_t address);
+  /// Also false if it was pinned already.
+  [[nodiscard]] bool pin(std::uint64_t address);
+  /// Any address within the block will do.
+  [[nodiscard]] std::optional<RangeView> describe_around(std::uint64_t address);
+  /// Adds marks to the live block around an address, if there is one.
+  [[nodiscard]] std::optional<MarkedBlock> mark(std::uint64_t address, Marks marks);
+  /// `epoch` is that of the free.
+  void release(Range* retired, gpu::Epoch epoch);
+
+  // ---- Pages (mutex)
+
+  [[nodiscard]] SizeClass class_for(std::uint64_t size) const {
+    return class_of(size, largest_small_);
+  }
+  void add_pages(SizeClass to, FreePages pages, bool join_before, bool join_after);
+  /// The free ranges that added pages could lengthen.
+  [[nodiscard]] std::vector<Extent> free_edges(SizeClass of);
+  /// Whole free pages, of both size classes or of one.
+  [[nodiscard]] std::vector<FreePages> free_pages(std::uint64_t page_bytes,
+                                                  std::optional<SizeClass> of = {});
+  /// Removes those that were last freed in `epoch` or before.
+  [[nodiscard]] std::vector<FreePages> remove_pages(std::uint64_t page_bytes, gpu::Epoch epoch,
+                                                    std::optional<SizeClass> of = {});
+  [[nodiscard]] std::optional<FreePages> remove_one_page(std::uint64_t page_bytes, SizeClass of);
+
+  struct Sums {
+    std::size_t live_blocks = 0;
+    std::uint64_t free_bytes = 0;
+    std::uint64_t page_bytes = 0;
+  };
+  [[nodiscard]] Sums sums();
+  [[nodiscard]] std::vector<Extent> spans();
+  void append_ranges(std::vector<RangeView>& ranges);
+
+  // ---- Identity (mutex)
+
+  /// The lane must have no pages.
+  void assign(const LaneKey& key, gpu::Stream stream, std::shared_ptr<const Arena> arena,
+              std::uint64_t largest_small);
+  /// A bit for each client that holds the stream. If none does, it may have been destroyed.
+  void set_holders(std::uint32_t holders);
+  [[nodiscard]] std::uint32_t holders() const { return holders_; }
+  [[nodiscard]] const LaneKey& key() const { return key_; }
+  [[nodiscard]] gpu::Stream stream() const { return stream_; }
+  [[nodiscard]] const Arena* arena() const { return arena_.get(); }
+  [[nodiscard]] bool in_open_arena() const {
+    return arena_ && (arena_->is_open() || arena_->is_pinned());
+  }
+
+  /// Whether others have taken its free pages, and whether it then ran short itself.
+  enum class Lending : std::uint8_t { never, has_lent, missed_what_it_lent };
+  [[nodiscard]] Lending lending() const { return lending_; }
+  void set_lending(Lending lending) { lending_ = lending; }
+
+  // ---- For any thread
+
+  [[nodiscard]] Pool& pool() const { return pool_; }
+  [[nodiscard]] Usage& usage() { return usage_; }
+  /// Its key, if a client holds `stream` and this is that stream's lane.
+  [[nodiscard]] std::optional<LaneKey> key_if_held(gpu::Stream stream, std::uint32_t by);
+
+ private:
+  // The bits of `Range::cares`.
+  static constexpr std::uint8_t kHasOtherUsers = 1;
+  static constexpr std::uint8_t kIsWatched = 2;
+  static constexpr std::uint8_t kIsPinned = 4;
+  static constexpr std::uint8_t kAllCares = 7;  ///< The other bits are a block's `Marks`.
+
+  [[gnu::always_inline]] Grant grant(Range* range, const Order& order, std::uint8_t cares) {
+    if (range == nullptr) return {};
+    range->requested = order.bytes;
+    range->account = order.account;
+    range->cares = cares;
+    range->tag = order.tag;
+    return {range->address, usage_.add(order.account, range->size) ? &usage_ : nullptr};
+  }
+  [[gnu::always_inline]] Range* retire(Range*& link) {
+    Range* range = blocks_.retire(link);
+    usage_.subtract(range->account, range->size);
+    return range;
+  }
+  [[nodiscard]] RangeView view_of(const Range& range) const {
+    return {range.extent(), range.state, range.requested, range.account,
+            stream_,        arena_id_,   range.tag};
+  }
+  [[nodiscard]] std::uint8_t cares_for(const Order& order) const;
+
+  // The lock guards all. What changes only under the pool's mutex too may be read under either.
+  SpinLock lock_;
+  std::uint32_t holders_ = 0;
+  gpu::Stream stream_ = nullptr;
+  std::uint64_t largest_small_ = 0;
+  ArenaId arena_id_ = 0;
+  Pool& pool_;
+  Usage usage_;
+  BlockMap blocks_;
+  LaneKey key_;
+  std::shared_ptr<const Arena> arena_;
+  Lending lending_ = Lending::never;
+  std::unordered_map<std::uint64_t, std::vector<gpu::DeviceStream>> other_users_;  ///< By address.
+};
+
+}  // namespace moorage::pool

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <variant>
+
+#include "driver/gpu/stream.hpp"
+#include "driver/gpu/virtual_memory.hpp"
+
+namespace moorage::pool {
+
+/// Zero is no arena.
+using ArenaId = std::uint64_t;
+
+/// For the blocks of one stream.
+struct StreamLane {
+  gpu::StreamId stream;
+
+  friend auto operator<=>(const StreamLane&, const StreamLane&) = default;
+};
+
+/// For the blocks of one stream in an arena. The stream may be being captured, so it is known only
+/// by its handle.
+struct ArenaLane {
+  ArenaId arena = 0;
+  gpu::StreamId stream;
+
+  friend auto operator<=>(const ArenaLane&, const ArenaLane&) = default;
+};
+
+/// For blocks that every stream may use.
+struct AnyStreamLane {
+  ArenaId arena = 0;
+  /// All its blocks are multiples of kSmallestPage, and so they stay aligned to that.
+  bool is_aligned = false;
+
+  friend auto operator<=>(const AnyStreamLane&, const AnyStreamLane&) = default;
+};
+
+using LaneKind = std::variant<StreamLane, ArenaLane, AnyStreamLane>;
+
+struct LaneKey {
+  LaneKind kind;
+  /// Blocks that reach into host pages have lanes of their own, so that the common path never
+  /// reuses host memory while device memory is free.
+  gpu::Tier tier = gpu::Tier::device;
+
+  [[nodiscard]] ArenaId arena() const {
+    if (const auto* lane = std::get_if<ArenaLane>(&kind)) return lane->arena;
+    const auto* lane = std::get_if<AnyStreamLane>(&kind);
+    return lane != nullptr ? lane->arena : 0;
+  }
+  [[nodiscard]] bool is_for_any_stream() const {
+    return std::holds_alternative<AnyStreamLane>(kind);
+  }
+
+  friend auto operator<=>(const LaneKey&, const LaneKey&) = default;
+};
+
+}  // namespace moorage::pool

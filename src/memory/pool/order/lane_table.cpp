@@ -1,0 +1,106 @@
+#include "memory/pool/order/lane_table.hpp"
+
+#include <utility>
+
+#include "driver/gpu/capture_gate.hpp"
+#include "memory/pool/order/lane_directory.hpp"
+
+namespace moorage::pool {
+
+void LaneCache::remember(std::uint64_t key, Lane& lane) {
+  auto& slots = sets_[set_of(key)].slots;
+  Slot* chosen = &slots[next_victim_++ % slots.size()];
+  for (Slot& slot : slots) {
+    if (slot.key.load() == key || slot.lane.load() == nullptr) {
+      chosen = &slot;
+      break;
+    }
+  }
+  chosen->lane.store(&lane);
+  chosen->key.store(key);
+}
+
+LaneTable::LaneTable(Pool& pool, std::function<void(Lane&)> enrol)
+    : pool_{pool}, enrol_{std::move(enrol)} {}
+
+void LaneTable::forget_pages() const {
+  for (Lane* lane : in_use()) {
+    for (const Extent& span : lane->spans()) lane_directory.clear(span);
+  }
+}
+
+void LaneTable::open(std::uint64_t largest_small) {
+  largest_small_ = largest_small;
+  Lane& lane = get({}, nullptr, nullptr);
+  set_holders(lane, UINT32_MAX);
+  legacy_ = &lane;
+}
+
+std::uint64_t LaneTable::hash_of(const LaneKind& kind) {
+  const auto* lane = std::get_if<StreamLane>(&kind);
+  if (lane == nullptr) return UINT64_MAX - (kind == LaneKind{AnyStreamLane{}} ? 0 : 1);
+  const auto [stream_kind, context, number] = lane->stream;
+  return (number << 2 | static_cast<std::uint64_t>(stream_kind)) ^ context << 40;
+}
+
+Lane* LaneTable::find(const LaneKey& key) const {
+  const auto entry = by_key_.find(key);
+  return entry != by_key_.end() ? entry->second : nullptr;
+}
+
+Lane* LaneTable::find_held(gpu::Stream stream) const {
+  const auto entry = held_.find(stream);
+  return entry != held_.end() ? entry->second : nullptr;
+}
+
+Lane& LaneTable::get(const LaneKey& key, gpu::Stream stream, std::shared_ptr<const Arena> arena) {
+  Lane* lane = find(key);
+  if (lane == nullptr) {
+    if (spares_.empty()) {
+      spares_.push_back(&lanes_.emplace_back(pool_));
+      enrol_(lanes_.back());
+    }
+    lane = by_key_.emplace(key, spares_.back()).first->second;
+    spares_.pop_back();
+    lane->assign(key, stream, std::move(arena), largest_small_);
+  }
+  if (key.arena() == 0 && key.tier == gpu::Tier::device) {
+    by_kind_.remember(hash_of(key.kind), *lane);
+    const auto* own = std::get_if<StreamLane>(&key.kind);
+    const bool is_watched = own != nullptr && own->stream.kind == gpu::StreamId::Kind::created &&
+                            gpu::capture_gate().is_informed();
+    const std::uint32_t holders = lane->holders() | (is_watched ? kHeldByGuard : 0);
+    if (holders != 0) set_holders(*lane, holders);
+  }
+  return *lane;
+}
+
+void LaneTable::set_holders(Lane& lane, std::uint32_t holders) {
+  lane.set_holders(holders);
+  if (holders == 0) {
+    held_.erase(lane.stream());
+    return;
+  }
+  held_[lane.stream()] = &lane;
+  by_handle_.remember(reinterpret_cast<std::uint64_t>(lane.stream()), lane);
+}
+
+void LaneTable::drop_holders(std::uint32_t bits) {
+  for (Lane* lane : in_use()) {
+    if (lane->stream() != nullptr && lane->holders() != 0)
+      set_holders(*lane, lane->holders() & ~bits);
+  }
+}
+
+void LaneTable::recycle_empty(const Lane* except) {
+  std::erase_if(by_key_, [&](const auto& entry) {
+    Lane* lane = entry.second;
+    if (lane == except || lane->holders() != 0 || lane->in_open_arena() ||
+        lane->sums().page_bytes > 0)
+      return false;
+    spares_.push_back(lane);
+    return true;
+  });
+}
+
+}  // namespace moorage::pool

@@ -1,0 +1,92 @@
+#include "memory/pool/order/reuse_rule.hpp"
+
+#include <algorithm>
+
+#include "driver/gpu/allocations.hpp"
+#include "driver/gpu/capture_gate.hpp"
+
+namespace moorage::pool {
+
+ReuseRule::ReuseRule(const gpu::Device& device, const LaneTable& lanes)
+    : device_{device}, lanes_{lanes}, fences_{device} {}
+
+std::optional<LaneKind> ReuseRule::kind_for(gpu::Stream stream) const {
+  if (stream == MOORAGE_STREAM_ANY) return AnyStreamLane{};
+  const std::optional<gpu::StreamId> id = gpu::identify(device_, stream);
+  if (!id) return std::nullopt;
+  return StreamLane{*id};
+}
+
+/// Whether it may be a default stream of another context than the primary one, where we record.
+bool ReuseRule::is_elsewhere(gpu::Stream stream, int device) const try {
+  return gpu::is_default(stream) && gpu::OtherContexts::exist() &&
+         (device != device_.ordinal() || device_.other_current_context() != nullptr);
+} catch (const CudaError&) {
+  return true;
+}
+
+void ReuseRule::notice(gpu::Stream stream) {
+  if (gpu::is_default(stream) || stream == MOORAGE_STREAM_ANY) return;
+  if (const std::optional<int> device = gpu::notice_context_of(device_, stream))
+    allow_peer(*device);
+}
+
+bool ReuseRule::is_own_stream(const LaneKind& kind, gpu::Stream stream) const try {
+  if (const auto* lane = std::get_if<ArenaLane>(&kind)) {
+    return gpu::identify_by_handle(device_, stream) == lane->stream;
+  }
+  if (Lane* held = lanes_.guess_held(stream)) {
+    if (const auto key = held->key_if_held(stream, UINT32_MAX)) return key->kind == kind;
+  }
+  if (gpu::is_default(stream)) return kind_for(stream) == kind;
+  // Another thread may begin to capture it, and asking for its id would ruin that.
+  const gpu::CaptureGate::Pass pass = gpu::capture_gate().pass();
+  return pass && kind_for(stream) == kind;
+} catch (const CudaError&) {
+  return false;
+}
+
+ReuseRule::Obstacles ReuseRule::obstacles_of(Lane::Retired block, gpu::Stream named) {
+  if (block.key.is_for_any_stream() || named == MOORAGE_STREAM_ANY) return {.whole_device = true};
+  std::vector<gpu::DeviceStream>& users = block.other_users;
+  if (named != MOORAGE_STREAM_ORIGIN && !is_own_stream(block.key.kind, named)) {
+    gpu::if_possible([&] { notice(named); });
+    if (is_elsewhere(named, device_.ordinal())) return {.whole_device = true};
+    users.push_back({named, device_.ordinal()});
+  }
+  if (std::ranges::count(users, MOORAGE_STREAM_ANY, &gpu::DeviceStream::stream) > 0) {
+    return {.whole_device = true};
+  }
+  return {.streams = std::move(users)};
+}
+
+bool ReuseRule::wait_for_context(const std::shared_ptr<gpu::Context>& context) const {
+  const gpu::Relaxed relaxed;
+  if (!gpu::finish_context(context)) {
+    const gpu::OwnCalls own;
+    const gpu::Current current{context->handle()};
+    if (!gpu::wait_as_a_free_does()) return false;
+  }
+  return !fences_.covers_peers() && !gpu::OtherContexts::exist();
+}
+
+gpu::DeviceStream ReuseRule::user_for(gpu::Stream stream, int device) {
+  if (device != device_.ordinal()) allow_peer(device);
+  notice(stream);
+  // The per-thread handle would mean another stream to the thread that frees.
+  const bool loses_meaning = gpu::is_per_thread(stream) || is_elsewhere(stream, device);
+  return {loses_meaning ? MOORAGE_STREAM_ANY : stream, device};
+}
+
+gpu::Epoch ReuseRule::last_use(const Lane& lane, gpu::Epoch freed) {
+  return lane.arena() != nullptr ? std::max(freed, lane.arena()->last_use()) : freed;
+}
+
+bool ReuseRule::sees_all_captures() { return gpu::capture_gate().is_informed(); }
+
+bool ReuseRule::sees_no_capture() const {
+  if (!gpu::capture_gate().pass()) return false;
+  return sees_all_captures() || std::ranges::none_of(lanes_.held_streams(), gpu::may_be_capturing);
+}
+
+}  // namespace moorage::pool

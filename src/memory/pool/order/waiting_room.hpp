@@ -1,0 +1,73 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <list>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "memory/pool/order/reuse_rule.hpp"
+
+namespace moorage::pool {
+
+/// Freed blocks that streams other than their lane's may still use. Each returns to its lane when
+/// its obstacles have finished. Thread-safe.
+///
+/// A stream's events finish in order, so each stream has a queue, and only its head is looked at.
+class WaitingRoom {
+ public:
+  WaitingRoom(const gpu::Device& device, gpu::Fences& fences) : device_{device}, fences_{fences} {}
+
+  /// A block that cannot be tied to an event on each stream waits for the whole device instead, so
+  /// this does not fail if the driver does.
+  void admit(Lane& lane, Range* range, Extent extent, const ReuseRule::Obstacles& obstacles);
+
+  /// Returns finished blocks to their lanes. Needs a Device::Scope, as does the next.
+  void collect();
+  /// Waits for the streams of the blocks that are here now. True if it had to.
+  bool wait_for_streams();
+
+  /// The whole pages of the blocks whose lanes are in no open arena. Needs the pool's mutex.
+  [[nodiscard]] std::vector<Extent> pages(std::uint64_t page_bytes);
+  /// The newest epoch in which a block that is here was freed, or zero.
+  [[nodiscard]] gpu::Epoch newest();
+  /// The same, among those that wait for the whole device.
+  [[nodiscard]] gpu::Epoch newest_for_device();
+  [[nodiscard]] std::size_t blocks_for_device();
+  [[nodiscard]] std::uint64_t bytes() const { return bytes_; }
+  [[nodiscard]] std::uint64_t bytes_for_device() const { return bytes_for_device_; }
+
+ private:
+  struct Entry {
+    Lane* lane;
+    Range* range;
+    Extent extent;
+    gpu::Epoch epoch;
+    std::size_t events_left = 0;
+    bool has_lost_an_event = false;
+  };
+  using Entries = std::list<Entry>;
+  struct Mark {
+    std::shared_ptr<gpu::Event> event;
+    Entries::iterator entry;
+  };
+
+  /// One for each stream, or none.
+  [[nodiscard]] std::vector<std::shared_ptr<gpu::Event>> record(
+      const std::vector<gpu::DeviceStream>& streams);
+  void collect(std::deque<Mark>& queue);
+  void let_go(Entries& entries, Entries::iterator entry);
+
+  const gpu::Device& device_;
+  gpu::Fences& fences_;
+  std::mutex mutex_;     ///< Never held while waiting for the GPU.
+  Entries for_streams_;  ///< Both oldest first.
+  Entries for_device_;
+  std::map<gpu::DeviceStream, std::deque<Mark>> queues_;
+  std::map<std::uint64_t, const Entry*> large_;  ///< Those that can hold a page, by address.
+  std::atomic<std::uint64_t> bytes_{0};
+  std::atomic<std::uint64_t> bytes_for_device_{0};
+};
+
+}  // namespace moorage::pool

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <set>
+
+#include "memory/pool/order/lane.hpp"
+
+namespace moorage::pool {
+
+/// What the driver would call one allocation: a live block, or a run of an open arena's pages.
+///
+/// A graph uses its arena's memory even while that is free, and programs share such addresses after
+/// the capture. So an arena's blocks have no bounds of their own, as in PyTorch's segments.
+struct Region {
+  Pool* pool = nullptr;
+  Extent extent;                   ///< A block's ends with the bytes that were asked for.
+  std::optional<RangeView> block;  ///< Nothing for a run.
+};
+
+/// Names one life of a pinned region. No other in the process has it, before or after.
+using PinId = std::uint64_t;
+
+/// What a pool has pinned. It needs the pool's mutex.
+struct Pins {
+  struct OfArena {
+    std::shared_ptr<Arena> arena;
+    /// Of the runs that have been reported.
+    std::set<std::uint64_t> starts;
+    std::map<std::pair<std::uint64_t, std::uint64_t>, PinId> runs;  ///< By start and end.
+  };
+
+  std::map<std::uint64_t, PinId> blocks;  ///< By address.
+  std::map<ArenaId, OfArena> arenas;
+};
+
+}  // namespace moorage::pool

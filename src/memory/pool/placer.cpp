@@ -1,0 +1,280 @@
+#include "memory/pool/placer.hpp"
+
+#include <algorithm>
+
+#include "memory/fit/window.hpp"
+#include "memory/pool/order/lane_directory.hpp"
+
+namespace moorage::pool {
+namespace {
+
+/// Ranges of nearly the right size to look at before taking more pages.
+constexpr std::size_t kNearFits = 16;
+/// Large blocks leave a lane's small ones this many free bytes, or they would pass pages to and
+/// fro.
+constexpr std::uint64_t kSmallBlocksReserve = 64_MiB;
+/// Other threads may take what a wait has freed, or free more that needs another wait.
+constexpr int kMostWaits = 16;
+/// How long a full GPU is believed to stay full, as far as other programs are concerned.
+constexpr std::chrono::seconds kRoomIsFresh{1};
+/// A busy lender may have a little more to give each time, and never enough.
+constexpr int kMostLoans = 4;
+/// Someone else may take the memory that was lent, before we do. To spoil a whole loan they must
+/// take its margin too, which on most GPUs is one part in this many.
+constexpr int kMostLostLoans = 256;
+/// With a pager, free pages stay where they are, so that work which repeats gets the same addresses
+/// again. They are gathered once they are one part in this many of the capacity.
+constexpr std::uint64_t kScatteredShare = 4;
+
+}  // namespace
+
+Placer::Placer(const Settings& settings, const Budget& budget, Meter& meter, LaneTable& lanes,
+               PageStore& store, Reclaimer& reclaimer, Observer& observer)
+    : settings_{settings},
+      budget_{budget},
+      meter_{meter},
+      lanes_{lanes},
+      store_{store},
+      reclaimer_{reclaimer},
+      observer_{observer} {}
+
+Grant Placer::place(const Request& request, PoolLock& lock) {
+  const std::uint64_t size = request.order.size();
+  if (budget_.limit(Tier::host) == 0) return place_on_device(request, lock);
+  if (settings_.has_pager) return place_for_pager(request, lock);
+
+  const LaneKey on_host{request.kind, Tier::host};
+  if (is_device_full(size, true)) {
+    // Stranded memory may have come free, which the figures for whole pages do not show.
+    Lane* lane = lanes_.find({request.kind});
+    if (const Grant grant = lane != nullptr ? from_any_range(*lane, request.order) : Grant{}) {
+      return grant;
+    }
+    return place_in(on_host, Reach::host, request, lock);
+  }
+  if (const Grant grant = place_on_device(request, lock)) return grant;
+  // During a capture it may be that the device was not full at all.
+  device_full_.reset();
+  if (!request.is_capturing && reclaimer_.rule().sees_no_capture()) {
+    device_full_ = {size, device_bytes_in_use(), store_.room(), Clock::now()};
+  }
+  return place_in(on_host, Reach::host, request, lock);
+}
+
+Grant Placer::place_on_device(const Request& request, PoolLock& lock) {
+  Grant grant;
+  with_loans(request.order.size(), lock, [&] {
+    grant = place_in({request.kind}, Reach::device, request, lock);
+    return static_cast<bool>(grant);
+  });
+  return grant;
+}
+
+bool Placer::with_loans(std::uint64_t bytes, PoolLock& lock, const std::function<bool()>& attempt) {
+  for (int loans = 0, lost = 0; !attempt();) {
+    if (loans == kMostLoans || lost == kMostLostLoans) return false;
+    const Lent lent = borrow(bytes, lock, true);
+    if (lent == Lent::nothing) return false;
+    ++(lent == Lent::all ? lost : loans);
+  }
+  return true;
+}
+
+/// Lanes take no notice of tiers here: the pager brings a page to the GPU when it is worth that.
+Grant Placer::place_for_pager(const Request& request, PoolLock& lock) {
+  if (store_.table().host_bytes() == 0) {
+    if (const Grant grant = place_on_device(request, lock)) return grant;
+  }
+  return place_in({request.kind}, Reach::host, request, lock);
+}
+
+Lent Placer::borrow(std::uint64_t bytes, PoolLock& lock, bool has_failed) {
+  const std::uint64_t allowed = excess(budget_.limit(Tier::device), budget_.taken(Tier::device));
+  const std::uint64_t page_bytes = store_.page_bytes();
+  const std::uint64_t wanted = round_up(std::min(bytes, RangeHeap::kMaxSize), page_bytes);
+  bytes = std::min(wanted, round_down(allowed, page_bytes));
+  if (bytes == 0) return Lent::nothing;
+  // The pool's own free pages will serve for a part.
+  const std::uint64_t own = excess(store_.available(reclaimer_.free_pages()), store_.room());
+  bytes = std::min(bytes, std::max(excess(wanted, own), page_bytes));
+  // A nearly full driver gives less than it shows as free.
+  const std::uint64_t room = store_.room();
+  if (room >= bytes && (!has_failed || room >= round_down(allowed, page_bytes))) {
+    return Lent::nothing;
+  }
+  const Lent lent = [&] {
+    const Unlocked unlocked{lock};
+    return observer_.borrow(bytes);
+  }();
+  // Memory also comes free unasked, or after we have given up waiting for its lender.
+  if (lent == Lent::nothing) return store_.room() > room ? Lent::part : Lent::nothing;
+  return room < bytes ? lent : Lent::part;  // If room was not what it lacked, no loan is enough.
+}
+
+bool Placer::has_much_to_gather(std::uint64_t size) {
+  return total_size(reclaimer_.free_pages()) >= size + budget_.capacity() / kScatteredShare;
+}
+
+Grant Placer::reuse_host_pages(const LaneKind& kind, const Order& order) {
+  Lane* lane = lanes_.find({kind, Tier::host});
+  if (lane == nullptr || !is_device_full(order.size(), false)) return {};
+  return lane->allocate(order, lane->class_for(order.size()), kNearFits);
+}
+
+bool Placer::is_device_full(std::uint64_t size, bool may_ask_driver) {
+  if (!device_full_ || size < device_full_->size || device_bytes_in_use() < device_full_->in_use) {
+    return false;
+  }
+  if (Clock::now() - device_full_->room_seen < kRoomIsFresh) return true;
+  if (!may_ask_driver || store_.room() > device_full_->room) return false;
+  device_full_->room_seen = Clock::now();
+  return true;
+}
+
+std::uint64_t Placer::device_bytes_in_use() {
+  std::uint64_t unused = store_.idle(Tier::device).bytes();
+  for (const auto& extents :
+       {reclaimer_.waiting_room().pages(store_.page_bytes()), reclaimer_.free_pages()}) {
+    for (const Extent& pages : extents) unused += store_.table().device_bytes_in(pages);
+  }
+  return excess(budget_.taken(Tier::device), unused);
+}
+
+Lane& Placer::lane_for(const LaneKey& key, const Request& request) {
+  if (request.arena && lanes_.find(key) == nullptr) reclaimer_.dissolve_closed_arenas();
+  return lanes_.get(key, request.stream, request.arena);
+}
+
+Grant Placer::place_in(const LaneKey& key, Reach reach, const Request& request, PoolLock& lock) {
+  const Order& order = request.order;
+  Lane* lane = &lane_for(key, request);
+  reclaimer_.waiting_room().collect();
+  if (const Grant grant = lane->allocate(order, lane->class_for(order.size()), kNearFits)) {
+    return grant;
+  }
+  if (const Grant grant = from_quarantine(*lane, order)) return grant;
+  if (const Grant grant = from_store(*lane, order, Reach::idle)) return grant;
+  if (const Grant grant = from_other_class(*lane, order)) return grant;
+
+  if (lane->lending() == Lane::Lending::has_lent) {
+    lane->set_lending(Lane::Lending::missed_what_it_lent);
+  }
+  if (reclaimer_.gather({lane, order.size(), request.is_capturing}, lock)) {
+    lane = &lane_for(key, request);
+  }
+  if (settings_.has_pager && reach == Reach::host) {
+    if (const Grant grant = lane->allocate(order, lane->class_for(order.size()), SIZE_MAX)) {
+      return grant;
+    }
+    if (has_much_to_gather(order.size())) {
+      reclaimer_.evict(reach);
+      reclaimer_.wait({.size = order.size(), .is_capturing = request.is_capturing}, false, lock);
+    } else {
+      borrow(order.size(), lock);
+    }
+    lane = &lane_for(key, request);
+  }
+  if (const Grant grant = from_store(*lane, order, reach)) return grant;
+  if (const Grant grant = from_any_range(*lane, order)) return grant;
+  return under_pressure(key, reach, request, lock);
+}
+
+Grant Placer::under_pressure(const LaneKey& key, Reach reach, const Request& request,
+                             PoolLock& lock) {
+  const Order& order = request.order;
+  const auto is_hopeless = [&] {
+    const std::uint64_t taken = budget_.taken(Tier::device) + budget_.taken(Tier::host);
+    const std::uint64_t room =
+        store_.room() + (reach == Reach::host ? budget_.room(Tier::host, kSmallestPage) : 0);
+    return order.size() > excess(taken, meter_.figures(kAllClients).live) + room;
+  };
+  const auto attempt = [&] {
+    Lane& lane = lane_for(key, request);
+    if (const Grant grant = from_any_range(lane, order)) return grant;
+    reclaimer_.evict(reach);
+    if (const Grant grant = from_store(lane, order, reach)) return grant;
+    return from_quarantine(lane, order);
+  };
+  if (is_hopeless()) return {};
+  const Reclaimer::Asker asker{
+      .size = order.size(),
+      .is_capturing = request.is_capturing,
+      // Host pages serve at once.
+      .is_patient = reach == Reach::host || budget_.limit(Tier::host) == 0};
+  for (int waits = 0;; ++waits) {
+    if (const Grant grant = attempt()) return grant;
+    if (waits == kMostWaits || is_hopeless()) return {};
+    // While the mutex was let go, others may have freed memory or finished a fence.
+    if (!reclaimer_.wait(asker, waits == 0, lock)) return attempt();
+  }
+}
+
+Grant Placer::from_store(Lane& lane, const Order& order, Reach reach) {
+  const SizeClass size_class = lane.class_for(order.size());
+  // Other threads on the stream go on meanwhile. If one takes the free edge that the new pages were
+  // to lengthen, or the pages themselves, we go round again.
+  for (std::size_t tries = kNearFits;; tries = SIZE_MAX) {
+    if (const Grant grant = lane.allocate(order, size_class, tries)) return grant;
+    const auto pages = store_.take(lane.free_edges(size_class), order.size(), reach);
+    if (!pages) return {};
+    for (const Extent& extent : *pages) add_pages(lane, size_class, {extent});
+    if (size_class == SizeClass::large && lane.arena() == nullptr) {
+      for (const Extent& extent : store_.take_leftovers()) add_pages(lane, size_class, {extent});
+    }
+  }
+}
+
+Grant Placer::from_quarantine(Lane& lane, const Order& order) {
+  Quarantine& quarantine = reclaimer_.quarantine();
+  std::vector<Extent> extents = quarantine.extents_of(lane.key());
+  if (extents.empty()) return {};
+  const SizeClass size_class = lane.class_for(order.size());
+  for (const Extent& edge : lane.free_edges(size_class)) extents.push_back(edge);
+  std::vector<Piece> pieces;
+  pieces.reserve(extents.size());
+  for (const Extent& extent : extents) {
+    pieces.push_back({.extent = extent, .joins = !store_.is_seam(extent.start)});
+  }
+  const auto window = find_window(std::move(pieces), order.size(), store_.page_bytes());
+  if (!window) return {};
+  const Extent needed = store_.table().pages_around(window->extent);
+  for (const FreePages& pages : quarantine.take_back(lane.key(), needed)) {
+    add_pages(lane, size_class, pages);
+  }
+  return lane.allocate(order, size_class, SIZE_MAX);
+}
+
+/// The stream and the addresses stay the same, so this needs no fence.
+Grant Placer::from_other_class(Lane& lane, const Order& order) {
+  if (lane.arena() != nullptr) return {};
+  const std::uint64_t page_bytes = store_.page_bytes();
+  if (lane.class_for(order.size()) == SizeClass::small) {
+    const auto page =
+        store_.remaps() ? lane.remove_one_page(page_bytes, SizeClass::large) : std::nullopt;
+    if (!page) return {};
+    add_pages(lane, SizeClass::small, *page);
+    return lane.allocate(order, SizeClass::small, SIZE_MAX);
+  }
+  std::uint64_t bytes = 0;
+  for (const FreePages& pages : lane.free_pages(page_bytes, SizeClass::small)) {
+    bytes += pages.extent.size();
+  }
+  if (bytes < kSmallBlocksReserve) return {};
+  for (const FreePages& pages : lane.remove_pages(page_bytes, UINT64_MAX, SizeClass::small)) {
+    add_pages(lane, SizeClass::large, pages);
+  }
+  return lane.allocate(order, SizeClass::large, kNearFits);
+}
+
+Grant Placer::from_any_range(Lane& lane, const Order& order) {
+  const SizeClass own = lane.class_for(order.size());
+  const Grant grant = lane.allocate(order, own, SIZE_MAX);
+  return grant ? grant : lane.allocate(order, other_than(own), SIZE_MAX);
+}
+
+void Placer::add_pages(Lane& lane, SizeClass to, FreePages pages) {
+  lane_directory.assign(pages.extent, &lane);
+  lane.add_pages(to, pages, !store_.is_seam(pages.extent.start), !store_.is_seam(pages.extent.end));
+}
+
+}  // namespace moorage::pool

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <optional>
+
+#include "memory/pool/accounts/meter.hpp"
+#include "memory/pool/observer.hpp"
+#include "memory/pool/reclaimer.hpp"
+
+namespace moorage::pool {
+
+/// Finds pages for a block that its lane has no room for, trying the cheapest ways first. Every
+/// call needs the pool's mutex.
+class Placer {
+ public:
+  Placer(const Settings& settings, const Budget& budget, Meter& meter, LaneTable& lanes,
+         PageStore& store, Reclaimer& reclaimer, Observer& observer);
+
+  struct Request {
+    Order order;
+    LaneKind kind;
+    gpu::Stream stream = nullptr;
+    std::shared_ptr<const Arena> arena;
+    bool is_capturing = false;
+  };
+
+  /// Nothing if there is no memory. Needs a Device::Scope.
+  [[nodiscard]] Grant place(const Request& request, PoolLock& lock);
+  /// While the device is known to be full: a block in the stream's free host pages, if it has any.
+  /// It neither waits nor asks the driver.
+  [[nodiscard]] Grant reuse_host_pages(const LaneKind& kind, const Order& order);
+  /// Repeats an `attempt` that needs `bytes` of device pages, while borrowing them may help. False
+  /// if it never succeeds. Needs a Device::Scope.
+  bool with_loans(std::uint64_t bytes, PoolLock& lock, const std::function<bool()>& attempt);
+  /// Device pages that no amount of waiting would free.
+  [[nodiscard]] std::uint64_t device_bytes_in_use();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  /// The last request that device memory could not serve. Sizes are in bytes.
+  struct DeviceFull {
+    std::uint64_t size;
+    std::uint64_t in_use;
+    std::uint64_t room;
+    Clock::time_point room_seen;
+  };
+
+  /// If it is the GPU and not the limit that lacks room for `bytes` more, asks others for it with
+  /// the mutex let go.
+  Lent borrow(std::uint64_t bytes, PoolLock& lock, bool has_failed = false);
+  [[nodiscard]] Grant place_on_device(const Request& request, PoolLock& lock);
+  [[nodiscard]] Grant place_for_pager(const Request& request, PoolLock& lock);
+  [[nodiscard]] Grant place_in(const LaneKey& key, Reach reach, const Request& request,
+                               PoolLock& lock);
+  [[nodiscard]] bool has_much_to_gather(std::uint64_t size);
+  [[nodiscard]] Grant under_pressure(const LaneKey& key, Reach reach, const Request& request,
+                                     PoolLock& lock);
+  [[nodiscard]] Grant from_store(Lane& lane, const Order& order, Reach reach);
+  [[nodiscard]] Grant from_quarantine(Lane& lane, const Order& order);
+  [[nodiscard]] Grant from_other_class(Lane& lane, const Order& order);
+  [[nodiscard]] static Grant from_any_range(Lane& lane, const Order& order);
+  void add_pages(Lane& lane, SizeClass to, FreePages pages);
+  [[nodiscard]] Lane& lane_for(const LaneKey& key, const Request& request);
+  [[nodiscard]] bool is_device_full(std::uint64_t size, bool may_ask_driver);
+
+  const Settings& settings_;
+  const Budget& budget_;
+  Meter& meter_;
+  LaneTable& lanes_;
+  PageStore& store_;
+  Reclaimer& reclaimer_;
+  Observer& observer_;
+  std::optional<DeviceFull> device_full_;
+};
+
+}  // namespace moorage::pool

@@ -1,0 +1,270 @@
+// A pool's life, its streams and arenas, and giving memory back.
+#include "memory/pool/pool.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "memory/pool/accounts/misuse.hpp"
+
+namespace moorage::pool {
+namespace {
+
+/// The driver needs some memory of its own beside what an allocation asks for.
+constexpr std::uint64_t kYieldMargin = 64_MiB;
+/// Even an idle context's fence waits for its slice of a GPU that another process is using.
+constexpr std::chrono::milliseconds kBriefWait{25};
+
+std::unique_ptr<PageStore> open_store(const gpu::Device& device, const Settings& settings,
+                                      Budget& budget) {
+  const gpu::Device::Scope scope{device};
+  budget.open(device, settings);
+  return PageStore::open(device, settings, budget);
+}
+
+gpu::Device::Scope enter(const gpu::Device& device) {
+  device.prepare();
+  return gpu::Device::Scope{device};
+}
+
+}  // namespace
+
+Pool::Running::Running(gpu::Device started, Pool& pool)
+    : device{std::move(started)},
+      store{open_store(device, pool.settings_, pool.budget_)},
+      reclaimer{device, pool.budget_, pool.lanes_, *store},
+      placer{pool.settings_, pool.budget_, pool.meter_,    pool.lanes_,
+             *store,         reclaimer,    *pool.observer_} {}
+
+Pool::Session::Session(Pool& pool)
+    : running{pool.start()}, scope_{enter(running.device)}, lock{pool.mutex_} {
+  pool.unpin_closed_arenas();
+}
+
+Pool::Pages::Pages(Pool& pool)
+    : session_{pool},
+      store{dynamic_cast<MappedStore&>(*session_.running.store)},
+      reclaimer{session_.running.reclaimer} {
+  store.mapper().undo_failure();
+}
+
+Pool::Pool(const Settings& settings, std::unique_ptr<Observer> observer)
+    : ordinal_{settings.device}, observer_{std::move(observer)} {
+  budget_.host_ledger = {[this](std::uint64_t bytes) { return observer_->claim_host(bytes); },
+                         [this](std::uint64_t bytes) { observer_->release_host(bytes); }};
+  configure(settings);
+}
+
+Pool::~Pool() {
+  if (!has_started()) return;
+  lanes_.forget_pages();
+  gpu::if_possible([this] {
+    // It keeps the context open while the rest goes.
+    const gpu::Device device = running_->device;
+    const auto scope = enter(device);
+    gpu::if_possible([&] { running_->reclaimer.rule().fences().finish(gpu::Fences::now()); });
+    running_.reset();
+  });
+}
+
+void Pool::configure(const Settings& settings) {
+  if (has_started()) return;
+  const std::unique_lock lock{mutex_, std::try_to_lock};  // Whoever has it is starting the pool.
+  if (!lock || has_started()) return;
+  settings_ = settings;
+  budget_.set_device_limit(settings.limit);
+}
+
+Pool::Running& Pool::start() {
+  if (has_started()) return *running_;
+  observer_->will_start();
+  try {
+    // Before the mutex: opening the context waits for a reset, which needs that.
+    gpu::Device device{ordinal_};
+    const std::lock_guard lock{mutex_};
+    if (has_started()) return *running_;
+    observer_->starting(settings_, device);
+    watches_blocks_ = observer_->watches_blocks();
+    running_.emplace(std::move(device), *this);
+    started_.store(true, std::memory_order_release);
+    lanes_.open(running_->store->largest_small());
+    observer_->started(*this, meter_);
+    return *running_;
+  } catch (...) {
+    observer_->gave_up();
+    throw;
+  }
+}
+
+void Pool::hold(const Client& client, gpu::Stream stream, bool holds) {
+  stream = gpu::normalised(stream);
+  if (stream == nullptr) return;
+  if (gpu::is_per_thread(stream) || stream == MOORAGE_STREAM_ANY ||
+      stream == MOORAGE_STREAM_ORIGIN) {
+    throw Misuse{WrongStream::not_created_to_hold};
+  }
+  if (!holds && !has_started()) return;
+  Lane* guess = lanes_.guess_held(stream);
+  if (holds && guess != nullptr && guess->key_if_held(stream, client.bit())) return;
+
+  Running& running = start();
+  const std::lock_guard lock{mutex_};
+  Lane* lane = lanes_.find_held(stream);
+  if (lane == nullptr && !holds) return;
+  if (holds && (lane == nullptr || lane->holders() == kHeldByGuard)) {
+    const std::optional<LaneKind> kind = running.reclaimer.rule().kind_for(stream);
+    if (!kind) throw Misuse{WrongStream::capturing_to_hold};
+    lane = &lanes_.get({*kind}, stream, nullptr);
+  }
+  lanes_.set_holders(*lane,
+                     holds ? lane->holders() | client.bit() : lane->holders() & ~client.bit());
+}
+
+void Pool::stream_is_closing(gpu::Stream stream) {
+  if (!has_started() || gpu::is_default(gpu::normalised(stream))) return;
+  const std::lock_guard lock{mutex_};
+  if (Lane* lane = lanes_.find_held(stream)) lanes_.set_holders(*lane, 0);
+}
+
+void Pool::streams_may_have_ended() {
+  if (!has_started()) return;
+  const std::lock_guard lock{mutex_};
+  lanes_.drop_holders(kHeldByGuard);
+}
+
+bool Pool::start_afresh(const std::function<bool(Tag)>& survivors) {
+  if (!has_started()) return true;
+  const std::vector<RangeView> live = live_ranges();
+  PoolLock lock{mutex_};
+  const auto survives = [&](Tag tag) { return tag != 0 && survivors(tag); };
+  const bool has_survivors =
+      running_->store->survive_reset() && std::ranges::any_of(live, survives, &RangeView::tag);
+  lanes_.drop_holders(UINT32_MAX);
+  arenas_.close_all();
+  is_stocked_ = running_->store->keeps_host_pages = false;
+  lock.unlock();
+  // An object of a library may outlive the reset, and free its block at any time. That is harmless
+  // only if no new block gets the address: its whole page is retired, or where a survivor may share
+  // the page, the block is kept.
+  for (const RangeView& block : live) {
+    const bool is_kept = has_survivors && (block.tag == 0 || survives(block.tag));
+    if (!is_kept) free(block.extent.start, MOORAGE_STREAM_ANY);
+  }
+  const gpu::OwnCalls own;
+  const gpu::Relaxed relaxed;
+  lock.lock();
+  unpin_closed_arenas();
+  running_->reclaimer.trim(0, 0, {}, lock);
+  for (const RangeView& block : live) {
+    if (block.tag == 0 && !has_survivors) running_->store->retire_address(block.extent.start);
+  }
+  return has_survivors;
+}
+
+ArenaId Pool::open_arena() {
+  const std::lock_guard lock{mutex_};
+  return arenas_.open();
+}
+
+void Pool::close_arena(ArenaId arena) {
+  const std::lock_guard lock{mutex_};
+  if (!arenas_.close(arena)) throw Misuse{ArenaNotOpen{arena}};
+}
+
+/// Null for no arena. Needs the mutex.
+std::shared_ptr<Arena> Pool::open_arena_of(ArenaId arena) const {
+  std::shared_ptr<Arena> found = arenas_.find(arena);
+  if (arena != 0 && !found) throw Misuse{ArenaNotOpen{arena}};
+  return found;
+}
+
+void Pool::allow_peer(int ordinal) {
+  if (ordinal == ordinal_) return;
+  const Session session{*this};
+  require_gpu(ordinal);
+  if (!session.running.device.is_reachable_from(ordinal)) throw Misuse{NotAPeer{ordinal, ordinal_}};
+  session.running.reclaimer.rule().allow_peer(ordinal);
+  session.running.store->allow_peer(ordinal);
+}
+
+void Pool::require_gpu(int ordinal) {
+  const int count = gpu::Device::count();
+  if (ordinal < 0 || ordinal >= count) throw Misuse{NoSuchGpu{ordinal, count}};
+}
+
+void Pool::allow_overflow(bool has_pager) {
+  const std::lock_guard lock{mutex_};
+  settings_.has_pager = has_pager;
+  budget_.allow_overflow();
+}
+
+void Pool::set_limit(std::uint64_t bytes) {
+  start();
+  {
+    const std::lock_guard lock{mutex_};
+    settings_.limit = bytes;
+    settings_.size = std::min(settings_.size, bytes);
+    budget_.set_device_limit(bytes);
+  }
+  if (budget_.taken(Tier::device) <= bytes) return;
+  Session session{*this};
+  session.running.reclaimer.trim(bytes, 0, {}, session.lock);
+}
+
+void Pool::trim(std::uint64_t keep_bytes) {
+  if (!has_started()) return;
+  Session session{*this};
+  session.running.store->keeps_host_pages = false;
+  session.running.reclaimer.trim(std::max(keep_bytes, settings_.size), settings_.size, {},
+                                 session.lock);
+}
+
+std::uint64_t Pool::yield(std::uint64_t bytes) {
+  // The call that lacks memory may be the one that opens the context again.
+  if (!has_started() || budget_.taken(Tier::device) == 0) return 0;
+  Session session{*this};
+  const std::uint64_t taken = budget_.taken(Tier::device);
+  const std::uint64_t lacking = excess(bytes, session.running.device.free_bytes());
+  session.running.reclaimer.trim(excess(taken, lacking + kYieldMargin), 0, {.is_patient = true},
+                                 session.lock);
+  return excess(taken, budget_.taken(Tier::device));
+}
+
+std::uint64_t Pool::give_back(std::uint64_t bytes) {
+  if (!has_started()) return 0;
+  // Freeing a chunk waits for all queued work, with the mutex held. That work may itself be waiting
+  // for the program, which would then wait for the mutex.
+  if (!running_->store->remaps()) {
+    const std::uint64_t unused =
+        excess(budget_.taken(Tier::device) + budget_.taken(Tier::host), stats().live_bytes);
+    const auto scope = enter(running_->device);
+    if (fences().await_all(kBriefWait) == gpu::QueuedWork::unfinished)
+      return std::min(bytes, unused);
+  }
+  const Session session{*this};
+  const std::uint64_t keep = std::max(excess(budget_.taken(Tier::device), bytes), settings_.size);
+  session.running.reclaimer.trim_without_waiting(keep, settings_.size);
+  return std::min(excess(budget_.taken(Tier::device), keep),
+                  session.running.reclaimer.delayed_bytes());
+}
+
+void Pool::wait_and_give_back(std::uint64_t bytes) {
+  if (!has_started()) return;
+  Session session{*this};
+  const std::uint64_t keep = std::max(excess(budget_.taken(Tier::device), bytes), settings_.size);
+  session.running.reclaimer.trim(keep, settings_.size, {}, session.lock);
+}
+
+std::optional<std::uint64_t> Pool::idle_bytes() {
+  if (!has_started() || !running_->store->remaps()) return 0;
+  const std::unique_lock lock{mutex_, std::try_to_lock};
+  if (!lock) return std::nullopt;
+  return excess(budget_.taken(Tier::device), running_->placer.device_bytes_in_use());
+}
+
+std::uint64_t Pool::delayed_bytes() {
+  if (!has_started()) return 0;
+  const std::lock_guard lock{mutex_};
+  return running_->reclaimer.delayed_bytes();
+}
+
+}  // namespace moorage::pool

@@ -1,0 +1,230 @@
+#include "memory/pool/reclaimer.hpp"
+
+#include <algorithm>
+
+#include "driver/gpu/capture_gate.hpp"
+#include "memory/pool/order/lane_directory.hpp"
+
+namespace moorage::pool {
+namespace {
+
+/// While memory is free, a lane in use keeps up to this much from small requests of others. Threads
+/// would otherwise keep taking each other's last page.
+constexpr std::uint64_t kLaneReserve = 64_MiB;
+constexpr std::uint64_t kSmallRequest = 16_MiB;
+/// Streams that take turns would pass the same pages to and fro, at a few microseconds a time. In a
+/// pool that is under half full, one that has had to take pages back keeps this much from then on.
+constexpr std::uint64_t kBusyLaneReserve = 1_GiB;
+/// Without the guard, memory that no stream can reuse counts as pressure once it is one part in
+/// this many of the GPU. The pool would otherwise fill the GPU with it, and cannot yield.
+constexpr std::uint64_t kPileShare = 4;
+/// So do this many blocks of it, each of which costs some 150 bytes of host memory.
+constexpr std::size_t kPileBlocks = 250'000;
+/// The capturing thread may be waiting for the one that is short of memory.
+constexpr std::chrono::seconds kPatienceWithCaptures{10};
+
+}  // namespace
+
+Reclaimer::Reclaimer(const gpu::Device& device, const Budget& budget, LaneTable& lanes,
+                     PageStore& store)
+    : device_{device},
+      budget_{budget},
+      lanes_{lanes},
+      store_{store},
+      rule_{device, lanes},
+      waiting_room_{device, rule_.fences()} {}
+
+bool Reclaimer::gather(const Asker& asker, PoolLock& lock) {
+  collect();
+  std::vector<Lane*> lenders;
+  gpu::Epoch wanted = 0;
+  for (Lane* lane : lanes_.in_use()) {
+    if (lane == asker.lane || lane->in_open_arena()) continue;
+    // Nobody may ever come back to these: the arena is closed, or the stream may be gone.
+    if (lane->arena() != nullptr || (lane->holders() == 0 && lane->sums().live_blocks == 0)) {
+      evict(*lane);
+      continue;
+    }
+    std::uint64_t bytes = 0;
+    gpu::Epoch newest = 0;
+    for (const auto [extent, epoch] : lane->free_pages(store_.page_bytes())) {
+      bytes += extent.size();
+      newest = std::max(newest, epoch);
+    }
+    if (bytes == 0 || bytes <= reserve_of(*lane, asker)) continue;
+    lenders.push_back(lane);
+    wanted = std::max(wanted, newest);
+  }
+  wanted = std::max({wanted, quarantine_.newest(), waiting_room_.newest_for_device()});
+
+  bool must_wait = false;
+  if (wanted > rule_.finished() && !asker.is_capturing &&
+      (ReuseRule::sees_all_captures() || (has_piled_up() && rule_.sees_no_capture()))) {
+    gpu::Fences& fences = rule_.fences();
+    const bool is_placed = fences.place(wanted);
+    // Mapping this much takes longer.
+    if (is_placed && asker.size > kSmallRequest) fences.poll_briefly(wanted);
+    must_wait = !is_placed && !fences.can_place() && has_piled_up() && rule_.sees_no_capture();
+  }
+  collect();
+  for (Lane* lane : lenders) {
+    for (const FreePages& pages : lane->remove_pages(store_.page_bytes(), rule_.finished())) {
+      lane_directory.clear(pages.extent);
+      store_.give_back(pages.extent);
+      if (lane->lending() == Lane::Lending::never) lane->set_lending(Lane::Lending::has_lent);
+    }
+  }
+  lanes_.recycle_empty(asker.lane);
+  if (must_wait) wait(asker, false, lock);
+  return must_wait;
+}
+
+bool Reclaimer::has_piled_up() {
+  return waiting_room_.blocks_for_device() >= kPileBlocks ||
+         quarantine_.bytes() + waiting_room_.bytes_for_device() >=
+             device_.total_bytes() / kPileShare;
+}
+
+/// The free bytes that `lane` may keep although the pool then has to grow.
+std::uint64_t Reclaimer::reserve_of(Lane& lane, const Asker& asker) const {
+  const bool is_roomy = budget_.taken(Tier::device) + asker.size <= budget_.capacity() / 2;
+  if (is_roomy && lane.lending() == Lane::Lending::missed_what_it_lent) return kBusyLaneReserve;
+  return asker.size <= kSmallRequest && lane.sums().live_blocks > 0 ? kLaneReserve : 0;
+}
+
+void Reclaimer::evict(Lane& lane) {
+  for (const auto [extent, epoch] : lane.remove_pages(store_.page_bytes(), UINT64_MAX)) {
+    lane_directory.clear(extent);
+    quarantine_.add(lane, {extent, ReuseRule::last_use(lane, epoch)});
+  }
+}
+
+void Reclaimer::evict(Reach reach) {
+  const auto is_wanted = [&](const FreePages& pages) {
+    return reach == Reach::host || store_.table().device_bytes_in(pages.extent) > 0;
+  };
+  collect();
+  for (Lane* lane : lanes_.in_use()) {
+    if (lane->in_open_arena()) continue;
+    if (lane->key().tier == Tier::device || !store_.remaps() ||
+        std::ranges::any_of(lane->free_pages(store_.page_bytes()), is_wanted)) {
+      evict(*lane);
+    }
+  }
+  collect();
+}
+
+void Reclaimer::dissolve_closed_arenas() {
+  for (Lane* lane : lanes_.in_use()) {
+    if (lane->arena() != nullptr && !lane->in_open_arena()) evict(*lane);
+  }
+  lanes_.recycle_empty(nullptr);
+}
+
+void Reclaimer::collect() {
+  rule_.fences().poll();
+  waiting_room_.collect();
+  for (const Extent& pages : quarantine_.remove_finished(rule_.finished())) store_.give_back(pages);
+}
+
+bool Reclaimer::wait(const Asker& asker, bool is_first, PoolLock& lock) {
+  gpu::Fences& fences = rule_.fences();
+  const bool has_streams = waiting_room_.bytes() > waiting_room_.bytes_for_device();
+  const bool may_fence = !asker.is_capturing && rule_.sees_no_capture();
+  const bool may_outwait = !may_fence && asker.is_patient && !asker.is_capturing &&
+                           ReuseRule::sees_all_captures() &&
+                           !gpu::capture_gate().may_be_own_capture();
+  const gpu::Epoch finished = rule_.finished();
+  const gpu::Epoch wanted =
+      is_first && has_streams ? 0 : std::max(quarantine_.newest(), waiting_room_.newest());
+  {
+    const Unlocked unlocked{lock};
+    bool waited = false;
+    if (wanted > finished) {
+      // The fence from before the capture is tried first.
+      if (may_outwait && fences.placed() <= finished) {
+        const auto pass = gpu::capture_gate().pass(kPatienceWithCaptures);
+        waited = pass && !fences.place(wanted) && fences.finish(wanted);
+      }
+      waited = (may_fence ? fences.finish(wanted) : fences.wait(wanted)) || waited;
+    }
+    waited = waiting_room_.wait_for_streams() || waited;
+    waits_ += waited ? 1 : 0;
+  }
+  collect();
+  return has_streams || rule_.finished() > finished;
+}
+
+void Reclaimer::trim(std::uint64_t keep_bytes, std::uint64_t least_bytes, const Asker& asker,
+                     PoolLock& lock) {
+  const auto release = [&] {
+    store_.release(keep_bytes, least_bytes);
+    return budget_.taken(Tier::device) <= keep_bytes &&
+           (budget_.taken(Tier::host) == 0 || store_.keeps_host_pages);
+  };
+  collect();
+  if (release()) return;
+  evict(Reach::host);
+  // Blocks that come back from the waiting room can bring newer neighbours with them.
+  for (int round = 0; !release() && round < 3 && wait(asker, false, lock); ++round)
+    evict(Reach::host);
+  lanes_.recycle_empty(nullptr);
+}
+
+void Reclaimer::trim_without_waiting(std::uint64_t keep_bytes, std::uint64_t least_bytes) {
+  evict(Reach::host);
+  const gpu::Epoch wanted = std::max(quarantine_.newest(), waiting_room_.newest_for_device());
+  if (wanted > rule_.finished() && ReuseRule::sees_all_captures() && rule_.fences().place(wanted)) {
+    rule_.fences().poll_briefly(wanted);
+    evict(Reach::host);
+  }
+  store_.release(keep_bytes, least_bytes);
+}
+
+std::vector<Extent> Reclaimer::free_pages() {
+  std::vector<Extent> all;
+  for (const auto& [key, entry] : quarantine_.all()) all.push_back(entry.pages.extent);
+  for (Lane* lane : lanes_.in_use()) {
+    if (lane->in_open_arena()) continue;
+    for (const FreePages& pages : lane->free_pages(store_.page_bytes()))
+      all.push_back(pages.extent);
+  }
+  return all;
+}
+
+bool Reclaimer::is_dead(Extent page, gpu::Epoch finished) {
+  const auto is_within = [&](Extent run) { return run.start <= page.start && page.end <= run.end; };
+  if (Lane* lane = lane_directory.find(page.start)) {
+    return !lane->in_open_arena() &&
+           std::ranges::any_of(lane->free_pages(store_.page_bytes()), [&](const FreePages& free) {
+             return is_within(free.extent) && ReuseRule::last_use(*lane, free.epoch) <= finished;
+           });
+  }
+  for (const auto& [key, entry] : quarantine_.all()) {
+    if (is_within(entry.pages.extent)) return entry.pages.epoch <= finished;
+  }
+  return store_.idle(Tier::device).contains(page) || store_.idle(Tier::host).contains(page);
+}
+
+std::vector<Extent> Reclaimer::reclaimable(bool is_capturing) {
+  if (!is_capturing && rule_.sees_no_capture()) {
+    // A block may pass from the waiting room to its lane between the two looks.
+    ExtentSet pages;
+    for (const Extent& extent : waiting_room_.pages(store_.page_bytes())) pages.insert(extent);
+    for (const Extent& extent : free_pages()) {
+      pages.remove(extent);
+      pages.insert(extent);
+    }
+    return pages.all();
+  }
+  // Only what the last fence covers. In the quarantine, later frees cannot spoil that.
+  evict(Reach::device);
+  const gpu::Epoch placed = rule_.fences().placed();
+  std::vector<Extent> covered;
+  for (const auto& [key, entry] : quarantine_.all()) {
+    if (entry.pages.epoch <= placed) covered.push_back(entry.pages.extent);
+  }
+  return covered;
+}
+
+}  // namespace moorage::pool

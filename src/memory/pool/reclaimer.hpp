@@ -1,0 +1,95 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "memory/pages/page_store.hpp"
+#include "memory/pool/order/quarantine.hpp"
+#include "memory/pool/order/waiting_room.hpp"
+
+namespace moorage::pool {
+
+/// The pool's mutex, held by a caller that lets it go while it waits for the GPU. Any pointer to a
+/// lane that has no block of the caller's is stale after that.
+using PoolLock = std::unique_lock<std::mutex>;
+
+/// Lets a mutex go for as long as it lives.
+class Unlocked {
+ public:
+  explicit Unlocked(PoolLock& lock) : lock_{lock} { lock_.unlock(); }
+  Unlocked(const Unlocked&) = delete;
+  Unlocked& operator=(const Unlocked&) = delete;
+  ~Unlocked() { lock_.lock(); }  // NOLINT(bugprone-exception-escape): it is ours, and unlocked.
+
+ private:
+  PoolLock& lock_;
+};
+
+/// Brings free pages from the lanes back to the store, as the reuse rule allows. Every call needs
+/// the pool's mutex, and one that may ask the driver a Device::Scope.
+class Reclaimer {
+ public:
+  Reclaimer(const gpu::Device& device, const Budget& budget, LaneTable& lanes, PageStore& store);
+
+  /// Whoever is short of memory.
+  struct Asker {
+    const Lane* lane = nullptr;
+    std::uint64_t size = 0;
+    bool is_capturing = false;
+    /// It would fail otherwise, so it may wait for other threads' captures to end.
+    bool is_patient = false;
+  };
+
+  /// While memory is free: takes finished pages that their lanes will not miss. It waits only on a
+  /// driver without fences, for a great pile of them; then it returns true.
+  bool gather(const Asker& asker, PoolLock& lock);
+  /// Under pressure: sends all free pages to the quarantine, and the finished ones on to the store.
+  /// With Reach::device, lanes that have only host pages free are left alone.
+  void evict(Reach reach);
+  /// Waits until more is finished, for the recorded streams alone if that may do and `is_first`.
+  /// False if there was nothing to wait for, or a capture forbids it.
+  bool wait(const Asker& asker, bool is_first, PoolLock& lock);
+  /// Frees for reuse the lanes of arenas that have closed.
+  void dissolve_closed_arenas();
+
+  /// Returns pages to the driver until at most `keep_bytes` are taken, if that many are free.
+  /// Where they go back only in large pieces, it stops short rather than pass `least_bytes`.
+  void trim(std::uint64_t keep_bytes, std::uint64_t least_bytes, const Asker& asker,
+            PoolLock& lock);
+  /// The same for what needs no wait.
+  void trim_without_waiting(std::uint64_t keep_bytes, std::uint64_t least_bytes);
+
+  /// The whole free pages outside the store and outside open arenas. It does not ask the driver.
+  [[nodiscard]] std::vector<Extent> free_pages();
+  /// Those, and the pages of waiting blocks, that waiting could now bring to the store.
+  [[nodiscard]] std::vector<Extent> reclaimable(bool is_capturing);
+  /// Whether a page holds nothing that can be read again, once the work of `finished` is over. A
+  /// graph may read the free memory of its arena.
+  [[nodiscard]] bool is_dead(Extent page, gpu::Epoch finished);
+
+  [[nodiscard]] ReuseRule& rule() { return rule_; }
+  [[nodiscard]] WaitingRoom& waiting_room() { return waiting_room_; }
+  [[nodiscard]] Quarantine& quarantine() { return quarantine_; }
+  [[nodiscard]] std::uint64_t delayed_bytes() const {
+    return quarantine_.bytes() + waiting_room_.bytes();
+  }
+  [[nodiscard]] std::uint64_t waits() const { return waits_; }
+
+ private:
+  void evict(Lane& lane);
+  void collect();
+  [[nodiscard]] bool has_piled_up();
+  [[nodiscard]] std::uint64_t reserve_of(Lane& lane, const Asker& asker) const;
+
+  const gpu::Device& device_;
+  const Budget& budget_;
+  LaneTable& lanes_;
+  PageStore& store_;
+  ReuseRule rule_;
+  WaitingRoom waiting_room_;
+  Quarantine quarantine_;
+  std::atomic<std::uint64_t> waits_{0};
+};
+
+}  // namespace moorage::pool

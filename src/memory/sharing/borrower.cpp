@@ -1,0 +1,193 @@
+#include "memory/sharing/borrower.hpp"
+
+#include <algorithm>
+#include <set>
+#include <thread>
+
+#include "base/bytes.hpp"
+#include "memory/sharing/turns.hpp"
+
+namespace moorage::peers {
+namespace {
+
+using namespace std::chrono_literals;
+using Kind = Errand::Kind;
+
+/// Idle pages wait only for the work that was queued before their free.
+constexpr auto kPatienceForIdle = 5s;
+/// Live ones may need new host pages, which take some 0.35 s for each GiB.
+constexpr auto kPatienceForLive = 120s;
+/// With a lender that is itself short: if the asker would fail, and if it would only be slower.
+constexpr auto kPatienceInNeed = 30s;
+constexpr auto kPatienceAtEase = 1s;
+/// An asker that can use the host does not ask again for so long after it got nothing.
+constexpr auto kRest = 100ms;
+/// The driver takes a moment to free what an ended process held.
+constexpr auto kTimeToEnd = 200ms;
+
+class Counted {
+ public:
+  explicit Counted(std::atomic<unsigned>& count) : count_{count} { ++count_; }
+  Counted(const Counted&) = delete;
+  Counted& operator=(const Counted&) = delete;
+  ~Counted() { --count_; }
+
+ private:
+  std::atomic<unsigned>& count_;
+};
+
+std::uint64_t most_to_page_out(const Neighbour& lender) {
+  const Holdings& theirs = lender.card.holdings;
+  return theirs.can_page != 0 ? excess(theirs.held, theirs.kept) : 0;
+}
+
+Candidate candidate_of(const Neighbour& lender) {
+  const Card& card = lender.card;
+  const std::uint64_t ticks = std::min(card.holdings.worked_at, ticks_of(Clock::now()));
+  return {.most = most_to_page_out(lender),
+          .on_host = card.host_bytes_in_use,
+          .spare_on_host = card.spare_host_bytes(),
+          .worked_at = Clock::time_point{Clock::duration{ticks}}};
+}
+
+}  // namespace
+
+Borrower::Borrower(Neighbourhood neighbourhood, std::string uuid, std::uint64_t self,
+                   std::function<void()> on_clash)
+    : neighbourhood_{std::move(neighbourhood)},
+      uuid_{std::move(uuid)},
+      self_{self},
+      on_clash_{std::move(on_clash)} {}
+
+std::uint64_t Borrower::borrow(const Need& need) {
+  const Counted asking{askers_};
+  std::unique_lock lock{loan_mutex_, std::defer_lock};
+  if (need.has_a_part) {
+    lock.lock();
+    std::optional<Answer> answer;
+    if (const std::uint64_t given = loan_ ? follow_loan(need, answer) : 0) return given;
+  }
+  if (need.can_page && Clock::now() < rests_until_.load()) return 0;
+
+  std::uint64_t gained = 0;
+  const auto rest = [&] { return need.bytes - gained + need.margin; };
+  // A card may be a moment old, so each is asked whatever it shows.
+  for (const Neighbour& lender : neighbourhood_.on(uuid_, self_)) {
+    Call call{lender, {Kind::lend_idle, need.can_page, rest(), need.held}, kPatienceForIdle};
+    gained += gain_from(call, call.wait(), rest());
+    if (gained >= need.bytes) return gained;
+  }
+  if (!is_worth_asking(need, need.bytes - gained)) return gained;
+  gained += take_from_idle(need, need.bytes - gained);
+  if (gained >= need.bytes) return gained;
+  for (const Neighbour& lender : neighbourhood_.on(uuid_, self_)) {
+    if (most_to_page_out(lender) == 0) continue;
+    Need now = need;
+    now.held += gained;
+    gained += take_live(now, rest(), lender);
+    if (gained >= need.bytes) return gained;
+  }
+  if (gained == 0) rests_until_ = Clock::now() + kRest;
+  return gained;
+}
+
+/// Nobody's live pages move for a request that would fail all the same.
+bool Borrower::is_worth_asking(const Need& need, std::uint64_t bytes) const {
+  if (need.can_page) return true;
+  std::uint64_t offered = 0;
+  for (const Neighbour& lender : neighbourhood_.on(uuid_, self_)) {
+    offered += most_to_page_out(lender);
+  }
+  return offered >= bytes;
+}
+
+/// A card cannot tell a program that has just finished from a busy one, so each is tried. Every
+/// round gains something or leaves one out.
+std::uint64_t Borrower::take_from_idle(const Need& need, std::uint64_t bytes) {
+  std::set<std::uint64_t> left_out;
+  std::uint64_t gained = 0;
+  while (gained < bytes) {
+    std::vector<Neighbour> lenders = neighbourhood_.on(uuid_, self_);
+    std::erase_if(lenders, [&](const Neighbour& one) { return left_out.contains(one.card.id); });
+    std::vector<Candidate> candidates(lenders.size());
+    std::ranges::transform(lenders, candidates.begin(), candidate_of);
+    const std::optional<Loan> loan =
+        next_loan(candidates, bytes - gained + need.margin, Clock::now(), need.absent_since);
+    if (!loan) break;
+    const Neighbour& lender = lenders[loan->lender];
+    std::optional<Answer> answer;
+    const std::uint64_t given = ask_for_live(
+        need, {Kind::lend_live_if_idle, need.can_page, loan->bytes, need.held}, lender, answer);
+    if (given < loan->bytes) left_out.insert(lender.card.id);
+    gained += given;
+  }
+  return gained;
+}
+
+std::uint64_t Borrower::take_live(const Need& need, std::uint64_t bytes, const Neighbour& lender) {
+  const Errand errand{Kind::lend_live, need.can_page, bytes, need.held};
+  const auto deadline = Clock::now() + (need.can_page ? kPatienceAtEase : kPatienceInNeed);
+  // Of two that are short at once, only the smaller insists.
+  const bool insists = !need.can_page || need.held < lender.card.holdings.held;
+  for (;; std::this_thread::sleep_for(5ms)) {
+    std::optional<Answer> answer;
+    const std::uint64_t gained = ask_for_live(need, errand, lender, answer);
+    const bool is_occupied = answer && answer->outcome == Answer::Outcome::occupied;
+    if (!is_occupied || !insists || Clock::now() > deadline) return gained;
+  }
+}
+
+std::uint64_t Borrower::ask_for_live(const Need& need, const Errand& errand,
+                                     const Neighbour& lender, std::optional<Answer>& answer) {
+  if (need.has_a_part) {
+    loan_.emplace(lender, errand, kPatienceForLive);
+    return follow_loan(need, answer);
+  }
+  Call call{lender, errand, kPatienceForLive};
+  return gain_from(call, answer.emplace(call.wait()), errand.bytes);
+}
+
+/// Leaves `answer` empty if it returns before the lender has finished. Needs the loan's mutex.
+std::uint64_t Borrower::follow_loan(const Need& need, std::optional<Answer>& answer) {
+  while (loan_) {
+    answer = loan_->wait_for(1ms);
+    if (answer) {
+      const std::uint64_t gained = gain_from(*loan_, *answer, need.bytes);
+      loan_.reset();
+      return gained;
+    }
+    if (need.has_a_part()) break;
+  }
+  return need.bytes;
+}
+
+/// The bytes that count towards `wanted`.
+std::uint64_t Borrower::gain_from(const Call& call, const Answer& answer, std::uint64_t wanted) {
+  if (answer.outcome == Answer::Outcome::in_use && on_clash_) on_clash_();
+  if (!call.has_ended()) return answer.bytes;
+  std::this_thread::sleep_for(kTimeToEnd);
+  // It may have taken more since it last wrote its card.
+  return std::max<std::uint64_t>(std::min(wanted, call.neighbour().card.holdings.held), 1);
+}
+
+bool Borrower::borrow_on_host(std::uint64_t bytes) {
+  const Counted asking{askers_on_host_};
+  std::uint64_t gained = 0;
+  std::vector<Neighbour> lenders = neighbourhood_.all();
+  std::ranges::sort(lenders, std::greater{},
+                    [](const Neighbour& one) { return one.card.spare_host_bytes(); });
+  for (const Neighbour& lender : lenders) {
+    if (gained >= bytes || lender.card.id == self_ || lender.card.host_bytes == 0) continue;
+    Call call{lender, {.kind = Kind::lend_host, .bytes = bytes - gained}, kPatienceForIdle};
+    gained += call.wait().bytes;
+  }
+  return gained > 0;
+}
+
+bool Borrower::is_asking() {
+  if (askers_ > 0) return true;
+  const std::unique_lock lock{loan_mutex_, std::try_to_lock};
+  return !lock || (loan_ && !loan_->wait_for(0ms));
+}
+
+}  // namespace moorage::peers

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "memory/sharing/errands.hpp"
+#include "memory/sharing/neighbourhood.hpp"
+
+namespace moorage::peers {
+
+/// An errand on its way to a neighbour. Destroying it withdraws the errand, unless that has begun.
+class Call {
+ public:
+  /// Does not wait.
+  Call(Neighbour neighbour, const Errand& errand, std::chrono::seconds patience);
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  ~Call();
+
+  /// Nothing if it is still under way after `slice`. A neighbour that ends, is stopped or outlasts
+  /// the patience has refused.
+  [[nodiscard]] std::optional<Answer> wait_for(std::chrono::milliseconds slice);
+  [[nodiscard]] Answer wait();
+
+  [[nodiscard]] const Neighbour& neighbour() const { return neighbour_; }
+  /// Whether the refusal came from the end of its process.
+  [[nodiscard]] bool has_ended() const { return has_ended_; }
+
+ private:
+  void give_up(std::string reason);
+  void look_at_card();
+  void receive();
+  void note_hang_up();
+
+  Neighbour neighbour_;
+  std::chrono::seconds patience_;
+  Clock::time_point deadline_;
+  Descriptor socket_;
+  std::optional<Answer> answer_;
+  bool has_ended_ = false;
+};
+
+/// Reads the errand from a connection that was just accepted, and sends what `perform` makes of it.
+/// Another user, or a message that is not an errand, is refused with the reason.
+void take_call(int socket, const std::function<Answer(const Errand&)>& perform);
+
+}  // namespace moorage::peers

@@ -1,0 +1,65 @@
+#include "memory/sharing/errands.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/text.hpp"
+
+namespace moorage::peers {
+namespace {
+
+/// The start of both messages. An answer's text follows it.
+struct Heading {
+  std::uint32_t magic;
+  std::uint16_t kind;
+  std::uint16_t flag;
+  std::uint64_t bytes;
+  std::uint64_t held;
+};
+
+constexpr std::uint32_t kErrandMagic = 0x3145'4F4D;  // "MOE1"
+constexpr std::uint32_t kAnswerMagic = 0x3141'4F4D;  // "MOA1"
+
+std::string bytes_of(Heading heading) {
+  heading.bytes = std::min(heading.bytes, kMostBytes);
+  return {reinterpret_cast<const char*>(&heading), sizeof heading};
+}
+
+template <typename Kind>
+std::optional<Heading> heading_of(std::string_view bytes, std::uint32_t magic, Kind last) {
+  Heading heading{};
+  if (bytes.size() < sizeof heading) return std::nullopt;
+  std::memcpy(&heading, bytes.data(), sizeof heading);
+  const bool is_possible = heading.magic == magic &&
+                           heading.kind <= static_cast<std::uint16_t>(last) && heading.flag <= 1 &&
+                           std::max(heading.bytes, heading.held) <= kMostBytes;
+  return is_possible ? std::optional{heading} : std::nullopt;
+}
+
+}  // namespace
+
+std::string encode(const Errand& errand) {
+  return bytes_of({kErrandMagic, static_cast<std::uint16_t>(errand.kind),
+                   static_cast<std::uint16_t>(errand.can_page), errand.bytes, errand.held});
+}
+
+std::optional<Errand> decode_errand(std::string_view bytes) {
+  const auto heading = heading_of(bytes, kErrandMagic, Errand::Kind::lend_live_if_idle);
+  if (!heading || bytes.size() != sizeof(Heading)) return std::nullopt;
+  return Errand{static_cast<Errand::Kind>(heading->kind), heading->flag != 0, heading->bytes,
+                heading->held};
+}
+
+std::string encode(const Answer& answer) {
+  return bytes_of({kAnswerMagic, static_cast<std::uint16_t>(answer.outcome), 0, answer.bytes, 0}) +
+         answer.text.substr(0, Answer::kLongestText);
+}
+
+std::optional<Answer> decode_answer(std::string_view bytes) {
+  const auto heading = heading_of(bytes, kAnswerMagic, Answer::Outcome::refused);
+  if (!heading || bytes.size() > sizeof(Heading) + Answer::kLongestText) return std::nullopt;
+  return Answer{static_cast<Answer::Outcome>(heading->kind), heading->bytes,
+                printable(bytes.substr(sizeof(Heading)))};
+}
+
+}  // namespace moorage::peers

@@ -1,0 +1,161 @@
+#include "memory/sharing/neighbourhood.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <cstdio>
+
+#include "base/environment.hpp"
+#include "base/error.hpp"
+#include "base/files.hpp"
+#include "base/socket.hpp"
+#include "base/text.hpp"
+#include "records/directory.hpp"
+
+namespace moorage::peers {
+namespace {
+
+constexpr const char* kFolderName = "/neighbours";
+constexpr std::string_view kCardEnding = ".card";
+
+/// Not the host's name, which differs between containers on one machine.
+std::uint64_t this_machine() {
+  return std::hash<std::string>{}(
+      read_regular_file("/proc/sys/kernel/random/boot_id", 64).value_or(""));
+}
+
+/// A simulated process has its machine to itself, unless it names a folder to share one in.
+std::uint64_t this_simulation() {
+  const Environment environment = current_environment();
+  if (lookup(environment, "MOORAGE_SIMULATE").value_or("").empty()) return 0;
+  const std::string folder = lookup(environment, "MOORAGE_SIMULATE_SHARED").value_or("");
+  return folder.empty() ? status::now() : std::hash<std::string>{}(folder);
+}
+
+void remove_files(const std::string& stem) {
+  for (const char* ending : {".socket", ".card"}) unlink((stem + ending).c_str());
+}
+
+std::uint64_t inode_of(int descriptor) {
+  struct stat found{};
+  return fstat(descriptor, &found) == 0 ? found.st_ino : 0;
+}
+
+}  // namespace
+
+bool Neighbour::refresh() {
+  const Descriptor file{open((stem + ".card").c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
+  flock probe{.l_type = F_RDLCK, .l_whence = SEEK_SET};
+  // Readers do not check the folder, which anybody could have made under /tmp.
+  struct stat found{};
+  if (fstat(file.get(), &found) != 0 || found.st_uid != geteuid() ||
+      fcntl(file.get(), F_OFD_GETLK, &probe) != 0) {
+    return false;
+  }
+  if (probe.l_type == F_UNLCK) {
+    remove_files(stem);
+    return false;
+  }
+  alignas(Card) std::array<char, sizeof(Card)> bytes{};
+  const ssize_t size = std::max<ssize_t>(read(file.get(), bytes.data(), bytes.size()), 0);
+  const auto decoded = decode_card({bytes.data(), static_cast<std::size_t>(size)});
+  if (decoded) card = *decoded;
+  return decoded.has_value();
+}
+
+Neighbourhood::Neighbourhood()
+    : state_{status::state_directory_name()},
+      machine_{this_machine()},
+      simulation_{this_simulation()} {}
+
+std::vector<Neighbour> Neighbourhood::all() const {
+  std::vector<Neighbour> found = with_simulated();
+  std::erase_if(found, [&](const Neighbour& one) { return one.card.simulation != simulation_; });
+  return found;
+}
+
+std::vector<Neighbour> Neighbourhood::with_simulated() const {
+  std::vector<Neighbour> living;
+  const std::string folder = state_ + kFolderName;
+  for (const std::string& name : entries_of(folder)) {
+    if (!name.ends_with(kCardEnding)) continue;
+    Neighbour one{.stem = folder + '/' + name.substr(0, name.size() - kCardEnding.size())};
+    if (one.refresh() && one.card.machine == machine_) living.push_back(std::move(one));
+  }
+  return living;
+}
+
+std::vector<Neighbour> Neighbourhood::on(std::string_view uuid, std::uint64_t self) const {
+  std::vector<Neighbour> found = all();
+  std::erase_if(found, [&](const Neighbour& one) {
+    return one.card.id == self || text_in(one.card.uuid) != uuid;
+  });
+  std::ranges::sort(found, {}, [](const Neighbour& one) { return one.card.holdings.worked_at; });
+  return found;
+}
+
+std::uint64_t Neighbourhood::host_bytes(std::uint64_t self) const {
+  std::uint64_t sum = 0;
+  for (const Neighbour& one : all()) sum += one.card.id != self ? one.card.host_bytes : 0;
+  return sum;
+}
+
+Entry::Entry(const Neighbourhood& neighbourhood, Card card)
+    : stem_{fmt::format("{}/{}-{:x}", status::private_folder(neighbourhood.state_, kFolderName),
+                        card.pid, card.id)} {
+  card.machine = neighbourhood.machine_;
+  card.simulation = neighbourhood.simulation_;
+  // Under its real name it is whole and locked from the first, or a reader would remove it.
+  const std::string draft = stem_ + ".draft";
+  const Descriptor file{open(draft.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600)};
+  try {
+    flock lock{.l_type = F_WRLCK, .l_whence = SEEK_SET};
+    if (!file || fcntl(file.get(), F_OFD_SETLK, &lock) != 0 ||
+        write_quietly(file.get(), {reinterpret_cast<char*>(&card), sizeof card}) != 0) {
+      throw_errno("cannot write " + quote(draft));
+    }
+    void* mapping = mmap(nullptr, sizeof card, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+    if (mapping == MAP_FAILED) throw_errno("cannot map " + quote(draft));
+    card_.reset(static_cast<Card*>(mapping));
+    madvise(mapping, sizeof card, MADV_DONTFORK);
+    listener_ = listen_at(stem_ + ".socket");
+    listener_inode_ = inode_of(listener_.get());
+    if (std::rename(draft.c_str(), (stem_ + ".card").c_str()) != 0) {
+      throw_errno("cannot rename " + quote(draft));
+    }
+  } catch (const Error&) {
+    unlink(draft.c_str());
+    withdraw();
+    throw;
+  }
+}
+
+void Entry::Unmap::operator()(Card* card) const { munmap(card, sizeof *card); }
+
+bool Entry::is_intact() {
+  // The number may be one of the program's own files by now.
+  if (inode_of(listener_.get()) != listener_inode_) listener_.release();
+  return listener_ && access((stem_ + ".card").c_str(), F_OK) == 0 &&
+         access((stem_ + ".socket").c_str(), F_OK) == 0;
+}
+
+void Entry::show(const Holdings& holdings, std::uint64_t host_bytes_in_use) {
+  std::atomic_ref{card_->host_bytes_in_use}.store(host_bytes_in_use, std::memory_order_relaxed);
+  // Word by word, so that a reader finds each figure whole.
+  using Words = std::array<std::uint64_t, sizeof(Holdings) / sizeof(std::uint64_t)>;
+  auto* shown = reinterpret_cast<std::uint64_t*>(&card_->holdings);
+  for (const std::uint64_t word : std::bit_cast<Words>(holdings)) {
+    std::atomic_ref{*shown++}.store(word, std::memory_order_relaxed);
+  }
+}
+
+void Entry::show_host_bytes(std::uint64_t bytes) { std::atomic_ref{card_->host_bytes} = bytes; }
+
+void Entry::withdraw() const { remove_files(stem_); }
+
+}  // namespace moorage::peers

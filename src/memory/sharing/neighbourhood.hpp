@@ -1,0 +1,78 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/descriptor.hpp"
+#include "memory/sharing/cards.hpp"
+
+// One user's shared pools find each other in a folder of the private state directory:
+//
+//   neighbours/ID.card     the pool's figures; locked for as long as its process lives
+//   neighbours/ID.socket   where it takes errands
+//
+// Nobody ever waits for a lock here, so a stopped process stalls no other, and what a killed one
+// had claimed ends with it.
+namespace moorage::peers {
+
+struct Neighbour {
+  std::string stem;  ///< The path of its files, without their endings.
+  Card card;
+
+  /// Reads the card again. False if the process has ended.
+  bool refresh();
+};
+
+/// The pools of this user that share this process's GPUs and host memory, real or simulated.
+class Neighbourhood {
+ public:
+  /// Reads the environment, so make it on a thread of the program.
+  Neighbourhood();
+
+  /// The living ones. It removes the files of the others.
+  [[nodiscard]] std::vector<Neighbour> all() const;
+  /// The same, and those of every simulation on this machine.
+  [[nodiscard]] std::vector<Neighbour> with_simulated() const;
+  /// Those on one GPU, the longest idle first, but for the one whose id is `self`.
+  [[nodiscard]] std::vector<Neighbour> on(std::string_view uuid, std::uint64_t self) const;
+  /// The host memory that all but `self` have claimed.
+  [[nodiscard]] std::uint64_t host_bytes(std::uint64_t self) const;
+
+ private:
+  friend class Entry;
+
+  std::string state_;
+  std::uint64_t machine_;
+  std::uint64_t simulation_;
+};
+
+/// A pool's own card and socket. A forked child must not use or destroy it.
+class Entry {
+ public:
+  /// Throws `Error`.
+  Entry(const Neighbourhood& neighbourhood, Card card);
+  Entry(const Entry&) = delete;
+  Entry& operator=(const Entry&) = delete;
+  ~Entry() { withdraw(); }
+
+  [[nodiscard]] int listener() const { return listener_.get(); }
+  /// False once something has removed its files, or the program has closed the listener.
+  [[nodiscard]] bool is_intact();
+
+  void show(const Holdings& holdings, std::uint64_t host_bytes_in_use);
+  void show_host_bytes(std::uint64_t bytes);
+  void withdraw() const;
+
+ private:
+  struct Unmap {
+    void operator()(Card* card) const;
+  };
+
+  std::string stem_;
+  std::unique_ptr<Card, Unmap> card_;  ///< The mapping holds the lock, as in `status::Presence`.
+  Descriptor listener_;
+  std::uint64_t listener_inode_ = 0;
+};
+
+}  // namespace moorage::peers

@@ -1,1 +1,0 @@
-moorage_layer(paging DEPENDS moorage_pool moorage_status)

@@ -1,1 +1,0 @@
-moorage_layer(peers DEPENDS moorage_pool moorage_status)

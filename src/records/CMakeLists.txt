@@ -1,0 +1,1 @@
+moorage_layer(records DEPENDS moorage_base)

@@ -1,0 +1,70 @@
+#include "records/journal.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+
+#include "base/bytes.hpp"
+#include "base/error.hpp"
+#include "base/files.hpp"
+#include "base/text.hpp"
+
+namespace moorage::status {
+namespace {
+
+/// Over a month of a busy worker's timeline.
+constexpr std::size_t longest_journal = 1_GiB;
+
+std::string json_object(const std::vector<LibraryBytes>& libraries) {
+  std::vector<std::string> members;
+  members.reserve(libraries.size());
+  for (const LibraryBytes& library : libraries) {
+    members.push_back(json_string(library.name) + ':' + std::to_string(library.live_bytes));
+  }
+  return '{' + join(members, ",") + '}';
+}
+
+}  // namespace
+
+std::string json_string(std::string_view text) {
+  std::vector<std::string> lines;
+  for (const std::string_view line : split(text, '\n')) {
+    std::string& escaped = lines.emplace_back();
+    for (const char letter : printable(line)) {
+      if (letter == '"' || letter == '\\') escaped += '\\';
+      escaped += letter;
+    }
+  }
+  return '"' + join(lines, "\\n") + '"';
+}
+
+std::string json_seconds(std::uint64_t nanoseconds) {
+  const std::uint64_t milliseconds = nanoseconds / 1'000'000;
+  return fmt::format("{}.{:03}", milliseconds / 1000, milliseconds % 1000);
+}
+
+std::string json_members(const PoolFigures& pool) {
+  return fmt::format(
+      R"("ordinal":{},"live_bytes":{},"peak_bytes":{},"held_bytes":{},"host_bytes":{},)"
+      R"("limit_bytes":{},"failures":{},"paged_in_bytes":{},"paged_out_bytes":{},)"
+      R"("stalled_seconds":{},"asleep":{},"libraries":{},"outside":{})",
+      pool.ordinal, pool.live_bytes, pool.peak_bytes, pool.held_bytes, pool.host_bytes,
+      pool.limit_bytes ? std::to_string(*pool.limit_bytes) : "null", pool.failures,
+      pool.paging.in_bytes, pool.paging.out_bytes, json_seconds(pool.paging.stalled_ns),
+      pool.asleep, json_object(pool.libraries), json_object(pool.outside));
+}
+
+Journal::Journal(std::string path)
+    : path_{std::move(path)},
+      file_{open(path_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666)} {
+  if (!file_) throw_errno("cannot write " + quote(path_));
+}
+
+void Journal::add(std::string_view event, std::uint64_t time, std::string_view members) const {
+  const std::string line = fmt::format("{{\"event\":\"{}\",\"time\":{}{}{}}}\n", event,
+                                       json_seconds(time), members.empty() ? "" : ",", members);
+  if (append_within(file_.get(), line, longest_journal) != 0) {
+    throw_errno("cannot write " + quote(path_));
+  }
+}
+
+}  // namespace moorage::status

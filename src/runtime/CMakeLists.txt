@@ -1,1 +1,0 @@
-moorage_layer(runtime DEPENDS moorage_paging moorage_peers moorage_lines)

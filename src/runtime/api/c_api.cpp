@@ -1,0 +1,386 @@
+#include <algorithm>
+#include <cstring>
+#include <string>
+
+#include "driver/gpu/staging.hpp"
+#include "memory/pool/accounts/misuse.hpp"
+#include "memory/sharing/targets.hpp"
+#include "moorage/moorage.h"
+#include "runtime/api/private_api.hpp"
+#include "runtime/ipc/exports.hpp"
+#include "runtime/ipc/imports.hpp"
+#include "runtime/process/controls.hpp"
+#include "runtime/process/guard_connection.hpp"
+#include "runtime/process/messages.hpp"
+#include "runtime/process/neighbours.hpp"
+#include "runtime/process/pools.hpp"
+#include "runtime/process/process_observer.hpp"
+#include "runtime/process/process_state.hpp"
+#include "runtime/process/settings.hpp"
+
+using namespace moorage::runtime;
+using moorage::pool::Client;
+using moorage::pool::Pool;
+
+namespace {
+
+// Not a std::string: calls may come after this thread's destructors have run.
+thread_local std::array<char, 4096> last_error{};
+
+std::atomic<void (*)()> shortage_handler{nullptr};
+
+moorage_status fail(moorage_status status, const char* message) noexcept {
+  std::size_t size = std::min(std::strlen(message), last_error.size() - 1);
+  while (size > 0 && (message[size] & 0xc0) == 0x80) --size;  // Never half of a character.
+  std::copy_n(message, size, last_error.begin());
+  last_error[size] = '\0';
+  return status;
+}
+
+moorage_status fail(const std::exception& error) noexcept try {
+  const bool is_wrong_call = dynamic_cast<const moorage::pool::Misuse*>(&error) != nullptr ||
+                             dynamic_cast<const moorage::RequestError*>(&error) != nullptr;
+  const bool is_shortage = dynamic_cast<const moorage::pool::Shortage*>(&error) != nullptr;
+  const moorage_status otherwise = is_shortage ? MOORAGE_OUT_OF_MEMORY : MOORAGE_FAILED;
+  return fail(is_wrong_call ? MOORAGE_INVALID_ARGUMENT : otherwise, message_of(error).c_str());
+} catch (const std::exception& worse) {
+  return fail(MOORAGE_FAILED, worse.what());
+}
+
+template <typename Action>
+[[gnu::noinline]] moorage_status to_status(Action action) noexcept {
+  if (process_state() == ProcessState::forked) {
+    return fail(MOORAGE_FAILED,
+                "CUDA cannot be used in a child forked after it started; start children with "
+                "'spawn' or 'forkserver'");
+  }
+  try {
+    action();
+    return MOORAGE_OK;
+  } catch (const std::exception& error) {
+    return fail(error);
+  }
+}
+
+/// For what takes a pool's locks but does not start CUDA.
+template <typename Action>
+auto between_forks(Action action) {
+  const auto no_fork = hold_off_forks();
+  return action();
+}
+
+/// For what starts CUDA without a pool.
+template <typename Action>
+moorage_status starting_cuda(Action action) noexcept {
+  return to_status([&] {
+    between_forks(connect_to_guard);
+    note_cuda_is_starting();
+    try {
+      action();
+    } catch (const moorage::RequestError&) {
+      note_cuda_failed_to_start();
+      throw;
+    }
+    note_cuda_has_started();
+  });
+}
+
+/// For calls that destructors make: harmless when the driver is out of reach.
+template <typename Action>
+moorage_status unless_too_late(Action action) noexcept {
+  return process_state() == ProcessState::running ? to_status(action) : MOORAGE_OK;
+}
+
+template <typename T>
+T& required(T* pointer) {
+  if (pointer == nullptr) throw moorage::RequestError{"a required argument is null"};
+  return *pointer;
+}
+
+Pool& unwrap(moorage_pool* pool) { return required(reinterpret_cast<Pool*>(pool)); }
+Client& unwrap(moorage_client* client) { return required(reinterpret_cast<Client*>(client)); }
+moorage_pool* wrap(Pool& pool) { return reinterpret_cast<moorage_pool*>(&pool); }
+std::uint64_t address_of(const void* pointer) { return reinterpret_cast<std::uint64_t>(pointer); }
+
+/// Copies what both sides know of a structure, and clears what only the caller does.
+template <typename T>
+void copy_out(const T& value, T* out, std::size_t size) {
+  std::memset(&required(out), 0, size);
+  std::memcpy(out, &value, std::min(size, sizeof value));
+}
+
+}  // namespace
+
+extern "C" {
+
+const char* moorage_last_error() noexcept { return last_error.data(); }
+
+// Host memory running out in the two common paths ends the process, as it does in any noexcept
+// code. NOLINTNEXTLINE(bugprone-exception-escape)
+moorage_status moorage_allocate(moorage_client* client, size_t bytes, moorage_stream stream,
+                                void** pointer) noexcept {
+  if (client != nullptr && pointer != nullptr && process_state() == ProcessState::running)
+      [[likely]] {
+    const Client& self = *reinterpret_cast<Client*>(client);
+    if (const std::uint64_t address = self.pool->try_allocate(self, bytes, stream)) [[likely]] {
+      *pointer = reinterpret_cast<void*>(address);
+      return MOORAGE_OK;
+    }
+  }
+  return moorage_arena_allocate(client, 0, bytes, stream, pointer);
+}
+
+void* moorage_try_allocate(moorage_client* client, size_t bytes, moorage_stream stream) noexcept {
+  if (client == nullptr || process_state() != ProcessState::running) return nullptr;
+  const Client& self = *reinterpret_cast<Client*>(client);
+  try {
+    const std::uint64_t address = self.pool->try_allocate(self, bytes, stream);
+    return reinterpret_cast<void*>(
+        address != 0 ? address : self.pool->try_allocate_unheld(self, bytes, stream, {}));
+  } catch (const std::exception&) {
+    return nullptr;  // The full call will meet the same fault, and report it.
+  }
+}
+
+void moorage_on_shortage(void (*relieve)()) noexcept { shortage_handler = relieve; }
+
+// NOLINTNEXTLINE(bugprone-exception-escape)
+moorage_status moorage_free(void* pointer, moorage_stream stream) noexcept {
+  if (process_state() != ProcessState::running || Pool::try_free(address_of(pointer), stream) ||
+      pointer == nullptr) [[likely]] {
+    return MOORAGE_OK;
+  }
+  return to_status([=] { Pool::free(address_of(pointer), stream); });
+}
+
+moorage_status moorage_record_stream(void* pointer, moorage_stream stream) noexcept {
+  if (pointer == nullptr) return MOORAGE_OK;
+  return unless_too_late([=] { Pool::record_stream(address_of(pointer), stream); });
+}
+
+moorage_status moorage_record_peer_stream(void* pointer, moorage_stream stream,
+                                          int device) noexcept {
+  if (pointer == nullptr) return MOORAGE_OK;
+  return unless_too_late([=] { Pool::record_stream(address_of(pointer), stream, device); });
+}
+
+moorage_status moorage_stream_hold(moorage_client* client, moorage_stream stream) noexcept {
+  return to_status([=] { unwrap(client).pool->hold(unwrap(client), stream, true); });
+}
+
+moorage_status moorage_stream_release(moorage_client* client, moorage_stream stream) noexcept {
+  return unless_too_late([=] { unwrap(client).pool->hold(unwrap(client), stream, false); });
+}
+
+moorage_status moorage_pool_get(int device, moorage_pool** pool) noexcept {
+  return to_status([=] { required(pool) = wrap(shared_pool(device)); });
+}
+
+moorage_status moorage_pool_create(const moorage_pool_options* options,
+                                   moorage_pool** pool) noexcept {
+  return to_status([=] {
+    moorage_pool*& result = required(pool);
+    result = wrap(*create_separate_pool(settings_from(required(options))).release());
+  });
+}
+
+moorage_status moorage_pool_destroy(moorage_pool* pool) noexcept {
+  if (pool == nullptr) return MOORAGE_OK;
+  return unless_too_late([=] { destroy_separate_pool(unwrap(pool)); });
+}
+
+moorage_status moorage_client_get(moorage_pool* pool, const char* name,
+                                  moorage_client** client) noexcept {
+  return to_status([=] {
+    const auto no_fork = hold_off_forks();
+    required(client) = reinterpret_cast<moorage_client*>(&unwrap(pool).client(&required(name)));
+  });
+}
+
+moorage_status moorage_pool_trim(moorage_pool* pool, uint64_t keep_bytes) noexcept {
+  return unless_too_late([=] { unwrap(pool).trim(keep_bytes); });
+}
+
+moorage_status moorage_pool_sleep(moorage_pool* pool) noexcept {
+  return to_status([=] { sleep_pool(unwrap(pool)); });
+}
+
+moorage_status moorage_pool_wake(moorage_pool* pool) noexcept {
+  return to_status([=] { wake_pool(unwrap(pool)); });
+}
+
+moorage_status moorage_pool_set_limit(moorage_pool* pool, uint64_t bytes) noexcept {
+  return to_status([=] { limit_pool(unwrap(pool), bytes); });
+}
+
+moorage_status moorage_pool_allow_overflow(moorage_pool* pool) noexcept {
+  return to_status([=] { allow_overflow(unwrap(pool)); });
+}
+
+moorage_status moorage_pool_allow_peer(moorage_pool* pool, int peer) noexcept {
+  return to_status([=] { unwrap(pool).allow_peer(peer); });
+}
+
+moorage_status moorage_arena_open(moorage_pool* pool, moorage_arena* arena) noexcept {
+  return to_status([=] {
+    moorage_arena& result = required(arena);
+    result = between_forks([=] { return unwrap(pool).open_arena(); });
+  });
+}
+
+moorage_status moorage_arena_close(moorage_pool* pool, moorage_arena arena) noexcept {
+  return unless_too_late([=] { between_forks([=] { unwrap(pool).close_arena(arena); }); });
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): `allocate` runs only within to_status.
+moorage_status moorage_arena_allocate(moorage_client* client, moorage_arena arena, size_t bytes,
+                                      moorage_stream stream, void** pointer) noexcept {
+  const auto allocate = [=] {
+    required(pointer) = nullptr;
+    const Client& self = unwrap(client);
+    const auto [address, entered_driver] = self.pool->allocate(self, bytes, stream, {arena});
+    *pointer = reinterpret_cast<void*>(address);
+    // A separate pool may end, and its context with it.
+    if (entered_driver && is_shared(*self.pool)) self.pool->device().adopt_thread();
+  };
+  const moorage_status status = to_status(allocate);
+  const auto relieve = shortage_handler.load();
+  if (status != MOORAGE_OUT_OF_MEMORY || relieve == nullptr) return status;
+  relieve();
+  return to_status(allocate);
+}
+
+moorage_status moorage_arena_claim(moorage_client* client, moorage_arena arena, void* pointer,
+                                   size_t bytes) noexcept {
+  return to_status(
+      [=] { unwrap(client).pool->claim(unwrap(client), arena, address_of(pointer), bytes); });
+}
+
+moorage_status moorage_export(void* pointer, moorage_ticket* ticket) noexcept {
+  return to_status([=] {
+    moorage_ticket& result = required(ticket);
+    result = moorage::peers::export_block(address_of(pointer));
+  });
+}
+
+moorage_status moorage_export_pages(void* pointer, moorage_pages* pages) noexcept {
+  return to_status([=] {
+    moorage_pages& result = required(pages);
+    result = moorage::peers::export_pages(address_of(pointer));
+  });
+}
+
+moorage_status moorage_import(const moorage_ticket* ticket, int device, void** pointer) noexcept {
+  return starting_cuda([=] {
+    required(pointer) = nullptr;
+    *pointer = reinterpret_cast<void*>(moorage::peers::import_block(required(ticket), device));
+  });
+}
+
+moorage_status moorage_import_close(void* pointer) noexcept {
+  return unless_too_late([=] { moorage::peers::close_import(address_of(pointer)); });
+}
+
+moorage_status moorage_pool_stats(moorage_pool* pool, moorage_stats* stats,
+                                  size_t struct_size) noexcept {
+  return to_status(
+      [=] { copy_out(between_forks([=] { return unwrap(pool).stats(); }), stats, struct_size); });
+}
+
+moorage_status moorage_pool_reset_peaks(moorage_pool* pool) noexcept {
+  return to_status([=] { between_forks([=] { unwrap(pool).reset_peaks(); }); });
+}
+
+moorage_status moorage_pool_available(moorage_pool* pool, uint64_t* bytes) noexcept {
+  return to_status([=] {
+    required(bytes) = unwrap(pool).available();
+    *bytes += on_offer_to(unwrap(pool));
+  });
+}
+
+moorage_status moorage_block_get(const void* pointer, moorage_block* block,
+                                 size_t struct_size) noexcept {
+  return to_status([=] { copy_out(Pool::describe(address_of(pointer)), block, struct_size); });
+}
+
+moorage_status moorage_block_find(const void* pointer, moorage_block* block,
+                                  size_t struct_size) noexcept {
+  return to_status(
+      [=] { copy_out(Pool::describe_around(address_of(pointer)), block, struct_size); });
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): as for moorage_free.
+int moorage_try_free(void* pointer, moorage_block* block, size_t struct_size) noexcept {
+  // A caller built against another version of the structure takes the longer way.
+  return static_cast<int>(block != nullptr && struct_size == sizeof *block &&
+                          process_state() == ProcessState::running &&
+                          Pool::try_describe_and_free(address_of(pointer), *block));
+}
+
+moorage_status moorage_visit_pools(void (*visit)(int, moorage_pool*, void*),
+                                   void* context) noexcept {
+  return to_status([=] {
+    for (Pool* pool : shared_pools()) {
+      required(visit)(pool->ordinal(), wrap(*pool), context);
+    }
+  });
+}
+
+moorage_status moorage_visit_clients(moorage_pool* pool,
+                                     void (*visit)(const moorage_client_stats*, void*),
+                                     void* context) noexcept {
+  return to_status([=] {
+    const auto clients = between_forks([=] { return unwrap(pool).client_stats(); });
+    for (const auto& client : clients) required(visit)(&client, context);
+  });
+}
+
+moorage_status moorage_visit_blocks(moorage_pool* pool, void (*visit)(const moorage_block*, void*),
+                                    void* context) noexcept {
+  return to_status([=] {
+    for (const auto& block : unwrap(pool).blocks()) required(visit)(&block, context);
+  });
+}
+
+moorage_status moorage_visit_outside(moorage_pool* pool,
+                                     void (*visit)(const char*, uint64_t, void*),
+                                     void* context) noexcept {
+  return to_status([=] {
+    for (const auto& use : outside_use(unwrap(pool).ordinal()))
+      required(visit)(use.library, use.bytes, context);
+  });
+}
+
+moorage_status moorage_visit_lines(moorage_pool* pool, void (*visit)(const char*, uint64_t, void*),
+                                   void* context) noexcept {
+  constexpr std::size_t kMostLines = 100;
+  return to_status([=] {
+    for (const auto& line : largest_lines(&unwrap(pool).observer(), kMostLines))
+      required(visit)(line.name.c_str(), line.live_bytes, context);
+  });
+}
+
+moorage_status moorage_private_read_limit(moorage_pool* pool, const char* text,
+                                          uint64_t* bytes) noexcept {
+  return to_status([=] {
+    required(bytes) = moorage::peers::parse_limit(&required(text), part_of(unwrap(pool)));
+  });
+}
+
+moorage_status moorage_private_open_staging() noexcept {
+  return starting_cuda(moorage::gpu::open_staging);
+}
+
+moorage_status moorage_private_download(const void* source, void* target, size_t bytes) noexcept {
+  return starting_cuda([=] {
+    moorage::gpu::download(address_of(source), {static_cast<std::byte*>(target), bytes});
+  });
+}
+
+moorage_status moorage_private_upload(const void* source, void* target, size_t bytes) noexcept {
+  return starting_cuda([=] {
+    moorage::gpu::upload({static_cast<const std::byte*>(source), bytes}, address_of(target));
+  });
+}
+
+}  // extern "C"

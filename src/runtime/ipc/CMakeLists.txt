@@ -1,0 +1,1 @@
+moorage_layer(ipc DEPENDS moorage_pool moorage_records)

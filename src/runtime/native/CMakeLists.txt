@@ -1,0 +1,1 @@
+moorage_layer(native DEPENDS moorage_process)

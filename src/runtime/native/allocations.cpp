@@ -1,0 +1,164 @@
+#include "runtime/native/allocations.hpp"
+
+#include "driver/gpu/allocations.hpp"
+#include "runtime/native/answer.hpp"
+#include "runtime/native/libraries.hpp"
+#include "runtime/native/returner.hpp"
+#include "runtime/native/routes.hpp"
+#include "runtime/native/xla.hpp"
+#include "runtime/process/neighbours.hpp"
+#include "runtime/process/pools.hpp"
+
+namespace moorage::native {
+namespace {
+
+using pool::Pool;
+
+/// The driver packs blocks up to this size together, and gives each larger one whole pages.
+constexpr std::uint64_t kLargestPacked = 1_MiB;
+
+/// In a capture, these calls become nodes of the graph, which only the driver can make.
+bool is_captured(gpu::Stream stream) {
+  return !gpu::CaptureGate::is_surely_open() && gpu::may_be_capturing(stream);
+}
+
+[[gnu::noinline]] CUresult allocate_slowly(const Route& route, CUdeviceptr& address,
+                                           std::size_t bytes) {
+  const gpu::PrimaryPass pass;
+  address = 0;
+  if (!route.origin->admits(bytes)) {
+    const CUresult result = answer_at_cap(*route.origin, address, bytes);
+    if (result != kNotServed) return result;
+  }
+  const gpu::Stream stream = route.call.stream;
+  const Pool::Wishes wishes{.tag = route.tag,
+                            .is_aligned = stream == MOORAGE_STREAM_ANY && bytes > kLargestPacked};
+  const auto allocation = route.client->pool->allocate(*route.client, bytes, stream, wishes);
+  address = allocation.address;
+  route.origin->add(bytes);
+  if (allocation.entered_driver) {
+    // The pool may have grown only because earlier frees wait for the GPU.
+    const std::uint64_t needed = route.origin->used() + route.client->pool->delayed_bytes();
+    route.origin->note_need(needed);
+    watch_for_unused_memory(needed);
+  }
+  return CUDA_SUCCESS;
+}
+
+/// `free(Origin&, Pool&)` does it, if the address is a served block's.
+template <typename Free>
+CUresult free_served(CUdeviceptr address, Free free) {
+  pool::Lane* lane = pool::lane_directory.find(address);
+  // Static objects free during exit too, when the driver would not know the address.
+  if (lane != nullptr && runtime::process_state() != runtime::ProcessState::running) {
+    return CUDA_SUCCESS;
+  }
+  return answer([&] {
+    if (lane == nullptr) return free_placeholder(address) ? CUDA_SUCCESS : kNotServed;
+    const std::optional<pool::RangeView> block = lane->describe(address);
+    if (!block || block->tag == 0) return CUDA_ERROR_INVALID_VALUE;
+    Origin& origin = origins()[block->tag];
+    const CUresult result = free(origin, lane->pool());
+    if (result == CUDA_SUCCESS) origin.subtract(block->requested);
+    return result;
+  });
+}
+
+[[gnu::noinline]] CUresult free_in_order_slowly(CUdeviceptr address, CUstream stream) {
+  return free_served(address, [&](Origin& /*origin*/, Pool& pool) {
+    // The driver frees only a graph's own memory in a capture.
+    if (is_captured(stream)) return CUDA_ERROR_INVALID_VALUE;
+    const std::optional<int> device = gpu::device_of(stream);
+    if (!device)
+      return gpu::is_default(stream) ? CUDA_ERROR_INVALID_CONTEXT : CUDA_ERROR_INVALID_HANDLE;
+    if (*device != pool.ordinal()) Pool::record_stream(address, stream, device);
+    Pool::free(address, *device == pool.ordinal() ? stream : MOORAGE_STREAM_ORIGIN);
+    return CUDA_SUCCESS;
+  });
+}
+
+}  // namespace
+
+CUresult allocate(const char* library, CUdeviceptr* address, std::size_t bytes) noexcept {
+  if (address == nullptr || bytes == 0) return kNotServed;
+  return answer([&] {
+    const Route& route = route_for({library, MOORAGE_STREAM_ANY, nullptr, gpu::current_context()});
+    return route.client != nullptr ? allocate_slowly(route, *address, bytes) : kNotServed;
+  });
+}
+
+CUresult allocate_in_order(const char* library, CUdeviceptr* address, std::size_t bytes,
+                           CUmemoryPool mempool, CUstream stream) noexcept {
+  stream = gpu::normalised(stream);
+  if (address == nullptr || bytes == 0) return kNotServed;
+  return answer_without_pass([&]() __attribute__((always_inline)) {
+    if (is_captured(stream)) return kNotServed;
+    CUcontext context = gpu::is_default(stream) ? gpu::current_context() : nullptr;
+    const Route& route = route_for({library, stream, mempool, context});
+    if (route.client == nullptr) return kNotServed;
+    const std::uint64_t block =
+        route.origin->admits(bytes)
+            ? route.client->pool->try_allocate(*route.client, bytes, stream, route.tag)
+            : 0;
+    if (block == 0) return allocate_slowly(route, *address, bytes);
+    route.origin->add(bytes);
+    *address = block;
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult free(CUdeviceptr address) noexcept {
+  if (runtime::process_state() == runtime::ProcessState::exiting &&
+      pool::lane_directory.find(address) != nullptr) {
+    // The block stays, but an exit handler may count on the wait.
+    gpu::if_possible([] { static_cast<void>(gpu::wait_as_a_free_does()); });
+  }
+  return free_served(address, [&](Origin& origin, Pool& /*pool*/) {
+    if (origin.source().mempool != nullptr) {
+      Pool::free(address, MOORAGE_STREAM_ORIGIN);  // The driver does not wait for this kind.
+    } else {
+      Pool::wait_and_free(address, origin.source().context);
+    }
+    return CUDA_SUCCESS;
+  });
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): as for moorage_free.
+CUresult free_in_order(CUdeviceptr address, CUstream stream) noexcept {
+  stream = gpu::normalised(stream);
+  pool::Lane* lane = pool::lane_directory.find(address);
+  // A null stream is that of the current context, which may be another GPU's.
+  const bool is_simple =
+      lane != nullptr && gpu::CaptureGate::is_surely_open() &&
+      runtime::process_state() == runtime::ProcessState::running &&
+      (stream != nullptr || gpu::current_context() == lane->pool().device().context()->handle());
+  pool::RangeView block;
+  if (!is_simple || !lane->try_free(address, stream, &block, true)) {
+    return free_in_order_slowly(address, stream);
+  }
+  origins()[block.tag].subtract(block.requested);
+  return CUDA_SUCCESS;
+}
+
+CUresult get_info(std::size_t* free, std::size_t* total) noexcept {
+  return answer([&] {
+    const std::optional<int> device = gpu::device_of(nullptr);
+    if (!device || free == nullptr) return kNotServed;
+    Pool* pool = serves_all() ? &runtime::shared_pool(*device) : runtime::find_shared_pool(*device);
+    if (pool == nullptr) return kNotServed;
+    std::size_t capacity = 0;
+    const CUresult result = cuda().cuMemGetInfo(free, total != nullptr ? total : &capacity);
+    if (result != CUDA_SUCCESS) return result;
+    if (total != nullptr) capacity = *total;
+    // Starting the pool would fix its settings, which a worker may be about to choose by this
+    // figure. A wrapped process's pool must start, to learn which GPU's settings are its own.
+    std::optional<std::uint64_t> early;
+    if (!serves_all() && !pool->has_started()) {
+      early = pool->available_at_start(*free + runtime::spare_on(*device), capacity);
+    }
+    *free = early ? *early : pool->available() + runtime::on_offer_to(*pool);
+    return result;
+  });
+}
+
+}  // namespace moorage::native

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <exception>
+
+#include "driver/gpu/closing_gate.hpp"
+#include "driver/link/memory_server.hpp"
+#include "runtime/process/process_state.hpp"
+
+namespace moorage::native {
+
+/// The result that the driver would give. The user is told, once, of causes that are moorage's own.
+[[nodiscard]] CUresult result_of(const std::exception& error) noexcept;
+
+/// The frame of each function that the guard calls. During exit it leaves all to the driver. Only
+/// what closes a primary context, or makes no call in one, uses this form directly.
+template <typename Action>
+[[gnu::always_inline]] inline CUresult answer_without_pass(Action action) noexcept {
+  if (runtime::process_state() != runtime::ProcessState::running) return kNotServed;
+  try {
+    return action();
+  } catch (const std::exception& error) {
+    return result_of(error);
+  }
+}
+
+template <typename Action>
+[[gnu::always_inline]] inline CUresult answer(Action action) noexcept {
+  return answer_without_pass([&]() __attribute__((always_inline)) {
+    const gpu::PrimaryPass pass;
+    return action();
+  });
+}
+
+}  // namespace moorage::native

@@ -1,0 +1,56 @@
+#include "runtime/native/apparent.hpp"
+
+#include "runtime/native/origins.hpp"
+
+namespace moorage::native {
+namespace {
+
+// The driver counts its own ids from one.
+constexpr std::uint64_t kFirstOwnId = std::uint64_t{1} << 48;
+constexpr std::uint64_t kFirstImportedId = std::uint64_t{1} << 49;
+
+/// Null unless the block was served for one of the driver's calls.
+const Origin::Source* source_of(const std::optional<pool::Region>& region) {
+  const bool is_served = region && region->block && region->block->tag != 0;
+  return is_served ? &origins()[region->block->tag].source() : nullptr;
+}
+
+}  // namespace
+
+std::optional<Apparent> Apparent::around(std::uint64_t address) {
+  Apparent found;
+  if (const pool::Lane* lane = pool::lane_directory.find(address)) {
+    if (!lane->pool().maps_pages()) return std::nullopt;
+    found.region_ = pool::Pool::region_around(address);
+    return found;
+  }
+  found.import_ = peers::import_around(address);
+  return found.import_ ? std::optional{found} : std::nullopt;
+}
+
+CUcontext Apparent::context() const {
+  if (import_) return import_->context;
+  const Origin::Source* source = source_of(region_);
+  if (source != nullptr && source->mempool != nullptr) return nullptr;
+  if (source != nullptr && source->context) return source->context->handle();
+  return region_->pool->device().context()->handle();
+}
+
+CUmemoryPool Apparent::mempool() const {
+  const Origin::Source* source = source_of(region_);
+  return source != nullptr ? source->mempool : nullptr;
+}
+
+bool Apparent::can_be_exported() const {
+  return region_ && mempool() == nullptr && region_->pool->device().abilities().exports_pages;
+}
+
+void Apparent::pin() const {
+  if (region_) region_->pool->pin(*region_);
+}
+
+std::uint64_t Apparent::buffer_id() const {
+  return region_ ? kFirstOwnId + region_->pool->pin(*region_) : kFirstImportedId + import_->number;
+}
+
+}  // namespace moorage::native

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string_view>
+
+#include "memory/pool/pool.hpp"
+
+// Which native libraries the pool serves, and under what names. A library is known by its file
+// name.
+namespace moorage::native {
+
+/// Follows MOORAGE_SHARE as it is now.
+[[nodiscard]] bool is_served(std::string_view library);
+/// Whether MOORAGE_SHARE lists `native`.
+[[nodiscard]] bool serves_all();
+[[nodiscard]] bool is_xla(std::string_view library);
+
+[[nodiscard]] const pool::Client& client_for(pool::Pool& pool, std::string_view library);
+/// Whether every client of the pool came from `client_for`.
+[[nodiscard]] bool has_only_native_clients(pool::Pool& pool);
+
+}  // namespace moorage::native

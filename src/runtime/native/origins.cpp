@@ -1,0 +1,95 @@
+#include "runtime/native/origins.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace moorage::native {
+namespace {
+
+/// The driver reserves a mempool's memory in pieces of this size.
+constexpr std::uint64_t kReserveUnit = 32_MiB;
+
+}  // namespace
+
+void Origin::raise(std::atomic<std::uint64_t>& peak, std::uint64_t bytes) {
+  std::uint64_t seen = peak.load();
+  while (seen < bytes && !peak.compare_exchange_weak(seen, bytes)) {
+  }
+}
+
+void Origin::open(Source source, std::uint64_t threshold) {
+  source_ = std::move(source);
+  is_open_ = true;
+  cap_ = UINT64_MAX;
+  threshold_ = threshold;
+  recent_peak_ = recent_need_ = kept_ = used_high_ = reserved_high_ = 0;
+}
+
+void Origin::close() {
+  is_open_ = false;
+  threshold_ = 0;
+}
+
+void Origin::forget_blocks() {
+  end_period();
+  used_ = 0;
+}
+
+std::uint64_t Origin::end_period() {
+  const std::uint64_t peak = std::max(recent_peak_.exchange(used()), used());
+  for (std::uint64_t* high : {&used_high_, &reserved_high_}) *high = std::max(*high, peak);
+  const std::uint64_t needed = std::max(recent_need_.exchange(0), peak);
+  kept_ = std::max(kept_, needed);
+  return needed;
+}
+
+std::uint64_t Origin::used_high() const { return std::max(used_high_, recent_peak_.load()); }
+
+std::uint64_t Origin::reserved() const {
+  const std::uint64_t kept = std::min(std::max(kept_, recent_peak_.load()), threshold_);
+  return round_up(std::max(used(), kept), kReserveUnit);
+}
+
+std::uint64_t Origin::reserved_high() const {
+  return std::max(round_up(std::max(reserved_high_, recent_peak_.load()), kReserveUnit),
+                  reserved());
+}
+
+void Origin::reset_used_high() {
+  end_period();
+  used_high_ = 0;
+}
+
+void Origin::reset_reserved_high() {
+  end_period();
+  reserved_high_ = 0;
+}
+
+std::uint64_t Origin::kept_above(std::uint64_t bytes) const {
+  return excess(kept_, std::max(bytes, used()));
+}
+
+void Origin::keep_at_most(std::uint64_t bytes) { kept_ = std::min(kept_, bytes); }
+
+pool::Tag Origins::find(const Origin::Source& source) const {
+  for (pool::Tag tag = 1; tag < end_; ++tag) {
+    if (all_[tag].is_open() && all_[tag].source() == source) return tag;
+  }
+  return 0;
+}
+
+pool::Tag Origins::open(const Origin::Source& source, std::uint64_t threshold) {
+  pool::Tag tag = 1;
+  const auto is_taken = [](const Origin& one) { return one.is_open() || one.used() > 0; };
+  // Closed ones are used again only when there is no fresh one, since what they kept counts.
+  if (end_ < kMost) {
+    tag = end_++;
+  } else {
+    while (tag < kMost && is_taken(all_[tag])) ++tag;
+    if (tag == kMost) return 0;
+  }
+  all_[tag].open(source, threshold);
+  return tag;
+}
+
+}  // namespace moorage::native

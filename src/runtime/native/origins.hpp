@@ -1,0 +1,115 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <span>
+
+#include "memory/pool/pool.hpp"
+
+namespace moorage::native {
+
+/// Where the driver would have taken a block from: a context for cuMemAlloc, or a mempool (its own
+/// pool, for the stream-ordered calls). A served block's tag is its origin's. Sizes are in bytes,
+/// as they were asked for.
+class alignas(64) Origin {
+ public:
+  struct Source {
+    int device = 0;
+    /// Null for a mempool or the primary context.
+    std::shared_ptr<gpu::Context> context;
+    CUmemoryPool mempool = nullptr;
+    bool is_for_xla = false;  ///< XLA's part of a mempool is counted apart, to hold it to its cap.
+
+    bool operator==(const Source&) const = default;
+  };
+
+  // These six are for any thread.
+  [[nodiscard]] bool admits(std::uint64_t bytes) const {
+    return bytes <= excess(cap_.load(std::memory_order_relaxed), used());
+  }
+  void add(std::uint64_t bytes) {
+    const std::uint64_t now = used_.fetch_add(bytes, std::memory_order_relaxed) + bytes;
+    if (now > recent_peak_.load(std::memory_order_relaxed)) raise(recent_peak_, now);
+  }
+  /// It takes this much of the pool, with what it has freed and cannot have again yet.
+  void note_need(std::uint64_t bytes) { raise(recent_need_, bytes); }
+  void subtract(std::uint64_t bytes) { used_.fetch_sub(bytes, std::memory_order_relaxed); }
+  [[nodiscard]] std::uint64_t used() const { return used_.load(std::memory_order_relaxed); }
+  /// Constant while it has blocks.
+  [[nodiscard]] const Source& source() const { return source_; }
+
+  // The rest need the mutex of `Origins`.
+  void open(Source source, std::uint64_t threshold);
+  /// Its blocks may live on, and it is not opened again before they have gone.
+  void close();
+  [[nodiscard]] bool is_open() const { return is_open_; }
+  /// All its blocks have been freed behind its back.
+  void forget_blocks();
+  void set_cap(std::uint64_t bytes) { cap_ = bytes; }
+  [[nodiscard]] bool has_cap_of(std::uint64_t bytes) const { return cap_ == bytes; }
+
+  /// The driver would keep this much of what is freed.
+  void set_threshold(std::uint64_t bytes) { threshold_ = bytes; }
+  [[nodiscard]] std::uint64_t threshold() const { return threshold_; }
+
+  // The figures that the driver would give for a mempool.
+  [[nodiscard]] std::uint64_t used_high() const;
+  [[nodiscard]] std::uint64_t reserved() const;
+  [[nodiscard]] std::uint64_t reserved_high() const;
+  void reset_used_high();
+  void reset_reserved_high();
+
+  /// Begins a new period. Returns the most that was needed in the last.
+  std::uint64_t end_period();
+  /// What the pool still has of its freed memory, above `bytes` in all.
+  [[nodiscard]] std::uint64_t kept_above(std::uint64_t bytes) const;
+  void keep_at_most(std::uint64_t bytes);
+
+ private:
+  static void raise(std::atomic<std::uint64_t>& peak, std::uint64_t bytes);
+
+  std::atomic<std::uint64_t> used_{0};
+  std::atomic<std::uint64_t> recent_peak_{0};
+  std::atomic<std::uint64_t> recent_need_{0};
+  std::atomic<std::uint64_t> cap_{0};
+  Source source_;
+  bool is_open_ = false;
+  std::uint64_t threshold_ = 0;
+  // The peaks before the present period.
+  std::uint64_t kept_ = 0;
+  std::uint64_t used_high_ = 0;
+  std::uint64_t reserved_high_ = 0;
+};
+
+/// All origins of the process. Never destroyed.
+class Origins {
+ public:
+  /// A program with more at once leaves the rest with the driver.
+  static constexpr pool::Tag kMost = 1024;
+
+  /// For any thread. `tag` is not zero.
+  [[nodiscard]] Origin& operator[](pool::Tag tag) { return all_[tag]; }
+
+  /// Guards the rest. No pool is called under it.
+  std::mutex mutex;
+
+  /// Zero if it is not open.
+  [[nodiscard]] pool::Tag find(const Origin::Source& source) const;
+  /// Zero if there is no room.
+  [[nodiscard]] pool::Tag open(const Origin::Source& source, std::uint64_t threshold);
+  [[nodiscard]] std::span<Origin> all() { return std::span{all_}.first(end_).subspan(1); }
+
+ private:
+  std::array<Origin, kMost> all_;
+  pool::Tag end_ = 1;
+};
+
+[[nodiscard]] inline Origins& origins() {
+  static auto* const instance = new Origins;
+  return *instance;
+}
+
+}  // namespace moorage::native

@@ -1,0 +1,49 @@
+#include "runtime/native/routes.hpp"
+
+#include "driver/gpu/closing_gate.hpp"
+#include "runtime/native/libraries.hpp"
+#include "runtime/native/mempools.hpp"
+#include "runtime/process/pools.hpp"
+
+namespace moorage::native {
+
+Route find_route(const Call& call) {
+  Route route{.call = call, .edition = routes_edition};
+  if (call.library == nullptr || !is_served(call.library)) return route;
+  const gpu::PrimaryPass pass;
+  const bool is_in_order = call.stream != MOORAGE_STREAM_ANY;
+  const std::optional<int> device = gpu::device_of(is_in_order ? call.stream : nullptr);
+  if (!device) return route;
+
+  // This comes first, because it is what has the guard report the contexts.
+  pool::Pool& pool = runtime::shared_pool(*device);
+  Origin::Source source{.device = *device};
+  std::uint64_t threshold = 0;
+  if (is_in_order) {
+    source.mempool = ordinary_mempool(call.mempool, *device);
+    if (source.mempool == nullptr) return route;
+    source.is_for_xla = is_xla(call.library);
+    threshold = release_threshold(source.mempool);
+  } else {
+    source.context = gpu::other_contexts().find(call.context);
+  }
+  // In a chunk, the driver's handle for another process would lead to the start of the chunk.
+  if (!is_in_order && pool.is_plain()) return route;
+  // And chunks go with the primary context, which a created one may outlive.
+  if (source.context != nullptr && !pool.maps_pages()) return route;
+  const pool::Client& client = client_for(pool, call.library);
+
+  const std::lock_guard lock{origins().mutex};
+  route.tag = origins().find(source);
+  if (route.tag == 0) {
+    route.tag = origins().open(source, threshold);
+    if (route.tag == 0) return route;
+    // Its first allocation takes the longer way, which sets the real cap.
+    if (source.is_for_xla) origins()[route.tag].set_cap(0);
+  }
+  route.origin = &origins()[route.tag];
+  route.client = &client;
+  return route;
+}
+
+}  // namespace moorage::native

@@ -1,0 +1,44 @@
+// Offers the pool to the guard as soon as this library is loaded.
+#include "driver/link/guard_link.hpp"
+#include "runtime/native/allocations.hpp"
+#include "runtime/native/contexts.hpp"
+#include "runtime/native/legacy_ipc.hpp"
+#include "runtime/native/mempools.hpp"
+#include "runtime/native/pointers.hpp"
+
+namespace moorage::native {
+namespace {
+
+constexpr MemoryServer kServer{.allocate = allocate,
+                               .allocate_in_order = allocate_in_order,
+                               .free = free,
+                               .free_in_order = free_in_order,
+                               .get_info = get_info,
+                               .create_mempool = create_mempool,
+                               .destroy_mempool = destroy_mempool,
+                               .get_mempool_attribute = get_mempool_attribute,
+                               .set_mempool_attribute = set_mempool_attribute,
+                               .set_mempool_access = set_mempool_access,
+                               .trim_mempool = trim_mempool,
+                               .get_range = get_range,
+                               .get_attribute = get_attribute,
+                               .get_attributes = get_attributes,
+                               .set_attribute = set_attribute,
+                               .get_access = get_access,
+                               .retain_pages = retain_pages,
+                               .export_to_device = export_to_device,
+                               .get_handle = get_handle,
+                               .open_handle = open_handle,
+                               .close_handle = close_handle,
+                               .routes_changed = routes_changed,
+                               .context_closed = context_closed,
+                               .primary_released = primary_released,
+                               .primary_resetting = primary_resetting,
+                               .primary_reset = primary_reset};
+
+[[gnu::constructor]] void offer_to_guard() {
+  if (const GuardLinkV2* guard = guard_link_v2()) guard->serve_with(&kServer);
+}
+
+}  // namespace
+}  // namespace moorage::native

@@ -1,0 +1,1 @@
+moorage_layer(process DEPENDS moorage_paging moorage_sharing moorage_ipc moorage_reports)

@@ -1,0 +1,210 @@
+#include "runtime/process/controls.hpp"
+
+#include <fmt/core.h>
+
+#include <thread>
+
+#include "base/error.hpp"
+#include "memory/paging/watcher.hpp"
+#include "memory/sharing/errands.hpp"
+#include "records/identity.hpp"
+#include "runtime/process/activity.hpp"
+#include "runtime/process/messages.hpp"
+#include "runtime/process/pools.hpp"
+
+namespace moorage::runtime {
+namespace {
+
+using paging::Obstacle;
+
+constexpr std::chrono::seconds kPatienceWithWork{10};
+/// Shorter, because the capture may be the caller's own.
+constexpr std::chrono::seconds kPatienceWithACapture{2};
+
+std::uint64_t on_gpu(const pool::Pool& pool) { return pool.budget().taken(pool::Tier::device); }
+
+/// Moving its pages would open a context that the program has closed, or never opened.
+bool is_dormant(const pool::Pool& pool) {
+  return !pool.has_started() || (on_gpu(pool) + pool.budget().taken(pool::Tier::host) == 0 &&
+                                 !gpu::is_primary_context_open(pool.ordinal()));
+}
+
+/// The pager soon gives up, since it holds the program's launches. Between these tries they run.
+template <typename Command>
+Obstacle patiently(Command command) {
+  for (const auto began = peers::Clock::now();;) {
+    const Obstacle obstacle = command().obstacle;
+    const auto waited = peers::Clock::now() - began;
+    const bool may_pass = (obstacle == Obstacle::endless_work && waited < kPatienceWithWork) ||
+                          (obstacle == Obstacle::capture && waited < kPatienceWithACapture);
+    if (!may_pass) return obstacle;
+    std::this_thread::sleep_for(std::chrono::milliseconds{20});
+  }
+}
+
+std::string words_for(Obstacle obstacle, pool::Pool& pool) {
+  switch (obstacle) {
+    case Obstacle::none:
+      break;
+    case Obstacle::no_guard:
+      return "live pages can move only under the guard, and on a driver for CUDA 12.5 or later; "
+             "start the program with `moorage wrap`.";
+    case Obstacle::capture:
+      return "the program is capturing a CUDA graph; try again when that has ended.";
+    case Obstacle::endless_work:
+      return fmt::format("its work on the GPU has not finished in {} s; try again when it has.",
+                         kPatienceWithWork.count());
+    case Obstacle::pinned:
+      return "another process or a network card can reach some of its pages; free the blocks that "
+             "it has shared.";
+    case Obstacle::full_host:
+      return "no more host memory can be had; raise --host-limit." +
+             programs_on_host(pool.ordinal());
+    case Obstacle::full_device:
+      return "the GPU has no room, so it runs from the host until there is some." +
+             programs_on(pool.ordinal());
+    case Obstacle::driver: {
+      const gpu::Device::Scope scope{pool.device()};
+      const std::string refusal = gpu::refusal_of_host_pages(pool.device());
+      if (refusal.empty()) return "the driver failed a call; try again.";
+      return fmt::format(
+          "the driver makes no host pages here ({}); in a container, allow the NUMA calls: for "
+          "Docker, --cap-add SYS_NICE.",
+          refusal);
+    }
+  }
+  return "";
+}
+
+[[noreturn]] void fail_at(Obstacle obstacle, pool::Pool& pool) {
+  throw Error{fmt::format("{} of the pool is on the GPU and {} on the host, because {}",
+                          format_bytes(on_gpu(pool)), format_bytes(pool.table().host_bytes()),
+                          words_for(obstacle, pool))};
+}
+
+/// Returning free pages waits for the work that may use them, with no bound of its own.
+void require_work_to_end(pool::Pool& pool) {
+  if (work_on(pool, kPatienceWithWork) == QueuedWork::unfinished) {
+    fail_at(Obstacle::endless_work, pool);
+  }
+}
+
+void require_mapped_pages(pool::Pool& pool) {
+  if (pool.maps_pages() && !pool.device().abilities().is_integrated) return;
+  throw Error{
+      "the pool's pages cannot go to the host; that needs --memory device, overflow or paged, on a "
+      "GPU with memory of its own and CUDA's virtual memory"};
+}
+
+}  // namespace
+
+std::string trim_pool(pool::Pool& pool) {
+  const std::uint64_t before = on_gpu(pool);
+  // A trim would open the context again after a reset.
+  if (before + pool.budget().taken(pool::Tier::host) == 0) return "holds nothing";
+  const bool has_host_pages = pool.budget().taken(pool::Tier::host) > 0;
+  if (pool.give_back(before) > 0 || (has_host_pages && pool.delayed_bytes() > 0)) {
+    require_work_to_end(pool);
+  }
+  pool.trim(0);
+  return fmt::format("returned {}, and holds {}", format_bytes(excess(before, on_gpu(pool))),
+                     format_bytes(on_gpu(pool)));
+}
+
+std::string limit_pool(pool::Pool& pool, std::uint64_t bytes) {
+  if (bytes >= peers::kMostBytes) {
+    pool.set_limit(UINT64_MAX);
+    return "has no limit";
+  }
+  if (on_gpu(pool) > bytes) require_work_to_end(pool);
+  pool.set_limit(bytes);
+  Obstacle obstacle = Obstacle::none;
+  if (on_gpu(pool) > bytes && can_page_out(pool)) {
+    obstacle =
+        patiently([&] { return paging::pager_of(pool)->make_room(excess(on_gpu(pool), bytes)); });
+  }
+  std::string words = fmt::format("has a limit of {}, and holds {}", format_bytes(bytes),
+                                  format_bytes(on_gpu(pool)));
+  if (on_gpu(pool) <= bytes) return words;
+  return words + "; it stays above it " +
+         (obstacle == Obstacle::none ? "until the program frees some"
+                                     : "because " + words_for(obstacle, pool));
+}
+
+std::string sleep_pool(pool::Pool& pool) {
+  if (!is_shared(pool)) throw RequestError{"only the shared pool can sleep; trim this one instead"};
+  if (is_dormant(pool)) return "holds nothing";
+  require_mapped_pages(pool);
+  paging::Pager* pager = paging::pager_of(pool);
+  const Obstacle obstacle =
+      pager != nullptr ? patiently([&] { return pager->sleep(); }) : Obstacle::no_guard;
+  if (obstacle != Obstacle::none) fail_at(obstacle, pool);
+  return fmt::format("asleep, with {} on the host", format_bytes(pager->host_bytes()));
+}
+
+std::string wake_pool(pool::Pool& pool) {
+  if (is_dormant(pool)) return "holds nothing";
+  paging::Pager* pager = paging::pager_of(pool);
+  const Obstacle obstacle =
+      pager != nullptr ? patiently([&] { return pager->wake(); }) : Obstacle::none;
+  const bool is_at_limit =
+      obstacle == Obstacle::full_device &&
+      excess(pool.budget().limit(pool::Tier::device), on_gpu(pool)) < pool.stats().page_bytes;
+  if (obstacle != Obstacle::none && !is_at_limit) fail_at(obstacle, pool);
+  return fmt::format(
+      "awake, with {} on the GPU{}", format_bytes(on_gpu(pool)),
+      is_at_limit ? fmt::format(" and {} past its limit", format_bytes(pager->host_bytes())) : "");
+}
+
+void allow_overflow(pool::Pool& pool) {
+  const gpu::Device& device = pool.device();
+  if (pool.budget().limit(pool::Tier::host) > 0) return;
+  require_mapped_pages(pool);
+  device.prepare();
+  if (const gpu::Device::Scope scope{device}; !gpu::refusal_of_host_pages(device).empty()) {
+    throw Error{words_for(Obstacle::driver, pool)};
+  }
+  if (paging::Pager* pager = paging::pager_of(pool)) {
+    pager->allow_overflow();
+  } else {
+    pool.allow_overflow(false);
+  }
+}
+
+std::uint64_t part_of(pool::Pool& pool) {
+  return pool.device().total_bytes() / status::workers_per_gpu();
+}
+
+bool can_page_out(pool::Pool& pool) {
+  const paging::Pager* pager = paging::pager_of(pool);
+  return pager != nullptr && pager->mode() != paging::Mode::device;
+}
+
+bool is_displaced(const pool::Pool& pool) {
+  const paging::Pager* pager = paging::pager_of(pool);
+  return pager != nullptr && pager->is_displaced();
+}
+
+void page_out(pool::Pool& pool, std::uint64_t bytes, bool is_urgent) {
+  const std::uint64_t goal = excess(on_gpu(pool), bytes);
+  const auto evict = [&] { return paging::pager_of(pool)->evict(excess(on_gpu(pool), goal)); };
+  if (bytes == 0) return;
+  if (is_urgent) {
+    patiently(evict);
+  } else {
+    evict();
+  }
+}
+
+std::uint64_t wanted_back(pool::Pool& pool) {
+  const paging::Pager* pager = paging::pager_of(pool);
+  if (pager == nullptr || pager->host_bytes() == 0) return 0;
+  const moorage_stats now = pool.stats();
+  return std::min({pager->host_bytes(),
+                   round_up(excess(now.live_bytes, now.held_bytes), now.page_bytes),
+                   round_down(excess(now.limit_bytes, now.held_bytes), now.page_bytes)});
+}
+
+void bring_home(pool::Pool& pool) { paging::pager_of(pool)->wake(); }
+
+}  // namespace moorage::runtime

@@ -1,0 +1,132 @@
+#include "runtime/process/guard_connection.hpp"
+
+#include <atomic>
+#include <cstdio>
+#include <mutex>
+#include <utility>
+
+#include "driver/gpu/capture_gate.hpp"
+#include "driver/gpu/closing_gate.hpp"
+#include "driver/gpu/other_contexts.hpp"
+#include "memory/sharing/errands.hpp"
+#include "runtime/process/messages.hpp"
+#include "runtime/process/neighbours.hpp"
+#include "runtime/process/paging_connection.hpp"
+#include "runtime/process/pools.hpp"
+#include "runtime/process/process_state.hpp"
+
+namespace moorage::runtime {
+namespace {
+
+constexpr std::size_t kMostOutsideLibraries = 32;
+
+std::uint64_t yield(int device, std::uint64_t bytes) noexcept try {
+  if (process_state() != ProcessState::running) return 0;
+  const gpu::PrimaryPass pass;
+  pool::Pool* pool = find_shared_pool(device);
+  std::uint64_t released = 0;
+  if (pool != nullptr) {
+    released = pool->yield(bytes);
+    released += yield_live_pages(*pool, bytes);
+  }
+  // The guard asks for what a call needs, and if that fails for everything. Only then are other
+  // processes asked, and only for what it needs.
+  static constinit thread_local std::uint64_t needed = 0;
+  static constinit thread_local bool was_fruitless = false;
+  if (bytes < peers::kMostBytes) {
+    needed = bytes;
+    was_fruitless = false;
+    return released;
+  }
+  // A lender with nothing left may have just returned it all for someone else. So the call is made
+  // once more even then.
+  const bool has_borrowed = borrow_for_driver(device, needed);
+  const bool is_first_refusal = !std::exchange(was_fruitless, !has_borrowed);
+  const bool is_worth_a_try = has_borrowed || (is_first_refusal && has_neighbours(device));
+  return is_worth_a_try ? std::max<std::uint64_t>(released, 1) : released;
+} catch (const std::exception&) {
+  return 0;  // The caller reports its own shortage.
+}
+
+void follow_peer(int device, int peer) noexcept try {
+  if (process_state() == ProcessState::running) shared_pool(device).allow_peer(peer);
+} catch (const std::exception& error) {
+  gpu::if_possible([&] {
+    std::fprintf(stderr, "moorage: GPU %d cannot use the pool of GPU %d: %s\n", peer, device,
+                 message_of(error).c_str());
+  });
+}
+
+/// Before there is a pool, since opening a context may be the first thing to run out of memory.
+[[gnu::constructor]] void offer_to_yield() {
+  if (const GuardLink* guard = guard_link()) guard->set_yield(yield);
+}
+
+void forget_streams() { for_every_pool(&pool::Pool::streams_may_have_ended); }
+
+// The guard makes no report in a forked child. Host memory running out here ends the process.
+// NOLINTBEGIN(bugprone-exception-escape)
+constexpr ContextListener kContextListener{
+    .opened =
+        [](void* context, int device, bool is_green) noexcept {
+          gpu::other_contexts().opened(static_cast<CUcontext>(context), device, is_green);
+        },
+    .closing =
+        [](void* context) noexcept {
+          forget_streams();
+          gpu::other_contexts().closing(static_cast<CUcontext>(context));
+        },
+    .closed =
+        [](void* context, bool is_gone) noexcept {
+          gpu::other_contexts().closed(static_cast<CUcontext>(context), is_gone);
+        },
+    .capture_begins =
+        []() noexcept {
+          const gpu::PrimaryPass pass;
+          gpu::capture_gate().capture_begins();
+        },
+    .capture_ended = []() noexcept { gpu::capture_gate().capture_ended(); },
+    .stream_closing =
+        [](void* stream) noexcept {
+          for_every_pool(
+              [&](pool::Pool& pool) { pool.stream_is_closing(static_cast<gpu::Stream>(stream)); });
+        },
+    .primary_reset =
+        [](int device) noexcept {
+          gpu::Context::note_reset(device);
+          forget_streams();
+        },
+    .sees_all = [](bool does) noexcept { gpu::capture_gate().set_informed(does); }};
+// NOLINTEND(bugprone-exception-escape)
+
+}  // namespace
+
+void connect_to_guard() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    if (const GuardLink* guard = guard_link()) {
+      gpu::OwnCalls::mark_threads_with(guard->mark_pool_thread);
+    }
+    if (const GuardLinkV2* guard = guard_link_v2()) guard->listen(&kContextListener);
+  });
+}
+
+void follow_peers() {
+  // Threads that race here each hear of every peer, so none goes on before its pool is reachable.
+  static constinit std::atomic<bool> is_following{false};
+  static constinit thread_local bool is_hearing = false;
+  if (is_following || std::exchange(is_hearing, true)) return;
+  if (const GuardLink* guard = guard_link()) guard->set_peer_listener(follow_peer);
+  is_following = true;
+}
+
+std::vector<OutsideUse> outside_use(int device) {
+  std::vector<OutsideUse> uses;
+  if (const GuardLink* guard = guard_link()) {
+    uses.resize(kMostOutsideLibraries);
+    uses.resize(guard->outside_use(device, uses.data(), uses.size()));
+  }
+  return uses;
+}
+
+}  // namespace moorage::runtime

@@ -1,0 +1,203 @@
+#include "runtime/process/messages.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "base/bytes.hpp"
+#include "base/text.hpp"
+#include "memory/pool/accounts/clients.hpp"
+#include "memory/pool/accounts/misuse.hpp"
+#include "memory/pool/accounts/shortage.hpp"
+#include "runtime/process/guard_connection.hpp"
+#include "runtime/process/neighbours.hpp"
+#include "runtime/process/process_observer.hpp"
+
+namespace moorage::runtime {
+namespace {
+
+/// Holders and their bytes, without those that hold none. A file's name need not be UTF-8, but a
+/// Python exception's message must be.
+class Parts {
+ public:
+  void add(std::string_view holder, std::uint64_t bytes) {
+    if (bytes > 0) parts_.push_back(fmt::format("{} {}", printable(holder), format_bytes(bytes)));
+  }
+  /// The end of a sentence.
+  [[nodiscard]] std::string after(std::string_view introduction) const {
+    return parts_.empty() ? "." : fmt::format("{}{}.", introduction, fmt::join(parts_, ", "));
+  }
+
+ private:
+  std::vector<std::string> parts_;
+};
+
+/// A sentence and a space, with `--lines`.
+std::string what_the_lines_hold(const pool::Shortage& shortage) {
+  const auto lines = largest_lines(shortage.observer, status::PoolFigures::most_lines);
+  Parts parts;
+  for (const status::LibraryBytes& line : lines) parts.add(line.name, line.live_bytes);
+  return lines.empty() ? "" : parts.after("The lines that hold most: ") + ' ';
+}
+
+std::string what_the_pool_holds(const pool::Shortage& shortage) {
+  const moorage_stats& now = shortage.pool;
+  std::string text = "The pool holds " + format_bytes(now.held_bytes);
+  if (now.limit_bytes != UINT64_MAX) text += " of its limit of " + format_bytes(now.limit_bytes);
+  if (shortage.host_limit > 0) {
+    text += fmt::format(", and {} of the {} allowed in host memory", format_bytes(now.host_bytes),
+                        format_bytes(shortage.host_limit));
+  }
+  std::vector<moorage_client_stats> clients = shortage.clients;
+  std::ranges::stable_sort(clients, std::greater{}, &moorage_client_stats::live_bytes);
+  Parts parts;
+  for (const moorage_client_stats& client : clients) parts.add(client.name, client.live_bytes);
+  parts.add("kept for graphs", shortage.kept_for_graphs);
+  parts.add("freed but still in use by a stream", now.waiting_bytes);
+  parts.add("freed but not usable until a capture ends", shortage.behind_capture);
+  parts.add("free", shortage.free);
+  parts.add("stranded between live blocks", shortage.stranded);
+  return text + parts.after(": ");
+}
+
+/// Sentences that name the largest few, each after a space. `figures` words what one has.
+template <typename Figures>
+std::string list_programs(std::string_view introduction, const std::vector<peers::Card>& cards,
+                          Figures figures) {
+  constexpr std::size_t kMostNamed = 5;
+  std::vector<std::string> parts;
+  for (const peers::Card& card : std::span{cards}.first(std::min(cards.size(), kMostNamed))) {
+    parts.push_back(
+        fmt::format("{} holds {}{}", card.name(), figures(card),
+                    card.is_silent(peers::Clock::now()) ? ", and is not answering" : ""));
+  }
+  if (cards.size() > kMostNamed) parts.push_back(fmt::format("{} more", cards.size() - kMostNamed));
+  return parts.empty() ? "" : fmt::format(" {}: {}.", introduction, fmt::join(parts, "; "));
+}
+
+std::string what_the_gpu_holds(const pool::Shortage& shortage) {
+  std::string text = fmt::format("The GPU has {} free of {}", format_bytes(shortage.device_free),
+                                 format_bytes(shortage.device_total));
+  if (shortage.headroom > 0) text += ", with a headroom of " + format_bytes(shortage.headroom);
+  Parts parts;
+  std::uint64_t unexplained =
+      excess(shortage.device_total, shortage.device_free + shortage.pool.held_bytes);
+  for (const OutsideUse& use : outside_use(shortage.device)) {
+    parts.add(use.library, use.bytes);
+    unexplained = excess(unexplained, use.bytes);
+  }
+  parts.add("contexts and other processes", unexplained);
+  return text + parts.after("; outside the pool: ") + programs_on(shortage.device);
+}
+
+std::string remedy_for(const pool::Shortage& shortage) {
+  if (shortage.lacked_addresses) return "The process has run out of addresses; raise `ulimit -v`.";
+  if (shortage.was_initial_size) return "Lower --pool-size.";
+  if (shortage.behind_capture >= shortage.wanted) return "Trim the pool before the capture begins.";
+  if (shortage.host_limit > 0) {
+    return "Free some data, or raise --host-limit." + programs_on_host(shortage.device);
+  }
+  const bool limit_binds =
+      shortage.pool.limit_bytes < shortage.pool.held_bytes + shortage.device_free;
+  std::string other_way = limit_binds ? " raise --pool-limit," : "";
+  if (const auto others = neighbours_on(shortage.device); !limit_binds && !others.empty()) {
+    other_way = fmt::format(" run `moorage sleep {}`,", others.front().pid);
+  }
+  return fmt::format(
+      "Free some data,{} or let it move to the host with --memory paged or --memory overflow.",
+      other_way);
+}
+
+std::string words_for(const pool::Shortage& shortage) {
+  return fmt::format("moorage could not {} {} on cuda:{}. {}{} {} {}",
+                     shortage.was_initial_size ? "take its initial" : "allocate",
+                     format_bytes(shortage.wanted), shortage.device, what_the_lines_hold(shortage),
+                     what_the_pool_holds(shortage), what_the_gpu_holds(shortage),
+                     remedy_for(shortage));
+}
+
+std::string words_for(const pool::BadClientName& misuse) {
+  return fmt::format(
+      "{} cannot name a library in the pool; use 1 to {} ASCII characters, with no space",
+      quote(misuse.name), pool::Clients::kLongestName);
+}
+
+std::string words_for(const pool::TooManyClients& misuse) {
+  return fmt::format("no room for client '{}': a pool has at most {}; reuse a name", misuse.name,
+                     pool::kAccounts - 1);
+}
+
+std::string words_for(pool::NotALiveBlock misuse) {
+  return fmt::format(
+      "{:#x} is not the start of a live block; it was freed already, or came from another "
+      "allocator",
+      misuse.address);
+}
+
+std::string words_for(pool::NotInALiveBlock misuse) {
+  return fmt::format(
+      "{:#x} is not within a live block; it was freed already, or came from another allocator",
+      misuse.address);
+}
+
+std::string words_for(pool::NotFree misuse) {
+  return fmt::format(
+      "the {} bytes at {:#x} are not free in {}", misuse.bytes, misuse.address,
+      misuse.arena == 0 ? "a stream's memory" : fmt::format("arena {}", misuse.arena));
+}
+
+std::string words_for(pool::ArenaNotOpen misuse) {
+  return fmt::format("arena {} is not open in this pool; open one first", misuse.arena);
+}
+
+std::string words_for(pool::NoSuchGpu misuse) {
+  return fmt::format("there is no GPU {}; give a CUDA ordinal below {}", misuse.ordinal,
+                     misuse.count);
+}
+
+std::string words_for(pool::NotAPeer misuse) {
+  return fmt::format("GPU {} cannot reach the memory of GPU {}; copy the data instead", misuse.peer,
+                     misuse.owner);
+}
+
+std::string words_for(pool::WrongStream misuse) {
+  if (misuse == pool::WrongStream::origin_to_allocate) {
+    return "MOORAGE_STREAM_ORIGIN is only for freeing; name a stream";
+  }
+  return misuse == pool::WrongStream::not_created_to_hold
+             ? "only a stream that you created can be held"
+             : "a stream cannot be held while it is being captured; hold it beforehand";
+}
+
+}  // namespace
+
+std::string message_of(const std::exception& error) {
+  if (const auto* shortage = dynamic_cast<const pool::Shortage*>(&error)) {
+    return words_for(*shortage);
+  }
+  if (const auto* misuse = dynamic_cast<const pool::Misuse*>(&error)) {
+    return std::visit([](const auto& cause) { return words_for(cause); }, misuse->cause());
+  }
+  return error.what();
+}
+
+std::string programs_on(int device) {
+  return list_programs("Your other programs on it", neighbours_on(device), [](const auto& card) {
+    return fmt::format("{}, with {} in use", format_bytes(card.holdings.held),
+                       format_bytes(std::min(card.holdings.live, card.holdings.held)));
+  });
+}
+
+std::string programs_on_host(int device) {
+  return list_programs("Your other pools count against it too", neighbours_on_host(device),
+                       [](const auto& card) { return format_bytes(card.host_bytes); });
+}
+
+std::string overflow_notice(int device, std::uint64_t device_bytes, std::uint64_t host_limit) {
+  return fmt::format(
+      "moorage: the pool is full at {} on cuda:{}; further data goes to host memory, up to {}. "
+      "Kernels reach it over the host link, which on PCIe is some 60 times slower.\n",
+      format_bytes(device_bytes), device, format_bytes(host_limit));
+}
+
+}  // namespace moorage::runtime

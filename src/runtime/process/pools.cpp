@@ -1,0 +1,118 @@
+#include "runtime/process/pools.hpp"
+
+#include <fmt/core.h>
+
+#include <cstdlib>
+
+#include "driver/gpu/capture_gate.hpp"
+#include "runtime/ipc/exports.hpp"
+#include "runtime/process/guard_connection.hpp"
+#include "runtime/process/process_observer.hpp"
+#include "runtime/process/process_state.hpp"
+#include "runtime/process/publication.hpp"
+#include "runtime/process/settings.hpp"
+
+namespace moorage::runtime {
+namespace {
+
+using pool::Pool;
+
+using gpu::kMostDevices;
+constexpr std::chrono::seconds kPatienceWithCaptures{10};
+constinit std::array<std::atomic<Pool*>, kMostDevices> shared_by_ordinal{};
+
+/// Never destroyed. The mutex comes before any pool's.
+struct SeparatePools {
+  std::mutex mutex;
+  std::vector<Pool*> all;
+};
+SeparatePools& separate_pools() {
+  static auto* const instance = new SeparatePools;
+  return *instance;
+}
+
+bool is_ordinal(int device) { return device >= 0 && device < kMostDevices; }
+
+void flush_logs() {
+  if (process_state() == ProcessState::forked) return;
+  for (Pool* pool : shared_pools()) dynamic_cast<ProcessObserver&>(pool->observer()).flush_log();
+}
+
+Pool& find_or_make_shared_pool(int device) {
+  const auto no_fork = hold_off_forks();
+  connect_to_guard();
+  static std::once_flag once;
+  std::call_once(once, [] { std::atexit(flush_logs); });
+  std::atomic<Pool*>& slot = shared_by_ordinal[static_cast<std::size_t>(device)];
+  Pool* pool = slot.load();
+  if (pool == nullptr) {
+    auto fresh = std::make_unique<Pool>(settings_from_environment(device),
+                                        std::make_unique<ProcessObserver>(Sharing::shared));
+    if (slot.compare_exchange_strong(pool, fresh.get())) pool = fresh.release();
+  } else if (!pool->has_started()) {
+    pool->configure(settings_from_environment(device));  // `moorage.attach` may have changed it.
+  }
+  publish_shared_pools();
+  return *pool;
+}
+
+}  // namespace
+
+Pool& shared_pool(int device) {
+  if (!is_ordinal(device)) {
+    throw RequestError{
+        fmt::format("device {} is not a CUDA ordinal from 0 to {}", device, kMostDevices - 1)};
+  }
+  Pool& pool = find_or_make_shared_pool(device);
+  follow_peers();
+  return pool;
+}
+
+Pool* find_shared_pool(int device) {
+  return is_ordinal(device) ? shared_by_ordinal[static_cast<std::size_t>(device)].load() : nullptr;
+}
+
+std::vector<Pool*> shared_pools() {
+  std::vector<Pool*> all;
+  for (const std::atomic<Pool*>& pool : shared_by_ordinal) {
+    if (pool.load() != nullptr) all.push_back(pool.load());
+  }
+  return all;
+}
+
+bool is_shared(const Pool& pool) { return find_shared_pool(pool.ordinal()) == &pool; }
+
+std::unique_ptr<Pool> create_separate_pool(const pool::Settings& settings) {
+  const auto no_fork = hold_off_forks();
+  connect_to_guard();
+  auto pool =
+      std::make_unique<Pool>(settings, std::make_unique<ProcessObserver>(Sharing::separate));
+  const std::lock_guard lock{separate_pools().mutex};
+  separate_pools().all.push_back(pool.get());
+  return pool;
+}
+
+void for_every_pool(const std::function<void(Pool&)>& action) {
+  const auto no_fork = hold_off_forks();
+  for (Pool* pool : shared_pools()) action(*pool);
+  const std::lock_guard lock{separate_pools().mutex};
+  for (Pool* pool : separate_pools().all) action(*pool);
+}
+
+void destroy_separate_pool(Pool& pool) {
+  if (is_shared(pool)) throw RequestError{"the shared pool cannot be destroyed; trim it instead"};
+  gpu::CaptureGate::Pass pass;
+  if (pool.has_started()) {
+    pass = gpu::capture_gate().pass(kPatienceWithCaptures);
+    if (!pass) throw Error{"a pool cannot be destroyed during a capture; end the capture first"};
+  }
+  peers::forget_exports_of(pool);
+  {
+    const auto no_fork = hold_off_forks();
+    const std::lock_guard lock{separate_pools().mutex};
+    std::erase(separate_pools().all, &pool);
+  }
+  delete &pool;
+}
+
+}  // namespace moorage::runtime

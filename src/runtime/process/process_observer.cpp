@@ -1,0 +1,153 @@
+#include "runtime/process/process_observer.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/bytes.hpp"
+#include "base/files.hpp"
+#include "memory/fit/range_heap.hpp"
+#include "memory/paging/watcher.hpp"
+#include "records/identity.hpp"
+#include "runtime/ipc/exports.hpp"
+#include "runtime/process/controls.hpp"
+#include "runtime/process/messages.hpp"
+#include "runtime/process/paging_connection.hpp"
+#include "runtime/process/pools.hpp"
+#include "runtime/process/process_state.hpp"
+#include "runtime/process/publication.hpp"
+#include "runtime/process/settings.hpp"
+
+namespace moorage::runtime {
+namespace {
+
+constexpr const char* kLogVariable = "MOORAGE_ALLOCATION_LOG";
+
+/// True also for a process that moorage did not place.
+bool is_given_to_us(const gpu::Device& device) {
+  const std::vector<std::string> own = status::assigned_devices();
+  return own.empty() || std::ranges::any_of(own, [uuid = device.uuid()](const std::string& one) {
+           return one.ends_with(uuid);
+         });
+}
+
+std::string variable_text(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+}  // namespace
+
+void ProcessObserver::will_start() { note_cuda_is_starting(); }
+
+void ProcessObserver::gave_up() { note_cuda_failed_to_start(); }
+
+void ProcessObserver::starting(pool::Settings& settings, const gpu::Device& device) {
+  note_cuda_has_started();
+  device_ = device.ordinal();
+  if (sharing_ == Sharing::separate) return;
+  settings = settings_from_environment(device_, device.uuid());
+  if (!is_given_to_us(device)) settings.size = 0;  // A worker does not fill its peers.
+  choose_paging(settings, device);
+  settings_ = settings;
+  sharing_settings_ = sharing_from_environment();
+  if (is_settled_) return;  // An earlier start failed after this point.
+  if (const std::string folder = variable_text(kLogVariable); !folder.empty()) {
+    log_.emplace(folder, device_);
+  }
+  if (variable_text(lines::lines_variable) == "1") lines_.emplace();
+  is_settled_ = true;
+}
+
+void ProcessObserver::started(pool::Pool& pool, pool::Meter& meter) {
+  if (sharing_ == Sharing::shared) start_paging(pool, settings_);
+  if (log_ && accesses_ == nullptr && paging::can_page()) {
+    accesses_ = new AccessLog{variable_text(kLogVariable), pool};
+    paging::add_witness(*accesses_);
+  }
+  record_start(pool, meter);
+  if (sharing_ == Sharing::separate) return;
+  gpu::if_possible([&] { sharer_ = new Sharer{pool, settings_.size, sharing_settings_}; });
+}
+
+pool::Lent ProcessObserver::borrow(std::uint64_t bytes) {
+  return sharer() != nullptr ? sharer()->borrow(bytes) : pool::Lent::nothing;
+}
+
+bool ProcessObserver::borrow_in_parts(std::uint64_t bytes) {
+  return sharer() != nullptr && sharer()->borrow_in_parts(bytes);
+}
+
+bool ProcessObserver::claim_host(std::uint64_t bytes) {
+  return sharer() == nullptr || sharer()->claim_host(bytes);
+}
+
+void ProcessObserver::release_host(std::uint64_t bytes) {
+  if (sharer() != nullptr) sharer()->release_host(bytes);
+}
+
+void ProcessObserver::allocated(const pool::Client& client, std::uint64_t address,
+                                std::uint64_t bytes, gpu::Stream stream) {
+  if (log_) log_->write("allocate", address, bytes, stream);
+  if (AccessLog* accesses = accesses_) accesses->allocated(address, bytes);
+  if (lines_) lines_->allocated(address, round_up(bytes, pool::RangeHeap::kUnit), client.name);
+}
+
+void ProcessObserver::freed(std::uint64_t address, std::uint64_t bytes, gpu::Stream stream) {
+  if (log_) log_->write("free", address, bytes, stream);
+  if (AccessLog* accesses = accesses_) accesses->freed(address);
+  if (lines_) lines_->freed(address);
+}
+
+void ProcessObserver::unpinned(std::uint64_t pin) { peers::forget_export(pin); }
+
+void ProcessObserver::overflowed(std::uint64_t device_bytes, std::uint64_t host_limit) {
+  const bool has_pager = sharing_ == Sharing::shared && can_page_out(*find_shared_pool(device_));
+  write_quietly(STDERR_FILENO,
+                has_pager ? paging_notice(device_, device_bytes, host_limit, settings_.memory)
+                          : overflow_notice(device_, device_bytes, host_limit));
+}
+
+void ProcessObserver::pin_at_home(pool::Pool& pool, pool::Extent pages,
+                                  const std::function<void()>& pin) {
+  paging::Pager* pager = paging::pager_of(pool);
+  pager != nullptr ? pager->pin_at_home(pages, pin) : pin();
+}
+
+void ProcessObserver::will_place(pool::Pool& pool) {
+  // New device pages would take the place that the sleeping ones need.
+  paging::Pager* pager = paging::pager_of(pool);
+  if (pager != nullptr && pager->is_asleep()) pager->wake();
+}
+
+void ProcessObserver::placed_beside_host_pages(pool::Pool& pool) {
+  if (paging::Pager* pager = paging::pager_of(pool)) pager->engage();
+}
+
+void ProcessObserver::refused(pool::Pool& pool, const pool::Shortage& shortage,
+                              gpu::Stream stream) {
+  if (log_ && !shortage.was_initial_size) {
+    log_->write("allocate failure", 0, shortage.wanted, stream);
+  }
+  record_shortage(pool, shortage);
+}
+
+void ProcessObserver::flush_log() {
+  if (is_settled_ && log_) log_->flush();
+  if (AccessLog* accesses = accesses_) accesses->flush();
+}
+
+const lines::Tracker* ProcessObserver::tracker() const {
+  return is_settled_ && lines_ ? &*lines_ : nullptr;
+}
+
+const lines::Tracker* tracker_of(const pool::Observer* observer) {
+  const auto* ours = dynamic_cast<const ProcessObserver*>(observer);
+  return ours != nullptr ? ours->tracker() : nullptr;
+}
+
+std::vector<status::LibraryBytes> largest_lines(const pool::Observer* observer, std::size_t most) {
+  const lines::Tracker* tracker = tracker_of(observer);
+  return tracker != nullptr ? tracker->largest_lines(most) : std::vector<status::LibraryBytes>{};
+}
+
+}  // namespace moorage::runtime

@@ -1,0 +1,115 @@
+#include "runtime/process/settings.hpp"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstdlib>
+#include <string_view>
+
+#include "base/bytes.hpp"
+#include "base/error.hpp"
+#include "base/text.hpp"
+
+namespace moorage::runtime {
+namespace {
+
+/// In the order of `moorage_memory`.
+constexpr std::array<std::string_view, 6> kModes{"device",  "plain",  "overflow",
+                                                 "managed", "system", "paged"};
+
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+std::optional<std::uint64_t> bytes_variable(const char* name) {
+  const std::string_view text = variable(name);
+  if (text.empty()) return std::nullopt;
+  const auto bytes = parse_unsigned(text);
+  if (!bytes) {
+    throw RequestError{fmt::format(
+        "{} is '{}', not a whole number of bytes; give sizes with units to `moorage run` instead",
+        name, text)};
+  }
+  return bytes;
+}
+
+/// A pool's own part of --host-limit. In `device` mode it has no part, and any may use the whole.
+std::optional<std::uint64_t> host_limit() {
+  const auto own = bytes_variable("MOORAGE_HOST_LIMIT");
+  return own ? own : bytes_variable("MOORAGE_HOST_LIMIT_TOTAL");
+}
+
+std::optional<std::uint64_t> unless_default(std::uint64_t bytes) {
+  return bytes == MOORAGE_DEFAULT ? std::nullopt : std::optional{bytes};
+}
+
+pool::Settings checked(pool::Settings settings) {
+  if (settings.device < 0) {
+    throw RequestError{fmt::format("device {} is not a CUDA ordinal", settings.device)};
+  }
+  if (settings.size > settings.limit) {
+    throw RequestError{fmt::format("the pool's size, {}, is above its limit, {}; lower the size",
+                                   format_bytes(settings.size), format_bytes(settings.limit))};
+  }
+  return settings;
+}
+
+}  // namespace
+
+pool::Settings settings_from_environment(int device, std::string uuid) {
+  // Where GPUs differ, `moorage wrap` gives each its own figures. A placed worker has one set.
+  std::ranges::replace(uuid, '-', '_');
+  const auto figure = [&](const char* name) {
+    const auto own = bytes_variable(fmt::format("{}_{}", name, uuid).c_str());
+    return own && variable("MOORAGE_DEVICE_UUID").empty() ? own : bytes_variable(name);
+  };
+  const std::string_view mode = variable("MOORAGE_MEMORY");
+  const auto* known = mode.empty() ? kModes.begin() : std::ranges::find(kModes, mode);
+  if (known == kModes.end()) {
+    throw RequestError{fmt::format(
+        "MOORAGE_MEMORY is '{}'; use device, plain, overflow, paged, managed or system", mode)};
+  }
+  return checked({.device = device,
+                  .memory = static_cast<moorage_memory>(known - kModes.begin()),
+                  .size = figure("MOORAGE_POOL_SIZE").value_or(0),
+                  .limit = figure("MOORAGE_POOL_LIMIT").value_or(UINT64_MAX),
+                  .headroom = figure("MOORAGE_HEADROOM"),
+                  .host_limit = host_limit()});
+}
+
+SharingSettings sharing_from_environment() {
+  // Not half of the cgroup's limit, as a pool's own is: the others may be outside the cgroup.
+  const auto half = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)) / 2;
+  SharingSettings settings{.total_host_limit =
+                               bytes_variable("MOORAGE_HOST_LIMIT_TOTAL")
+                                   .value_or(std::max(half, host_limit().value_or(0)))};
+  const std::string_view text = variable("MOORAGE_SLEEP_AFTER");
+  if (text.empty()) return settings;
+  double seconds = 0;
+  if (std::from_chars(text.begin(), text.end(), seconds).ptr != text.end() || !(seconds > 0)) {
+    throw RequestError{fmt::format(
+        "MOORAGE_SLEEP_AFTER is {}, not a number of seconds above 0; use --sleep-after instead",
+        quote(text))};
+  }
+  settings.sleep_after.emplace(seconds);
+  return settings;
+}
+
+pool::Settings settings_from(const moorage_pool_options& options) {
+  if (options.struct_size < sizeof options ||
+      static_cast<std::size_t>(options.memory) >= kModes.size()) {
+    throw RequestError{"the pool's options are malformed; start from MOORAGE_POOL_OPTIONS_INIT"};
+  }
+  return checked({.device = options.device,
+                  .memory = options.memory,
+                  .size = options.size_bytes,
+                  .limit = options.limit_bytes,
+                  .headroom = unless_default(options.headroom_bytes),
+                  .host_limit = unless_default(options.host_limit_bytes)});
+}
+
+}  // namespace moorage::runtime

@@ -1,1 +1,0 @@
-moorage_layer(status DEPENDS moorage_base)

@@ -1,1 +1,0 @@
-moorage_test(lines DEPENDS moorage_lines)

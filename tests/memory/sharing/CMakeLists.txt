@@ -1,0 +1,1 @@
+moorage_test(sharing DEPENDS moorage_sharing)

@@ -1,1 +1,0 @@
-moorage_test(peers DEPENDS moorage_peers)

@@ -1,0 +1,1 @@
+moorage_test(records DEPENDS moorage_records)

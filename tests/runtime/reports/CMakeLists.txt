@@ -1,0 +1,1 @@
+moorage_test(reports DEPENDS moorage_reports)

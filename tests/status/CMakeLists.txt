@@ -1,1 +1,0 @@
-moorage_test(status DEPENDS moorage_status)
