@@ -1,11 +1,11 @@
-# Each target does all its own set-up. docs/architecture.md describes them.
+# Each target does all its own set-up. docs/internals/contributing.md describes them.
 PYTHON ?= python3
 VENV := .venv
 PACKAGES := g++ cmake ninja-build pkg-config python3-dev python3-venv libhwloc-dev libcli11-dev \
   libfmt-dev nlohmann-json3-dev liblzma-dev libgtest-dev libgmock-dev
 
 .PHONY: demo test setup test-setup install wheel fuzz lint format newest-torch sanitize release \
-  newest-torch-test oldest-dask soak gpu-test bench clean
+  newest-torch-test oldest-dask soak gpu-test bench docs clean
 
 demo: install
 	$(VENV)/bin/python examples/demo.py
@@ -67,6 +67,16 @@ lint: test-setup
 
 format: test-setup
 	tools/lint.sh --fix
+
+docs: build/docs-venv/.ready
+	build/docs-venv/bin/mkdocs build
+	@echo "Read it with: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/site"
+
+build/docs-venv/.ready: tools/requirements-docs.txt
+	@tools/apt.sh python3-venv
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -r $<
+	touch $@
 
 newest-torch: test-setup install
 	$(VENV)/bin/python tools/build_torch_bridge.py 2.16.0

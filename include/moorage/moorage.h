@@ -6,7 +6,7 @@
  *
  * The guard, which `moorage wrap` and `moorage run` preload, tells the pool of contexts, captures
  * and resets. Without it, use only primary contexts, do not reset one while the pool holds memory,
- * and capture only on streams that a client holds. docs/memory.md has the details.
+ * and capture only on streams that a client holds. docs/reference/memory.md has the details.
  *
  * Stream order: a block may be used at once on the stream it was allocated for, and may be freed
  * while that stream's work on it is still queued. For use on any other stream, order that stream

@@ -2,7 +2,7 @@
  *
  * lib/simulator/libcuda.so.1 exports these functions beside the driver's own. Link that library,
  * or look them up in it (ctypes.CDLL("libcuda.so.1")). All are thread-safe and act on the calling
- * process. Those that return int return a CUresult. docs/simulator.md describes the model. */
+ * process. Those that return int return a CUresult. See docs/internals/contributing.md. */
 #ifndef MOORAGE_SIMULATOR_H
 #define MOORAGE_SIMULATOR_H
 

@@ -7,7 +7,7 @@
 #include "base/descriptor.hpp"
 #include "records/pool_figures.hpp"
 
-// The writing side of a run directory; docs/monitoring.md gives the format.
+// The writing side of a run directory; docs/reference/formats.md gives the format.
 
 namespace moorage::status {
 

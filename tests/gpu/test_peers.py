@@ -1,4 +1,4 @@
-"""The columns for the libraries' own allocators and for RMM in docs/libraries.md."""
+"""The columns for the libraries' own allocators and for RMM in docs/guides/libraries.md."""
 
 import subprocess
 import sys

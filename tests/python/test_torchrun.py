@@ -214,5 +214,6 @@ def test_the_help_and_the_manual_have_every_flag_of_the_real_torchrun(cli):
     (source,) = TORCHRUN.parents[1].glob("lib/*/site-packages/torch/distributed/run.py")
     flags = set(re.findall(r'^        "(--[a-z-]+)",$', source.read_text(), re.MULTILINE))
     assert len(flags) > 25
-    for text in (cli("torchrun", "--help").stdout, (ROOT / "docs/torchrun.md").read_text()):
+    page = (ROOT / "docs/guides/workers.md").read_text().partition("## Moving from torchrun")[2]
+    for text in (cli("torchrun", "--help").stdout, page):
         assert flags <= set(re.findall(r"--[a-z-]+", text))

@@ -1,4 +1,4 @@
-"""dask-cuda's `LocalCUDACluster`. docs/dask-cuda.md says what each keyword does here."""
+"""dask-cuda's `LocalCUDACluster`. docs/guides/clusters.md says what each keyword does here."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ struct Supervision {
   bool log_allocations = false;
 };
 
-/// What the user asks for. docs/commands.md describes each field as an option.
+/// What the user asks for. docs/reference/commands.md describes each field as an option.
 struct Request {
   std::vector<std::string> devices;  ///< Empty for all that are visible.
   std::optional<unsigned> workers;

@@ -11,7 +11,7 @@
 namespace moorage::runtime {
 
 /// A pool's blocks, the ones that each launch and copy names, and how long that took on the GPU.
-/// docs/replay.md has the format. Thread-safe.
+/// docs/reference/formats.md has the format. Thread-safe.
 class AccessLog final : public paging::Witness {
  public:
   /// The pool has started, and has no block yet.

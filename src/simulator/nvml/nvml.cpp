@@ -1,5 +1,5 @@
 // A stand-in libnvidia-ml.so.1 that answers from the machine that MOORAGE_SIMULATE names, with the
-// real library's refusals. docs/commands.md describes MOORAGE_SIMULATE_NVML, which adds faults.
+// real library's refusals. MOORAGE_SIMULATE_NVML adds faults; see docs/reference/commands.md.
 
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #pragma GCC visibility push(default)
