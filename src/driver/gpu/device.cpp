@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/system_files.hpp"
 #include "base/text.hpp"
 #include "driver/gpu/capture_gate.hpp"
 #include "driver/gpu/other_contexts.hpp"
@@ -29,6 +30,17 @@ Device::Abilities abilities_of(CUdevice device) {
                           cuda().cuMemAdvise != nullptr && cuda().cuMemPrefetchAsync != nullptr,
           .uses_system_memory = has(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS),
           .host_numa_node = std::max(0, value(CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID))};
+}
+
+/// Linux's estimate of what can be allocated without swapping; zero if it gives none.
+std::uint64_t available_host_bytes() {
+  constexpr std::string_view kLabel = "MemAvailable:";
+  const std::string figures = SystemFiles{}.read("/proc/meminfo").value_or("");
+  for (const std::string_view line : split(figures, '\n')) {
+    if (!line.starts_with(kLabel)) continue;
+    return parse_unsigned(split(trim(line.substr(kLabel.size())), ' ').front()).value_or(0) * 1024;
+  }
+  return 0;
 }
 
 }  // namespace
@@ -73,7 +85,10 @@ std::uint64_t Device::free_bytes() const {
   std::size_t free = 0;
   std::size_t total = 0;
   cuda().check(cuda().cuMemGetInfo(&free, &total), "reading the GPU's free memory");
-  return free;
+  if (!abilities_.is_integrated) return free;
+  // The driver's figure is Linux's MemFree. It leaves out the page cache, which allocations
+  // reclaim.
+  return std::max<std::uint64_t>(free, std::min<std::uint64_t>(available_host_bytes(), total));
 }
 
 bool Device::is_reachable_from(int peer) const {

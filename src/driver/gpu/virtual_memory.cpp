@@ -1,29 +1,118 @@
 #include "driver/gpu/virtual_memory.hpp"
 
+#include <array>
+#include <atomic>
 #include <vector>
+
+#include "base/id_set.hpp"
+#include "base/system_files.hpp"
 
 namespace moorage::gpu {
 namespace {
 
-CUmemAllocationProp page_properties(const Device& device, Tier tier) {
-  const Device::Abilities& can = device.abilities();
+/// CU_DEVICE_ATTRIBUTE_HOST_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, which CUDA 13.0 added.
+constexpr int kHasPagesOfNoNode = 145;
+
+CUmemAllocationProp properties_at(const Device& device, CUmemLocation location) {
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-  // This, and access by network cards, are fixed at creation.
-  if (can.exports_pages) properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-  if (tier == Tier::host) {
-    properties.location = {CU_MEM_LOCATION_TYPE_HOST_NUMA, can.host_numa_node};
-    return properties;
+  properties.location = location;
+  // This, and access by network cards, are fixed at creation. Pages of no node cannot be exported.
+  if (device.abilities().exports_pages && location.type != CU_MEM_LOCATION_TYPE_HOST) {
+    properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
   }
-  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device.ordinal()};
-  properties.allocFlags.gpuDirectRDMACapable = can.pages_reach_network ? 1 : 0;
   return properties;
+}
+
+CUmemAllocationProp device_properties(const Device& device, bool reaches_network) {
+  CUmemAllocationProp properties =
+      properties_at(device, {CU_MEM_LOCATION_TYPE_DEVICE, device.ordinal()});
+  properties.allocFlags.gpuDirectRDMACapable = reaches_network ? 1 : 0;
+  return properties;
+}
+
+/// Makes, maps and opens one page that network cards could reach. Gives the first failure.
+CUresult try_page_for_network(const Device& device) {
+  const Cuda& driver = cuda();
+  const CUmemAllocationProp properties = device_properties(device, true);
+  const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  const std::uint64_t bytes = smallest_page(device);
+  PageHandle page = 0;
+  CUdeviceptr address = 0;
+  CUresult result = driver.cuMemCreate(&page, bytes, &properties, 0);
+  if (result != CUDA_SUCCESS) return result;
+  result = driver.cuMemAddressReserve(&address, bytes, bytes, 0, 0);
+  if (result == CUDA_SUCCESS) {
+    result = driver.cuMemMap(address, bytes, 0, page, 0);
+    if (result == CUDA_SUCCESS) {
+      result = driver.cuMemSetAccess(address, bytes, &access, 1);
+      driver.cuMemUnmap(address, bytes);
+    }
+    driver.cuMemAddressFree(address, bytes);
+  }
+  driver.cuMemRelease(page);
+  return result;
+}
+
+/// Under WSL2 some drivers offer such pages, and then refuse access to them, so the offer is tried
+/// once for each GPU. Nothing if the GPU is too full to tell.
+std::optional<bool> pages_can_reach_network(const Device& device) {
+  enum class Verdict : std::uint8_t { untried, works, fails };
+  static constinit std::array<std::atomic<Verdict>, kMostDevices> verdicts{};
+  if (!device.abilities().pages_reach_network) return false;
+  std::atomic<Verdict>& verdict = verdicts.at(static_cast<std::size_t>(device.ordinal()));
+  if (verdict == Verdict::untried) {
+    const CUresult result = try_page_for_network(device);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) return std::nullopt;
+    verdict = result == CUDA_SUCCESS ? Verdict::works : Verdict::fails;
+  }
+  return verdict == Verdict::works;
+}
+
+CUresult create_host_page_at(const Device& device, CUmemLocation location, std::uint64_t bytes,
+                             PageHandle& page) {
+  CUmemAllocationProp properties = properties_at(device, location);
+  const CUresult result = cuda().cuMemCreate(&page, bytes, &properties, 0);
+  // No attribute says whether a driver can export host pages too.
+  if (result != CUDA_ERROR_NOT_SUPPORTED && result != CUDA_ERROR_INVALID_VALUE) return result;
+  properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_NONE;
+  return cuda().cuMemCreate(&page, bytes, &properties, 0);
+}
+
+/// Where host pages can lie but on the GPU's own node. A page for a named node never comes from
+/// another, and a container may forbid naming any.
+std::vector<CUmemLocation> other_host_locations(const Device& device) {
+  int has_pages_of_no_node = 0;
+  // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): older headers lack the name.
+  cuda().cuDeviceGetAttribute(&has_pages_of_no_node,
+                              static_cast<CUdevice_attribute>(kHasPagesOfNoNode), device.ordinal());
+  if (has_pages_of_no_node != 0) return {{CU_MEM_LOCATION_TYPE_HOST, 0}};
+  std::vector<CUmemLocation> nodes;
+  // A node without CPUs may be a GPU's own memory.
+  const auto with_cpus = SystemFiles{}.read("/sys/devices/system/node/has_cpu");
+  for (const unsigned node : IdSet::parse(with_cpus.value_or(""))) {
+    if (static_cast<int>(node) == device.abilities().host_numa_node) continue;
+    nodes.push_back({CU_MEM_LOCATION_TYPE_HOST_NUMA, static_cast<int>(node)});
+  }
+  return nodes;
+}
+
+CUresult create_host_page(const Device& device, std::uint64_t bytes, PageHandle& page) {
+  const CUmemLocation near{CU_MEM_LOCATION_TYPE_HOST_NUMA, device.abilities().host_numa_node};
+  CUresult result = create_host_page_at(device, near, bytes, page);
+  if (result == CUDA_SUCCESS) return result;
+  for (const CUmemLocation location : other_host_locations(device)) {
+    const CUresult elsewhere = create_host_page_at(device, location, bytes, page);
+    if (elsewhere == CUDA_SUCCESS) return elsewhere;
+    if (elsewhere == CUDA_ERROR_OUT_OF_MEMORY) result = elsewhere;
+  }
+  return result;
 }
 
 }  // namespace
 
 std::uint64_t smallest_page(const Device& device) {
-  const CUmemAllocationProp properties = page_properties(device, Tier::device);
+  const CUmemAllocationProp properties = device_properties(device, false);
   std::size_t bytes = 0;
   cuda().check(
       cuda().cuMemGetAllocationGranularity(&bytes, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
@@ -43,13 +132,12 @@ void free_addresses(std::uint64_t start, std::uint64_t bytes) {
 }
 
 std::optional<PageHandle> create_page(const Device& device, Tier tier, std::uint64_t bytes) {
-  CUmemAllocationProp properties = page_properties(device, tier);
   PageHandle page = 0;
-  CUresult result = cuda().cuMemCreate(&page, bytes, &properties, 0);
-  // No attribute says whether a driver can export host pages too.
-  if (tier == Tier::host &&
-      (result == CUDA_ERROR_NOT_SUPPORTED || result == CUDA_ERROR_INVALID_VALUE)) {
-    properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_NONE;
+  CUresult result = CUDA_ERROR_OUT_OF_MEMORY;
+  if (tier == Tier::host) {
+    result = create_host_page(device, bytes, page);
+  } else if (const std::optional<bool> reaches_network = pages_can_reach_network(device)) {
+    const CUmemAllocationProp properties = device_properties(device, *reaches_network);
     result = cuda().cuMemCreate(&page, bytes, &properties, 0);
   }
   if (!had_room(result, "taking a page from the driver")) return std::nullopt;

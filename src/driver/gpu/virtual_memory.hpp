@@ -22,7 +22,7 @@ using PageHandle = CUmemGenericAllocationHandle;
                                                              std::uint64_t alignment);
 void free_addresses(std::uint64_t start, std::uint64_t bytes);
 
-/// A host page lies on the GPU's NUMA node.
+/// A host page lies on the GPU's NUMA node if the driver gives one there.
 [[nodiscard]] std::optional<PageHandle> create_page(const Device& device, Tier tier,
                                                     std::uint64_t bytes);
 /// Why the driver makes no host pages at all, as in some containers. Empty if it does.
