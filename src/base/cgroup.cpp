@@ -19,7 +19,9 @@ void read_folder(const SystemFiles& files, const std::string& folder, CgroupLimi
   const auto text = [&](const char* name) { return files.read(folder + "/" + name).value_or(""); };
   for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
     const auto bytes = parse_unsigned(text(name));
-    if (bytes && *bytes < unlimited) tighten(limits.memory_limit_bytes, *bytes);
+    if (!bytes || *bytes >= unlimited) continue;
+    limits.memory_limits.push_back({folder + "/" + name, *bytes});
+    tighten(limits.memory_limit_bytes, *bytes);
   }
   for (const std::string& pair :
        {text("cpu.max"), text("cpu.cfs_quota_us") + " " + text("cpu.cfs_period_us")}) {

@@ -2,12 +2,20 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
+#include <vector>
 
 #include "base/system_files.hpp"
 
 namespace moorage {
 
 struct CgroupLimits {
+  struct MemoryLimit {
+    std::string file;
+    std::uint64_t bytes = 0;
+  };
+  /// One for each cgroup that has one, outermost first.
+  std::vector<MemoryLimit> memory_limits;
   std::optional<std::uint64_t> memory_limit_bytes;
   std::optional<double> cpu_quota;  ///< CPU time, in CPUs.
 };

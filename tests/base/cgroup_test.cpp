@@ -21,6 +21,9 @@ TEST(Cgroup, TheTightestAncestorCounts) {
                  {"/sys/fs/cgroup/slurm/job:7/step/cpu.max", "max 100000\n"}});
   EXPECT_EQ(limits.memory_limit_bytes, 4000);
   EXPECT_EQ(limits.cpu_quota, 2.5);
+  ASSERT_EQ(limits.memory_limits.size(), 2);
+  EXPECT_EQ(limits.memory_limits.front().file, "/sys/fs/cgroup/slurm/memory.max");
+  EXPECT_EQ(limits.memory_limits.front().bytes, 9000);
 }
 
 TEST(Cgroup, AContainerOnVersionOneMountsItsOwnAsTheRoot) {

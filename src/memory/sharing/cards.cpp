@@ -30,9 +30,8 @@ std::string Card::name() const {
 
 std::optional<Card> decode_card(std::string_view bytes) {
   Card card;
-  if (bytes.size() < offsetof(Card, host_bytes_in_use)) return std::nullopt;
-  std::memcpy(&card, bytes.data(), std::min(bytes.size(), sizeof card));
-  if (bytes.size() < sizeof card) card.host_bytes_in_use = card.host_bytes;
+  if (bytes.size() < sizeof card) return std::nullopt;
+  std::memcpy(&card, bytes.data(), sizeof card);
   const Holdings& now = card.holdings;
   const std::uint64_t largest = std::max({card.host_bytes, card.host_bytes_in_use, card.part_bytes,
                                           now.held, now.live, now.kept, now.spare});

@@ -44,8 +44,10 @@ struct Card {
   std::array<char, 40> uuid{};
   std::array<char, 256> job{};
   std::array<char, 256> command{};
-  /// The part of `host_bytes` that holds data. The first cards ended before it.
+  /// The part of `host_bytes` that holds data.
   std::uint64_t host_bytes_in_use = 0;
+  /// The ids of the cgroups that limit its process's memory, padded with zeros.
+  std::array<std::uint64_t, 8> cgroups{};
 
   [[nodiscard]] std::uint64_t spare_host_bytes() const;
   [[nodiscard]] bool is_silent(Clock::time_point now) const;

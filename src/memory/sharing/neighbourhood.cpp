@@ -99,10 +99,18 @@ std::vector<Neighbour> Neighbourhood::on(std::string_view uuid, std::uint64_t se
   return found;
 }
 
-std::uint64_t Neighbourhood::host_bytes(std::uint64_t self) const {
-  std::uint64_t sum = 0;
-  for (const Neighbour& one : all()) sum += one.card.id != self ? one.card.host_bytes : 0;
-  return sum;
+bool Neighbourhood::has_room_on_host(std::uint64_t self, std::uint64_t own_bytes,
+                                     const std::vector<HostBound>& bounds) const {
+  const std::vector<Neighbour> neighbours = all();
+  return std::ranges::all_of(bounds, [&](const HostBound& bound) {
+    std::uint64_t sum = own_bytes;
+    for (const auto& [stem, card] : neighbours) {
+      const bool is_within =
+          bound.cgroup == 0 || std::ranges::count(card.cgroups, bound.cgroup) > 0;
+      if (is_within && card.id != self) sum += card.host_bytes;
+    }
+    return sum <= bound.bytes;
+  });
 }
 
 Entry::Entry(const Neighbourhood& neighbourhood, Card card)

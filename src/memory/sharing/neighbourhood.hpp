@@ -24,6 +24,12 @@ struct Neighbour {
   bool refresh();
 };
 
+/// The most host memory that some pools may have together.
+struct HostBound {
+  std::uint64_t cgroup = 0;  ///< As on their cards, or zero for all pools.
+  std::uint64_t bytes = 0;
+};
+
 /// The pools of this user that share this process's GPUs and host memory, real or simulated.
 class Neighbourhood {
  public:
@@ -36,8 +42,9 @@ class Neighbourhood {
   [[nodiscard]] std::vector<Neighbour> with_simulated() const;
   /// Those on one GPU, the longest idle first, but for the one whose id is `self`.
   [[nodiscard]] std::vector<Neighbour> on(std::string_view uuid, std::uint64_t self) const;
-  /// The host memory that all but `self` have claimed.
-  [[nodiscard]] std::uint64_t host_bytes(std::uint64_t self) const;
+  /// Whether the pool `self` may have `own_bytes` of host memory beside the others' claims.
+  [[nodiscard]] bool has_room_on_host(std::uint64_t self, std::uint64_t own_bytes,
+                                      const std::vector<HostBound>& bounds) const;
 
  private:
   friend class Entry;

@@ -1,6 +1,8 @@
 #include "runtime/process/settings.hpp"
 
+#include <fcntl.h>
 #include <fmt/core.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,6 +12,8 @@
 #include <string_view>
 
 #include "base/bytes.hpp"
+#include "base/cgroup.hpp"
+#include "base/descriptor.hpp"
 #include "base/error.hpp"
 #include "base/text.hpp"
 
@@ -41,6 +45,25 @@ std::optional<std::uint64_t> bytes_variable(const char* name) {
 std::optional<std::uint64_t> host_limit() {
   const auto own = bytes_variable("MOORAGE_HOST_LIMIT");
   return own ? own : bytes_variable("MOORAGE_HOST_LIMIT_TOTAL");
+}
+
+/// The machine's, and then those of this process's cgroups.
+std::vector<peers::HostBound> host_bounds() {
+  const auto total = bytes_variable("MOORAGE_HOST_LIMIT_TOTAL");
+  const auto share_of = [&](std::uint64_t bytes) {
+    return total.value_or(std::max(bytes / 2, host_limit().value_or(0)));
+  };
+  const auto installed =
+      static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  std::vector<peers::HostBound> bounds{{.bytes = share_of(installed)}};
+  for (const auto& [path, bytes] : read_cgroup_limits(SystemFiles{}).memory_limits) {
+    // Each container calls its own cgroup "/", but a cgroup's files have the same inodes in all.
+    const Descriptor file{open(path.c_str(), O_RDONLY | O_CLOEXEC)};
+    struct stat found{};
+    if (fstat(file.get(), &found) != 0) continue;
+    bounds.push_back({.cgroup = found.st_ino, .bytes = std::min(share_of(bytes), bytes)});
+  }
+  return bounds;
 }
 
 std::optional<std::uint64_t> unless_default(std::uint64_t bytes) {
@@ -82,11 +105,7 @@ pool::Settings settings_from_environment(int device, std::string uuid) {
 }
 
 SharingSettings sharing_from_environment() {
-  // Not half of the cgroup's limit, as a pool's own is: the others may be outside the cgroup.
-  const auto half = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)) / 2;
-  SharingSettings settings{.total_host_limit =
-                               bytes_variable("MOORAGE_HOST_LIMIT_TOTAL")
-                                   .value_or(std::max(half, host_limit().value_or(0)))};
+  SharingSettings settings{.host_bounds = host_bounds()};
   const std::string_view text = variable("MOORAGE_SLEEP_AFTER");
   if (text.empty()) return settings;
   double seconds = 0;

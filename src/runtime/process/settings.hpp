@@ -2,8 +2,10 @@
 
 #include <chrono>
 #include <string>
+#include <vector>
 
 #include "memory/pages/settings.hpp"
+#include "memory/sharing/neighbourhood.hpp"
 #include "moorage/moorage.h"
 
 namespace moorage::runtime {
@@ -11,7 +13,7 @@ namespace moorage::runtime {
 /// How a shared pool deals with the user's other processes.
 struct SharingSettings {
   std::optional<std::chrono::duration<double>> sleep_after;
-  std::uint64_t total_host_limit = 0;  ///< In bytes, for the host pages of them all.
+  std::vector<peers::HostBound> host_bounds;
 };
 
 /// All throw `RequestError`.

@@ -48,7 +48,7 @@ bool as_errand(Action action, std::string& fault) {
   return may_begin;
 }
 
-peers::Card card_of(pool::Pool& pool, std::uint64_t pool_size) {
+peers::Card card_of(pool::Pool& pool, std::uint64_t pool_size, const SharingSettings& settings) {
   const status::Process self = status::identify_self();
   peers::Card card{.holdings = {.kept = pool_size},
                    .part_bytes = part_of(pool),
@@ -60,6 +60,11 @@ peers::Card card_of(pool::Pool& pool, std::uint64_t pool_size) {
   if (getentropy(&card.id, sizeof card.id) != 0) throw_errno("naming the pool");
   std::copy_n(self.ancestors.begin(), std::min(self.ancestors.size(), card.ancestors.size()),
               card.ancestors.begin());
+  // The innermost are the likeliest to bind. The first bound, the machine's, has no cgroup.
+  const auto& bounds = settings.host_bounds;
+  for (std::size_t i = 0; i < std::min(bounds.size(), card.cgroups.size()); ++i) {
+    card.cgroups[i] = bounds[bounds.size() - 1 - i].cgroup;
+  }
   return card;
 }
 
@@ -80,7 +85,7 @@ void resume_errands() { errands_resume_at = 0; }
 Sharer::Sharer(pool::Pool& pool, std::uint64_t pool_size, const SharingSettings& settings)
     : pool_{pool},
       settings_{settings},
-      card_{card_of(pool, pool_size)},
+      card_{card_of(pool, pool_size, settings)},
       borrower_{neighbourhood(), pool.device().uuid(), card_.id,
                 [this] { activity_.note(&peers::Rhythm::clashed); }} {
   card_.holdings.written_at = card_.holdings.worked_at = peers::ticks_of(Clock::now());
@@ -253,7 +258,7 @@ bool Sharer::try_claim_host(std::uint64_t bytes) {
   const std::uint64_t own = card_.host_bytes += bytes;
   if (entry_) entry_->show_host_bytes(own);
   lock.unlock();
-  if (own + neighbourhood().host_bytes(card_.id) <= settings_.total_host_limit) return true;
+  if (neighbourhood().has_room_on_host(card_.id, own, settings_.host_bounds)) return true;
   release_host(bytes);
   return false;
 }
