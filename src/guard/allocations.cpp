@@ -5,6 +5,7 @@
 
 #include "base/bytes.hpp"
 #include "base/legacy_handle.hpp"
+#include "driver/table/newer_types.hpp"
 #include "guard/behaviours.hpp"
 #include "guard/call_site.hpp"
 
@@ -144,10 +145,8 @@ CUresult free_memory(Real<CUdeviceptr> real, CUdeviceptr address) {
 CUresult create_pages(Real<Pages*, size_t, const CUmemAllocationProp*, unsigned long long> real,
                       Pages* pages, size_t bytes, const CUmemAllocationProp* properties,
                       unsigned long long flags) {
-  if (properties == nullptr || properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE) {
-    return pass_on(real, pages, bytes, properties, flags);
-  }
-  const CUdevice device = properties->location.id;
+  const CUdevice device = properties != nullptr ? device_at(properties->location) : -1;
+  if (device < 0) return pass_on(real, pages, bytes, properties, flags);
   const CUresult result = with_room(device, bytes, real, pages, bytes, properties, flags);
   if (result == CUDA_SUCCESS) note_use_of(device, bytes);
   return record(

@@ -12,7 +12,7 @@
 
 namespace moorage::guard {
 
-/// As `GuardLinkV2::listen`.
+/// As `GuardLink::listen`.
 void listen(const ContextListener* listener) noexcept;
 
 void feed_opened(CUcontext context, CUdevice device, bool is_green) noexcept;

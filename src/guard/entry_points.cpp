@@ -2,23 +2,16 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 
+#include "driver/table/entry_points.hpp"
 #include "guard/behaviours.hpp"
 #include "guard/graphs.hpp"
+#include "guard/newer_calls.hpp"
 #include "guard/queueing.hpp"
+#include "guard/unknown_calls.hpp"
 
 namespace moorage::guard {
 namespace {
-
-/// The newest CUDA whose signatures are in the table.
-constexpr int known_cuda = 13000;
-
-void note_missed(const char* why) {
-  feed_blindness();
-  note_unseen_work();
-  quietly([&] { monitor().missed(why); });
-}
 
 template <auto Behaviour>
 class Hook;
@@ -64,12 +57,6 @@ class Hook<Behaviour> {
   }
 };
 
-struct EntryPoint {
-  std::string_view symbol;
-  int since;
-  void* (*around)(void* real);
-};
-
 CUresult get_proc_address(Real<const char*, void**, int, cuuint64_t> real, const char* name,
                           void** function, int version, cuuint64_t flags);
 CUresult get_proc_address_v2(
@@ -77,42 +64,26 @@ CUresult get_proc_address_v2(
     const char* name, void** function, int version, cuuint64_t flags,
     CUdriverProcAddressQueryResult* outcome);
 
-#define MOORAGE_ENTRY_POINT(symbol, since, behaviour) \
-  EntryPoint{#symbol, since, &Hook<&(behaviour)>::around},
-constexpr std::array entry_points{MOORAGE_GUARDED_FUNCTIONS(MOORAGE_ENTRY_POINT)};
-#undef MOORAGE_ENTRY_POINT
+using Around = void* (*)(void* real);
 
-std::string_view plain_name(std::string_view symbol) { return symbol.substr(0, symbol.find('_')); }
+/// For each row of the table; null if it has no behaviour.
+template <NullStream Null>
+constexpr Around kHooks[]{
+#define ROW(symbol, since, variant, loader, simulator, kind, ...) \
+  Around{__VA_OPT__(&Hook<&(__VA_ARGS__)>::around)},
+#include "driver/table/entry_points.def"
+#undef ROW
+};
 
-/// Whether the name is in one of the families of functions that queue work on device memory.
-bool is_named_as_work(std::string_view name) {
-  constexpr std::array<std::string_view, 9> families{
-      "cuLaunch",          "cuGraphLaunch",      "cuGraphInstantiate",
-      "cuMemcpy",          "cuMemset",           "cuMemBatchDecompress",
-      "cuStreamWaitValue", "cuStreamWriteValue", "cuStreamBatchMemOp"};
-  return std::ranges::any_of(families, [&](auto family) { return name.starts_with(family); }) &&
-         !name.starts_with("cuLaunchHostFunc");
-}
-
-const EntryPoint* entry_point_for(const char* symbol) {
-  // Every dlsym of every process comes here.
-  if (symbol == nullptr || symbol[0] != 'c' || symbol[1] != 'u') return nullptr;
-  const auto* found =
-      std::ranges::find(entry_points, std::string_view{symbol}, &EntryPoint::symbol);
-  return found != entry_points.end() ? found : nullptr;
-}
-
-/// The entry point that the driver gives for a plain name at a CUDA version, or null.
-const EntryPoint* entry_point_for(std::string_view name, int version, cuuint64_t flags) {
-  const bool is_per_thread = (flags & CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) != 0;
-  const EntryPoint* newest = nullptr;
-  for (const EntryPoint& candidate : entry_points) {
-    const std::string_view symbol = candidate.symbol;
-    if (!symbol.starts_with(name) || plain_name(symbol) != name) continue;
-    const bool is_variant = symbol.ends_with("_ptsz") || symbol.ends_with("_ptds");
-    if (candidate.since <= version && (is_per_thread || !is_variant)) newest = &candidate;
+/// `symbol` may be a plain name.
+void* stand_in_for(const char* symbol, EntryVariant entry, void* real) {
+  if (entry.row == nullptr || entry.row->kind == CallKind::undeclared) {
+    return around_unknown(symbol, real);
   }
-  return newest;
+  const std::size_t index = index_of(*entry.row);
+  const Around around = entry.is_per_thread ? kHooks<NullStream::per_thread>[index]
+                                            : kHooks<NullStream::legacy>[index];
+  return around != nullptr ? around(real) : real;
 }
 
 template <typename... Rest>
@@ -120,23 +91,15 @@ CUresult look_up(Real<const char*, void**, int, cuuint64_t, Rest...> real, const
                  void** function, int version, cuuint64_t flags, Rest... rest) {
   const CUresult result = pass_on(real, name, function, version, flags, rest...);
   if (result != CUDA_SUCCESS || *function == nullptr) return result;
-  const EntryPoint* entry_point = entry_point_for(name, version, flags);
-  if (entry_point == nullptr) {
-    if (is_unknown_work(name)) note_unseen_work();
-    return result;
+  EntryVariant entry =
+      find_version(name, version, (flags & CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) != 0);
+  if (entry.row != nullptr && version > kNewestCuda) {
+    // If the function has changed since, its arguments may have too.
+    void* known = nullptr;
+    pass_on(real, name, &known, kNewestCuda, flags, Rest{}...);
+    if (known != *function) entry = {};
   }
-  void* known = *function;
-  if (version > known_cuda) pass_on(real, name, &known, known_cuda, flags, Rest{}...);
-  if (known == *function) {
-    *function = entry_point->around(*function);
-  } else if (std::strstr(name, "Ctx") != nullptr || std::strstr(name, "ProcAddress") != nullptr) {
-    // Its arguments may have changed, so it is left alone.
-    note_missed("it uses driver functions newer than this moorage; upgrade moorage");
-  } else if (is_named_as_work(name)) {
-    note_unseen_work();
-  } else if (std::strstr(name, "Stream") != nullptr) {
-    feed_blindness();
-  }
+  *function = stand_in_for(name, entry, *function);
   return result;
 }
 
@@ -154,20 +117,14 @@ CUresult get_proc_address_v2(
 
 }  // namespace
 
-bool is_guarded(const char* symbol) noexcept { return entry_point_for(symbol) != nullptr; }
-
-bool is_unknown_work(const char* symbol) noexcept {
-  if (symbol == nullptr || symbol[0] != 'c' || symbol[1] != 'u') return false;
-  if (!is_named_as_work(symbol) || is_guarded(symbol)) return false;
-  // The plain name of a function that has versions is its first, with addresses of 32 bits.
-  return std::ranges::none_of(
-      entry_points, [&](const EntryPoint& known) { return plain_name(known.symbol) == symbol; });
+bool is_guarded(const char* symbol) noexcept {
+  const EntryPoint* row = is_named_like_driver(symbol) ? find_symbol(symbol).row : nullptr;
+  return row != nullptr && row->kind != CallKind::harmless;
 }
 
 void* guarded(const char* symbol, void* real) noexcept {
-  if (real != nullptr && is_unknown_work(symbol)) note_unseen_work();
-  const EntryPoint* entry_point = entry_point_for(symbol);
-  return entry_point != nullptr && real != nullptr ? entry_point->around(real) : real;
+  if (real == nullptr || !is_named_like_driver(symbol)) return real;
+  return stand_in_for(symbol, find_symbol(symbol), real);
 }
 
 }  // namespace moorage::guard

@@ -15,7 +15,7 @@ inline constinit thread_local bool is_pool_thread = false;
 /// Null again in a child that is forked after CUDA started.
 inline constinit std::atomic<const MemoryServer*> memory_server{};
 
-/// As `GuardLinkV2::serve_with`.
+/// As `GuardLink::serve_with`.
 void serve_with(const MemoryServer* server) noexcept;
 /// Loads the pool's library, once, if MOORAGE_SHARE lists `native`. The library then calls
 /// `serve_with`. Call it before the program can allocate, with no lock held.

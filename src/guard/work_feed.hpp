@@ -9,7 +9,7 @@
 
 namespace moorage::guard {
 
-// As `GuardLinkV3`.
+// As `GuardLink`.
 void watch_work(const WorkListener* listener, Watch what) noexcept;
 [[nodiscard]] std::uint64_t unwatched_calls() noexcept;
 [[nodiscard]] std::uint64_t calls_so_far() noexcept;

@@ -176,21 +176,5 @@ TEST(EntryPoints, WaitsAreNeverWrappedAndNothingIsWrappedTwice) {
   EXPECT_EQ(through_guard("cuInit", GUARDED(cuInit)), GUARDED(cuInit));
 }
 
-/// A future driver, in which cuCtxCreate has changed again and cuInit has not.
-CUresult future_look_up(const char* name, void** function, int version, cuuint64_t flags,
-                        CUdriverProcAddressQueryResult* outcome) {
-  const bool changed = version >= 14000 && std::string_view{name} == "cuCtxCreate";
-  return cuGetProcAddress(changed ? "cuGraphDestroy" : name, function, 13000, flags, outcome);
-}
-
-TEST(EntryPoints, AFunctionWhoseArgumentsMayHaveChangedIsLeftAlone) {
-  const auto look_up = through_guard("cuGetProcAddress_v2", future_look_up);
-  void* found = nullptr;
-  look_up("cuInit", &found, 14000, 0, nullptr);
-  EXPECT_EQ(found, reinterpret_cast<void*>(GUARDED(cuInit)));
-  look_up("cuCtxCreate", &found, 14000, 0, nullptr);
-  EXPECT_EQ(found, reinterpret_cast<void*>(&cuGraphDestroy));
-}
-
 }  // namespace
 }  // namespace moorage::guard

@@ -385,30 +385,5 @@ TEST_F(WatchedWork, ASecondListenerIsNotHeard) {
   EXPECT_THAT(seen.events, ElementsAre("before", "driver", "after 0"));
 }
 
-/// A future driver, which has every function, and a new version of each from CUDA 14 on.
-CUresult look_up_anything(const char* /*name*/, void** function, int version, cuuint64_t /*flags*/,
-                          CUdriverProcAddressQueryResult* /*outcome*/) {
-  *function = handle<void*>(version >= 14000 ? 0x2000 : 0x1000);
-  return CUDA_SUCCESS;
-}
-
-TEST(UnseenWork, ANewerVersionOfACopyEndsTheGuardsSight) {
-  const auto look_up = through_guard("cuGetProcAddress_v2", look_up_anything);
-  void* found = nullptr;
-  look_up("cuMemcpyAsync", &found, 13000, 0, nullptr);
-  look_up("cuLaunchHostFunc", &found, 14000, 0, nullptr);
-  look_up("cuMemcpyHtoD", &found, 2000, 0, nullptr);
-  EXPECT_TRUE(sees_all_work());
-  look_up("cuMemcpyAsync", &found, 14000, 0, nullptr);
-  EXPECT_FALSE(sees_all_work());
-}
-
-TEST(UnseenWork, SoDoesANewFunctionIfTheDriverHasIt) {
-  EXPECT_EQ(guarded("cuMemcpySideways", nullptr), nullptr);
-  EXPECT_TRUE(sees_all_work());
-  EXPECT_EQ(guarded("cuMemcpySideways", handle<void*>(0x1000)), handle<void*>(0x1000));
-  EXPECT_FALSE(sees_all_work());
-}
-
 }  // namespace
 }  // namespace moorage::guard

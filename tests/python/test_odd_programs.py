@@ -139,7 +139,7 @@ def test_a_child_runs_on_glibc_2_28(shop):
     code = """
         #include <dlfcn.h>
         int main() {
-          puts(dlsym(RTLD_DEFAULT, "moorage_guard_link_v1") ? "guarded" : "alone");
+          puts(dlsym(RTLD_DEFAULT, "moorage_guard_link") ? "guarded" : "alone");
           return system("true");
         }
     """

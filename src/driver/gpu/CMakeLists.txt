@@ -1,1 +1,1 @@
-moorage_layer(gpu DEPENDS moorage_driver)
+moorage_layer(gpu DEPENDS moorage_driver moorage_link)

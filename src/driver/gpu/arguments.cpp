@@ -53,7 +53,7 @@ bool can_follow_work() {
   const Cuda& driver = cuda();
   return driver.cuCtxRecordEvent != nullptr && driver.cuFuncGetParamInfo != nullptr &&
          driver.cuKernelGetParamInfo != nullptr && driver.cuStreamGetCaptureInfo != nullptr &&
-         driver.cuMemcpyAsync != nullptr && driver.event_elapsed_time != nullptr;
+         driver.cuMemcpyAsync != nullptr && driver.cuEventElapsedTime != nullptr;
 }
 
 bool append_arguments(CUfunction function, void** parameters, void** extra,

@@ -221,7 +221,7 @@ double Event::seconds_since(const Event& start) const {
   const auto alive = lease();
   if (!alive || start.life_ != life_) return 0;
   float milliseconds = 0;
-  cuda().check(cuda().event_elapsed_time(&milliseconds, start.handle_, handle_), "timing work");
+  cuda().check(cuda().cuEventElapsedTime(&milliseconds, start.handle_, handle_), "timing work");
   return milliseconds / 1e3;
 }
 

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <dlfcn.h>
-
 #include <cstddef>
 #include <cstdint>
 
@@ -11,27 +9,6 @@ namespace moorage {
 struct OutsideUse {
   char library[64];  ///< File name, such as "libcublas.so.13"; always terminated.
   std::uint64_t bytes;
-};
-
-/// How the pool and the guard, which are separate libraries and either of which may be absent,
-/// talk to each other. `device` is a CUDA ordinal of this process.
-struct GuardLink {
-  /// Gives idle pool pages on `device` back to the driver, aiming at `bytes` being free there.
-  /// The pool adds the driver's overhead itself. Returns the bytes released. The guard calls it
-  /// with none of its own locks held.
-  using Yield = std::uint64_t (*)(int device, std::uint64_t bytes) noexcept;
-  /// The program has let `peer` reach the memory of `device`. The driver does not apply that to
-  /// mapped pages, so the pool has to.
-  using PeerListener = void (*)(int device, int peer) noexcept;
-
-  void (*set_yield)(Yield yield) noexcept;
-  /// While a thread is marked, its driver allocations are the pool's own: the guard neither counts
-  /// nor retries them. Returns the previous mark.
-  bool (*mark_pool_thread)(bool marked) noexcept;
-  /// Fills up to `capacity` entries, largest first, and returns how many it filled.
-  std::size_t (*outside_use)(int device, OutsideUse* entries, std::size_t capacity) noexcept;
-  /// The listener first hears of the access that has been enabled so far.
-  void (*set_peer_listener)(PeerListener listener) noexcept;
 };
 
 /// What the guard tells the pool, on the program's own thread, of the contexts that are not primary
@@ -53,25 +30,50 @@ struct ContextListener {
 };
 
 struct MemoryServer;
+struct WorkListener;
+enum class Watch : std::uint8_t;
 
-/// What version 2 of the link adds. A pool and a guard of different releases use what both have.
-struct GuardLinkV2 {
+/// How the pool and the guard, which are separate libraries and either of which may be absent,
+/// talk to each other. `device` is a CUDA ordinal of this process.
+struct GuardLink {
+  /// Gives idle pool pages on `device` back to the driver, aiming at `bytes` being free there.
+  /// The pool adds the driver's overhead itself. Returns the bytes released. The guard calls it
+  /// with none of its own locks held.
+  using Yield = std::uint64_t (*)(int device, std::uint64_t bytes) noexcept;
+  /// The program has let `peer` reach the memory of `device`. The driver does not apply that to
+  /// mapped pages, so the pool has to.
+  using PeerListener = void (*)(int device, int peer) noexcept;
+
+  /// Stays first: it is all that another build may read.
+  const char* build;
+
+  void (*set_yield)(Yield yield) noexcept;
+  /// While a thread is marked, its driver allocations are the pool's own: the guard neither counts
+  /// nor retries them. Returns the previous mark.
+  bool (*mark_pool_thread)(bool marked) noexcept;
+  /// Fills up to `capacity` entries, largest first, and returns how many it filled.
+  std::size_t (*outside_use)(int device, OutsideUse* entries, std::size_t capacity) noexcept;
+  /// The listener first hears of the access that has been enabled so far.
+  void (*set_peer_listener)(PeerListener listener) noexcept;
+
   /// The listener first hears of all that is open now. Only a process's first listener is heard.
   void (*listen)(const ContextListener* listener) noexcept;
   /// Only a process's first server is asked.
   void (*serve_with)(const MemoryServer* server) noexcept;
+
+  /// Only a process's first listener is heard.
+  void (*watch)(const WorkListener* listener, Watch what) noexcept;
+  /// The calls of other threads that are on their way to the driver without `WorkListener::before`.
+  /// Once this is zero under `Watch::all`, it stays so.
+  std::uint64_t (*unwatched_calls)() noexcept;
+  /// Grows with each call that may queue work, watched or not.
+  std::uint64_t (*calls_so_far)() noexcept;
+  /// False once the program has a way to queue work that the guard cannot follow.
+  bool (*sees_all_work)() noexcept;
 };
 
-[[nodiscard]] inline const GuardLinkV2* guard_link_v2() {
-  return static_cast<const GuardLinkV2*>(dlsym(RTLD_DEFAULT, "moorage_guard_link_v2"));
-}
-
-/// The guard's link, or null if no guard is loaded. The guard exports it as
-/// `extern "C" const GuardLink moorage_guard_link_v1`.
-[[nodiscard]] inline const GuardLink* guard_link() {
-  static const auto* const link =
-      static_cast<const GuardLink*>(dlsym(RTLD_DEFAULT, "moorage_guard_link_v1"));
-  return link;
-}
+/// The link that the guard exports as `moorage_guard_link`. Null if no guard is loaded, or one of
+/// another build, which is then reported.
+[[nodiscard]] const GuardLink* guard_link();
 
 }  // namespace moorage

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <cuda.h>
-#include <dlfcn.h>
 
 #include <cstddef>
 #include <cstdint>
+
+#include "driver/link/guard_link.hpp"
 
 namespace moorage {
 
@@ -26,6 +27,7 @@ struct Work {
   Kind kind = Kind::unknown;
   /// Null is always the legacy stream. A call without one has the default stream of its variant.
   CUstream stream = nullptr;
+  bool is_stream_known = true;  ///< If not, the work may be on any.
 
   // A kernel's, as the program gave them. The function may be a CUkernel.
   CUfunction function = nullptr;
@@ -60,22 +62,5 @@ struct WorkListener {
 };
 
 enum class Watch : std::uint8_t { nothing, addresses, all };
-
-/// What version 3 of the guard's link adds.
-struct GuardLinkV3 {
-  /// Only a process's first listener is heard.
-  void (*watch)(const WorkListener* listener, Watch what) noexcept;
-  /// The calls of other threads that are on their way to the driver without `before`. Once this is
-  /// zero under `Watch::all`, it stays so.
-  std::uint64_t (*unwatched_calls)() noexcept;
-  /// Grows with each call that may queue work, watched or not.
-  std::uint64_t (*calls_so_far)() noexcept;
-  /// False once the program has a way to queue work that the guard cannot follow.
-  bool (*sees_all_work)() noexcept;
-};
-
-[[nodiscard]] inline const GuardLinkV3* guard_link_v3() {
-  return static_cast<const GuardLinkV3*>(dlsym(RTLD_DEFAULT, "moorage_guard_link_v3"));
-}
 
 }  // namespace moorage

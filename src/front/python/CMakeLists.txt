@@ -13,6 +13,7 @@ target_link_libraries(_core PRIVATE
   moorage_base
   moorage_discover
   moorage_launch
+  moorage_link
   moorage_options
 )
 add_dependencies(_core moorage_keeper moorage_cuda_order)

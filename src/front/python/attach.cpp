@@ -182,7 +182,7 @@ Attachment attach(const std::optional<std::string>& device, OptionValues options
   const Supervision logging = take_logging(options);
   Request request = parse_request(options, Scope::worker);
   if (request.memory == Memory::paged) {
-    if (guard_link_v3() == nullptr) {
+    if (guard_link() == nullptr) {
       throw RequestError{
           "--memory paged needs the guard, which only a new process can load; start the program "
           "with `moorage wrap --memory paged`, or use --memory overflow"};

@@ -34,7 +34,7 @@ void* guarded_dlsym(void* handle, const char* name) {
 extern "C" [[gnu::used]] moorage::guard::Dlsym moorage_choose_dlsym(void* handle,
                                                                     const char* name) {
   using namespace moorage::guard;
-  const bool matters = handle != RTLD_NEXT && (is_guarded(name) || is_unknown_work(name));
+  const bool matters = handle != RTLD_NEXT && is_guarded(name);
   return matters ? guarded_dlsym : next_dlsym();
 }
 

@@ -1,20 +1,20 @@
-// The driver's functions under their own names, for programs that are linked against it.
-// cuda.h is not included: it would rename some of them and disagree about their arguments.
+// The driver's functions under their own names, for programs that are linked against it. Each is a
+// jump, so it suits any signature.
 
-#include <cstdint>
 #include <cstdio>
 
 #include "guard/entry_points.hpp"
 #include "guard/loader.hpp"
+#include "guard/trampolines.hpp"
 
+namespace moorage::guard {
 namespace {
 
-/// An argument, in a register or on the stack. Passing fourteen on serves every guarded function,
-/// whatever it takes: the rest are never looked at. A CUipcMemHandle fills the last eight.
-using Word = std::uintptr_t;
-#define MOORAGE_PARAMETERS                                                                        \
-  Word a, Word b, Word c, Word d, Word e, Word f, Word g, Word h, Word i, Word j, Word k, Word l, \
-      Word m, Word n
+/// The assembly has one of these for each export.
+struct Export {
+  std::atomic<void*> target;  ///< Null until the first call.
+  const char* symbol;
+};
 
 /// CUDA_ERROR_STUB_LIBRARY, which says that there is no real driver behind these names.
 int no_driver() {
@@ -28,21 +28,75 @@ int no_driver() {
   return 34;
 }
 
-auto* target_of(const char* symbol, std::atomic<void*>& cache) {
-  using namespace moorage::guard;
-  void* target = cached(cache, [&] { return guarded(symbol, driver_symbol(symbol)); });
-  return reinterpret_cast<int (*)(MOORAGE_PARAMETERS)>(
-      target != nullptr ? target : reinterpret_cast<void*>(&no_driver));
-}
-
 }  // namespace
 
-// The call must not become a jump, which could write to words that are not arguments at all.
-#define MOORAGE_EXPORT(symbol, since, behaviour)                             \
-  extern "C" [[gnu::visibility("default")]] int symbol(MOORAGE_PARAMETERS) { \
-    static constinit std::atomic<void*> cache{};                             \
-    const volatile int result =                                              \
-        target_of(#symbol, cache)(a, b, c, d, e, f, g, h, i, j, k, l, m, n); \
-    return result;                                                           \
-  }
-MOORAGE_GUARDED_FUNCTIONS(MOORAGE_EXPORT)
+extern "C" [[gnu::used]] void* moorage_handle_export(CallRegisters& /*registers*/,
+                                                     std::uintptr_t which) {
+  Export& it = *reinterpret_cast<Export*>(which);
+  void* target = cached(it.target, [&] { return guarded(it.symbol, driver_symbol(it.symbol)); });
+  return target != nullptr ? target : reinterpret_cast<void*>(&no_driver);
+}
+
+}  // namespace moorage::guard
+
+#if defined(__x86_64__)
+#define MOORAGE_JUMP_TO_TARGET              \
+  "endbr64\n"                               \
+  "mov 1b(%rip), %r11\n"                    \
+  "test %r11, %r11\n"                       \
+  "jz 3f\n"                                 \
+  "jmp *%r11\n"                             \
+  "3: lea 1b(%rip), %r11\n"                 \
+  "lea moorage_handle_export(%rip), %r10\n" \
+  "jmp moorage_run_handler\n"
+#else
+#define MOORAGE_JUMP_TO_TARGET                  \
+  "hint 34\n"                                   \
+  "adrp x17, 1b\n"                              \
+  "add x17, x17, :lo12:1b\n"                    \
+  "ldar x16, [x17]\n"                           \
+  "cbz x16, 3f\n"                               \
+  "br x16\n"                                    \
+  "3: adrp x16, moorage_handle_export\n"        \
+  "add x16, x16, :lo12:moorage_handle_export\n" \
+  "b moorage_run_handler\n"
+#endif
+
+// The symbols have no size. A program that has a copy of a library's variable of such a name would
+// otherwise get a warning from the loader.
+asm(R"(
+  .macro moorage_export symbol
+  .pushsection .data
+  .balign 8
+1:
+  .quad 0, 2f
+  .popsection
+  .pushsection .rodata
+2:
+  .asciz "\symbol"
+  .popsection
+  .pushsection .text
+  .balign 16
+  .globl \symbol
+  .type \symbol, %function
+\symbol:
+  .cfi_startproc
+)" MOORAGE_JUMP_TO_TARGET R"(
+  .cfi_endproc
+  .popsection
+  .endm
+
+  .macro moorage_export_row symbol, variant, kind
+  .ifnc \kind,harmless
+  moorage_export \symbol
+  .ifnc \variant,_
+  moorage_export \symbol\()_\variant
+  .endif
+  .endif
+  .endm
+)"
+#define ROW(symbol, since, variant, loader, simulator, kind, ...) \
+  "moorage_export_row " #symbol ", " #variant ", " #kind "\n"
+#include "driver/table/entry_points.def"
+#undef ROW
+);

@@ -12,17 +12,18 @@ namespace {
 
 extern "C" {
 
-[[gnu::visibility("default")]] extern const moorage::GuardLink moorage_guard_link_v1;
-const moorage::GuardLink moorage_guard_link_v1{
-    moorage::guard::set_yield, moorage::guard::mark_pool_thread, moorage::guard::outside_use,
-    moorage::guard::set_peer_listener};
-[[gnu::visibility("default")]] extern const moorage::GuardLinkV2 moorage_guard_link_v2;
-const moorage::GuardLinkV2 moorage_guard_link_v2{moorage::guard::listen,
-                                                 moorage::guard::serve_with};
-[[gnu::visibility("default")]] extern const moorage::GuardLinkV3 moorage_guard_link_v3;
-const moorage::GuardLinkV3 moorage_guard_link_v3{
-    moorage::guard::watch_work, moorage::guard::unwatched_calls, moorage::guard::calls_so_far,
-    moorage::guard::sees_all_work};
+[[gnu::visibility("default")]] extern const moorage::GuardLink moorage_guard_link;
+const moorage::GuardLink moorage_guard_link{.build = MOORAGE_LINK_BUILD,
+                                            .set_yield = moorage::guard::set_yield,
+                                            .mark_pool_thread = moorage::guard::mark_pool_thread,
+                                            .outside_use = moorage::guard::outside_use,
+                                            .set_peer_listener = moorage::guard::set_peer_listener,
+                                            .listen = moorage::guard::listen,
+                                            .serve_with = moorage::guard::serve_with,
+                                            .watch = moorage::guard::watch_work,
+                                            .unwatched_calls = moorage::guard::unwatched_calls,
+                                            .calls_so_far = moorage::guard::calls_so_far,
+                                            .sees_all_work = moorage::guard::sees_all_work};
 
 /// AddressSanitizer refuses to run after any preloaded library, in case that replaces malloc.
 /// A program's own default options take the place of these.

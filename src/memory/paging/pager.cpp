@@ -163,7 +163,7 @@ void Pager::admit(const Work& work, const Sighting& sighting, Call& call) {
   if (call.step == 0) record(work, sighting, call);
   if (gpus_ > 1 && work.kind != Work::Kind::kernel &&
       (sighting.is_opaque || !call.footprint.claims.empty()) &&
-      gpu::device_of(work.stream) != pool_.ordinal()) {
+      (!work.is_stream_known || gpu::device_of(work.stream) != pool_.ordinal())) {
     is_copied_elsewhere_ = true;
   }
   if (call.step == 0) return;
@@ -185,7 +185,7 @@ void Pager::admit(const Work& work, const Sighting& sighting, Call& call) {
     if (progress_.is_idle())
       pool_.paging_counters().stalled_ns += nanoseconds_in(Clock::now() - began);
   }
-  if (!call.is_ours || phase_ == Phase::stopped) {
+  if (!call.is_ours || !work.is_stream_known || phase_ == Phase::stopped) {
     progress_.has_lost_track = true;
     return;
   }

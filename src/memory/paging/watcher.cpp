@@ -39,11 +39,6 @@ class Roster {
 constinit Roster<Pager> pagers;
 constinit Roster<Witness> witnesses;
 
-const GuardLinkV3* work_link() {
-  static const GuardLinkV3* const link = guard_link_v3();
-  return link;
-}
-
 /// One call of the program, from `before` to `after`.
 struct Passage {
   std::optional<gpu::PrimaryPass> primary;
@@ -170,13 +165,13 @@ constexpr WorkListener kWorkListener{
 bool can_page() { return sees_all_work() && gpu::can_follow_work(); }
 
 bool sees_all_work() {
-  return work_link() != nullptr && work_link()->sees_all_work() &&
+  return guard_link() != nullptr && guard_link()->sees_all_work() &&
          gpu::capture_gate().is_informed();
 }
 
-bool has_unwatched_calls() { return work_link()->unwatched_calls() > 0; }
+bool has_unwatched_calls() { return guard_link()->unwatched_calls() > 0; }
 
-std::uint64_t calls_so_far() { return work_link()->calls_so_far(); }
+std::uint64_t calls_so_far() { return guard_link()->calls_so_far(); }
 
 void add_pager(pool::Pool& pool, Mode mode) {
   pagers.add(*std::make_unique<Pager>(pool, mode).release());
@@ -201,7 +196,7 @@ void update_watch() {
     if (pager.mode() != Mode::device) what = std::max(what, Watch::addresses);
     if (pager.is_engaged()) what = Watch::all;
   });
-  work_link()->watch(&kWorkListener, what);
+  guard_link()->watch(&kWorkListener, what);
 }
 
 void stop_pagers() {

@@ -37,7 +37,7 @@ constexpr MemoryServer kServer{.allocate = allocate,
                                .primary_reset = primary_reset};
 
 [[gnu::constructor]] void offer_to_guard() {
-  if (const GuardLinkV2* guard = guard_link_v2()) guard->serve_with(&kServer);
+  if (const GuardLink* guard = guard_link()) guard->serve_with(&kServer);
 }
 
 }  // namespace

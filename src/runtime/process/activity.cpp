@@ -8,7 +8,7 @@
 namespace moorage::runtime {
 
 peers::Rhythm Activity::look() {
-  static const GuardLinkV3* const guard = guard_link_v3();
+  const GuardLink* const guard = guard_link();
   const std::lock_guard lock{mutex_};
   // Without the guard, only the blocks show. A launch that waits for its pages is work too.
   std::uint64_t steps =

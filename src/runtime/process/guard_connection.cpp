@@ -106,8 +106,8 @@ void connect_to_guard() {
   std::call_once(once, [] {
     if (const GuardLink* guard = guard_link()) {
       gpu::OwnCalls::mark_threads_with(guard->mark_pool_thread);
+      guard->listen(&kContextListener);
     }
-    if (const GuardLinkV2* guard = guard_link_v2()) guard->listen(&kContextListener);
   });
 }
 

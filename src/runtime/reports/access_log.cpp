@@ -61,7 +61,7 @@ AccessLog::Afterwards AccessLog::sees(const Work& work, const paging::Sighting& 
   const bool is_ours = gpu::current_context() == context->handle();
   if (!is_ours && operands.empty()) return {};
   const std::uint64_t number = add_work(work, sighting, operands);
-  if (!is_ours) return {};
+  if (!is_ours || !work.is_stream_known) return {};
 
   // Work that cannot be timed is still logged.
   Afterwards afterwards;

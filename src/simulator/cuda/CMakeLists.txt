@@ -1,6 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(moorage_simulated_cuda SHARED ${sources})
-target_link_libraries(moorage_simulated_cuda PRIVATE moorage_machine PUBLIC moorage_nvidia_headers)
+target_link_libraries(moorage_simulated_cuda
+  PRIVATE moorage_machine moorage_driver PUBLIC moorage_nvidia_headers)
 target_include_directories(moorage_simulated_cuda PUBLIC ${PROJECT_SOURCE_DIR}/include)
 # -Bsymbolic: like the real driver, it hands out its own functions whatever is preloaded.
 target_link_options(moorage_simulated_cuda PRIVATE

@@ -11,7 +11,7 @@ namespace moorage::testing {
 /// For what holds only under the guard. Every other case runs both with and without it.
 using Guarded = PoolTest;
 
-inline bool has_guard() { return guard_link_v2() != nullptr; }
+inline bool has_guard() { return guard_link() != nullptr; }
 
 /// Stands for a kernel that uses the block and has not run yet. It stalls the stream.
 inline void queue_use(CUstream stream, void* block, std::uint64_t bytes) {

@@ -47,12 +47,15 @@ class Stress : public PoolTest,
     world.has_faults = on;
     moorage_sim_clear_faults();
     if (!on) return;
-#define MOORAGE_NAME(name) #name ","
-    ASSERT_EQ(moorage_sim_fail_randomly(
-                  MOORAGE_CUDA_FUNCTIONS(MOORAGE_NAME) "cuStreamGetCaptureInfo,cuCtxRecordEvent",
-                  0.01, CUDA_ERROR_UNKNOWN, seed),
-              0);
-#undef MOORAGE_NAME
+    const char* const calls =
+#define MOORAGE_NAME_required(name) name ","
+#define MOORAGE_NAME_optional(name)
+#define MOORAGE_NAME__(name)
+#define ROW(symbol, since, variant, loader, ...) MOORAGE_NAME_##loader(#symbol)
+#include "driver/table/entry_points.def"
+#undef ROW
+        "cuStreamGetCaptureInfo,cuCtxRecordEvent";
+    ASSERT_EQ(moorage_sim_fail_randomly(calls, 0.01, CUDA_ERROR_UNKNOWN, seed), 0);
     ASSERT_EQ(moorage_sim_fail_randomly(
                   "cuMemCreate,cuMemAlloc,cuMemMap,cuMemSetAccess,cuMemAddressReserve", 0.02,
                   CUDA_ERROR_OUT_OF_MEMORY, seed),
