@@ -43,11 +43,11 @@ def test_a_worker_owns_the_gpu_at_its_ordinal(shell):
     assert lines(narrowed) == [f"0 2 {gpus[2]}", f"0 6 {gpus[6]}"]
 
 
-def test_several_nodes_say_what_their_ranks_assume(shell):
-    done = shell("--nnodes 3 --node-rank 1 --nproc-per-node 2", "echo $RANK")
-    assert lines(done) == ["2", "3"]
-    assert "WORLD_SIZE=6 and the ranks assume that each of the 3 nodes has 2 workers" in done.stderr
-    assert "assume" not in shell("--nproc-per-node 2", "true").stderr
+def test_nodes_that_are_said_to_be_alike_need_no_torchrun(cli):
+    words = ["torchrun", "--nnodes=3", "--node-rank=1", "--nproc-per-node=2", "--no-python"]
+    words += ["sh", "-c", "echo $RANK/$WORLD_SIZE"]
+    done = cli.on("dgx-1", *words, env={"TORCH_ELASTIC_WORKER_IDENTICAL": 1})
+    assert lines(done) == ["2/6", "3/6"] and "starts the workers" not in done.stderr
 
 
 def test_unlike_gpus_go_by_cudas_order(cli):

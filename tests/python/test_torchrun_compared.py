@@ -93,9 +93,10 @@ def test_one_node(compare):
     assert_placed(seen, 3)
 
 
-def test_two_nodes_on_loopback(compare):
+def test_two_identical_nodes_on_loopback(compare):
     line = "--nnodes 2 --nproc-per-node 2 --master-addr 127.0.0.1 --master-port PORT --node-rank"
-    facts, seen, _, _ = compare(f"{line} 0 worker.py", f"{line} 1 worker.py")
+    env = {"TORCH_ELASTIC_WORKER_IDENTICAL": 1}
+    facts, seen, _, _ = compare(f"{line} 0 worker.py", f"{line} 1 worker.py", env=env)
     assert facts["statuses"] == [0, 0]
     assert sorted(seen) == ["0-0", "0-1", "0-2", "0-3"]
     assert_placed(seen, 2)

@@ -93,13 +93,6 @@ Job native_job(const CommandLine& line, Settings settings) {
   if (settings.master_addr.empty()) settings.master_addr = host_name();
   if (settings.run_id.empty()) settings.run_id = random_id();
   const auto count = static_cast<unsigned>(node.plan.workers.size());
-  if (settings.nodes > 1) {
-    // The launchers never talk to each other, so none can tell that the others' counts differ.
-    node.plan.warnings.push_back(fmt::format(
-        "WORLD_SIZE={} and the ranks assume that each of the {} nodes has {} worker{}, as this one "
-        "has; if they differ, add --hand-over on all of them",
-        count * settings.nodes, settings.nodes, count, count == 1 ? "" : "s"));
-  }
   for (Worker& worker : node.plan.workers) {
     worker.env.merge(rank_variables(settings, worker, count, inherited));
   }
@@ -157,8 +150,13 @@ Command agent_command(const std::string& torchrun, const CommandLine& line,
 Job handed_over_job(const CommandLine& line, Settings settings) {
   const auto torchrun = installed_torchrun(current_environment());
   if (!torchrun) {
-    throw RequestError{fmt::format("only torchrun itself has {}, and it is not on PATH; install it",
-                                   settings.needs_torchrun_for)};
+    throw RequestError{
+        fmt::format("only torchrun itself has {}, and it is not on PATH; install it{}",
+                    settings.needs_torchrun_for,
+                    settings.needs_torchrun_for == kSeveralNodes
+                        ? fmt::format(", or set {}=1 if every node has the same number of workers",
+                                      kIdenticalNodesVariable)
+                        : "")};
   }
   std::vector<int> signals = stop_signals(settings);
   settings.node_rank = 0;

@@ -48,9 +48,13 @@ class Settler {
     read_sizes();
     read_script_kind();
     find_need_of_torchrun();
+    if (settings_.needs_torchrun_for.empty()) read_meeting_place();
+    // A node's ranks follow from the other nodes' numbers of workers, which only a rendezvous can
+    // learn. torchrun itself skips that step if this variable promises that they are all alike.
+    need_torchrun(settings_.nodes > 1 && lookup(environment_, kIdenticalNodesVariable) != "1",
+                  kSeveralNodes);
     read_request();
     if (settings_.needs_torchrun_for.empty()) {
-      read_meeting_place();
       read_logging();
       warn_of_idle_flags();
     }
@@ -114,8 +118,6 @@ class Settler {
     need_torchrun(!settings_.standalone && backend != "static",
                   fmt::format("the {} rendezvous", printable(backend)));
     need_torchrun(settings_.standalone && settings_.nodes > 1, "--standalone with --nnodes");
-    // Ranks within a role depend on the other nodes' roles.
-    need_torchrun(has("role") && settings_.nodes > 1, "--role on several nodes");
     for (const char* flag :
          {"rdzv-conf", "logs-specs", "duplicate-stdout-filters", "duplicate-stderr-filters"}) {
       need_torchrun(!value(flag).empty(), fmt::format("--{}", flag));

@@ -10,6 +10,10 @@
 
 namespace moorage::torchrun {
 
+inline constexpr const char* kIdenticalNodesVariable = "TORCH_ELASTIC_WORKER_IDENTICAL";
+/// The value of `Settings::needs_torchrun_for` that the variable does away with.
+inline constexpr const char* kSeveralNodes = "the agreement on ranks between nodes";
+
 /// Which streams --redirects or --tee names: bit 1 is standard output, and bit 2 standard error.
 struct Streams {
   unsigned of_all = 0;
