@@ -62,6 +62,8 @@ bool is_locked(const std::string& path) {
   return file && fcntl(file.get(), F_OFD_GETLK, &probe) == 0 && probe.l_type != F_UNLCK;
 }
 
+std::string parent_of(const std::string& path) { return path.substr(0, path.rfind('/')); }
+
 /// The lock that belongs to a file of a folder.
 std::string lock_of(const std::string& path) { return path.substr(0, path.rfind('.')) + ".alive"; }
 
@@ -101,7 +103,7 @@ bool is_workers_folder(std::string_view path) {
 bool is_status_file(std::string_view path) {
   return std::ranges::any_of(
       std::initializer_list<std::string_view>{".process", ".alive", ".draft", ".programs", ".peak",
-                                              ".whole"},
+                                              ".whole", ".lost"},
       [&](std::string_view ending) { return path.ends_with(ending); });
 }
 
@@ -133,7 +135,7 @@ std::string job_folder(std::string_view job) {
   return make_private(state + "/job-" + name);
 }
 
-Presence::Presence(const std::string& path) {
+Presence::Presence(const std::string& path) : path_{path} {
   const Descriptor file{open(path.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600)};
   flock lock{.l_type = F_WRLCK, .l_whence = SEEK_SET};
   if (!file) throw_errno("cannot make " + quote(path));
@@ -146,11 +148,27 @@ Presence::Presence(const std::string& path) {
 
 Presence::~Presence() { munmap(mapping_, 1); }
 
+bool Presence::is_intact() const { return access(path_.c_str(), F_OK) == 0; }
+
 Publisher::Publisher(const std::string& folder)
     : stem_{require_private(folder) + '/' + std::to_string(now()) + '-' + std::to_string(getpid())},
-      presence_{stem_ + ".alive"} {}
+      presence_{std::in_place, stem_ + ".alive"} {}
 
-void Publisher::publish(const Process& process) const {
+bool Publisher::is_intact() const {
+  return presence_ && presence_->is_intact() && access((stem_ + ".process").c_str(), F_OK) == 0;
+}
+
+void Publisher::publish(const Process& process) {
+  if (!presence_ || !presence_->is_intact()) {
+    const std::string folder = parent_of(stem_);
+    // A watcher that has ended has removed its folder for good.
+    if (folder.ends_with(pools_name) || folder.substr(folder.rfind('/') + 1).starts_with("job-")) {
+      make_private(parent_of(folder));
+      make_private(folder);
+    }
+    require_private(folder);
+    presence_.emplace(stem_ + ".alive");
+  }
   replace_file(stem_ + ".process", stem_ + ".draft", encode(process), 0600);
 }
 
@@ -159,13 +177,20 @@ void Publisher::withdraw() const {
 }
 
 WatchedFolder::WatchedFolder(std::string_view kind)
-    : path_{new_folder(kind)}, presence_{path_ + watcher_file} {
+    : path_{new_folder(kind)}, presence_{std::in_place, path_ + watcher_file} {
   make_loss_marks(path_);
 }
 
 WatchedFolder::~WatchedFolder() {
   for (const std::string& path : paths_in(path_)) unlink(path.c_str());
   rmdir(path_.c_str());
+}
+
+void WatchedFolder::restore() {
+  if (presence_ && presence_->is_intact()) return;
+  if (parent_of(path_) == state_directory_name()) make_private(parent_of(path_));
+  presence_.emplace(make_private(path_) + watcher_file);
+  restore_loss_marks(path_);
 }
 
 std::vector<Process> WatchedFolder::read_and_prune(std::size_t kept) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,7 +13,8 @@
 //   FOLDER/ID.alive     locked for as long as the process lives
 //   FOLDER/*.whole      in a watched folder; see losses.hpp
 //
-// Readers take no lock, so they can never stall a worker.
+// Readers take no lock, so they can never stall a worker. A cleaner of /tmp may remove any of this
+// at any time, so whoever made a file or a folder makes it again.
 
 namespace moorage::status {
 
@@ -43,7 +45,11 @@ class Presence {
   Presence& operator=(const Presence&) = delete;
   ~Presence();
 
+  /// False once something has removed the file.
+  [[nodiscard]] bool is_intact() const;
+
  private:
+  std::string path_;
   void* mapping_;
 };
 
@@ -52,14 +58,17 @@ class Publisher {
  public:
   /// Throws `Error` if the folder is not private to this user.
   explicit Publisher(const std::string& folder);
+  /// Makes the entry again if it has been removed, and the folder too unless that is a watcher's.
   /// Throws `Error`.
-  void publish(const Process& process) const;
+  void publish(const Process& process);
+  /// Whether readers find what was last published.
+  [[nodiscard]] bool is_intact() const;
   /// Removes the entry.
   void withdraw() const;
 
  private:
   std::string stem_;
-  Presence presence_;
+  std::optional<Presence> presence_;
 };
 
 /// A new folder for the processes that this one watches. It is removed with this object.
@@ -73,13 +82,15 @@ class WatchedFolder {
   ~WatchedFolder();
 
   [[nodiscard]] const std::string& path() const { return path_; }
+  /// Makes the folder and its marks again if they have been removed. Throws `Error`.
+  void restore();
   /// As `read_processes`. It then removes the records of ended processes that are not among the
   /// `kept` newest, so that a job that starts programs without end stays cheap to judge.
   [[nodiscard]] std::vector<Process> read_and_prune(std::size_t kept) const;
 
  private:
   std::string path_;
-  Presence presence_;
+  std::optional<Presence> presence_;
 };
 
 /// The records in a folder, in the order that they began. A living process was last seen now.

@@ -8,6 +8,7 @@
 
 #include "base/files.hpp"
 #include "base/text.hpp"
+#include "records/process_ids.hpp"
 
 namespace moorage::status {
 namespace {
@@ -34,15 +35,6 @@ std::uint64_t stat_field(std::uint64_t pid, std::size_t number) {
   // The second field is a name in brackets, which may hold anything.
   const auto fields = split(std::string_view{text}.substr(text.rfind(')') + 1), ' ');
   return number - 2 < fields.size() ? parse_unsigned(fields[number - 2]).value_or(0) : 0;
-}
-
-std::vector<std::uint64_t> own_ancestors() {
-  constexpr std::size_t most = 16;
-  constexpr std::size_t parent_field = 4;
-  std::vector<std::uint64_t> pids;
-  auto pid = static_cast<std::uint64_t>(getppid());
-  for (; pid != 0 && pids.size() < most; pid = stat_field(pid, parent_field)) pids.push_back(pid);
-  return pids;
 }
 
 std::string own_command() {
@@ -96,6 +88,7 @@ Process identify_self() {
   uname(&system);
   Process self{.host = system.nodename,
                .pid = static_cast<std::uint64_t>(getpid()),
+               .pid_namespace = own_pid_namespace(),
                .ancestors = own_ancestors(),
                .command = own_command(),
                .simulated = !variable("MOORAGE_SIMULATE").empty(),

@@ -3,7 +3,7 @@
 #include <fcntl.h>
 
 #include <array>
-#include <cstring>
+#include <cstdio>
 
 #include "base/descriptor.hpp"
 #include "base/error.hpp"
@@ -13,35 +13,52 @@ namespace moorage::status {
 namespace {
 
 // In the order of `Loss`.
-constexpr std::array<std::string_view, 3> mark_names{"/programs.whole", "/records.whole",
-                                                     "/refusals.whole"};
+constexpr std::array<std::string_view, 3> kMarkNames{"/programs", "/records", "/refusals"};
+constexpr std::string_view kWhole = ".whole";
+constexpr std::string_view kLost = ".lost";
+
+/// Not a string, which could not be made between vfork and exec. Empty if it is too long.
+std::array<char, 1024> mark_path(std::string_view folder, Loss loss, std::string_view ending) {
+  const std::string_view name = kMarkNames[static_cast<std::size_t>(loss)];
+  std::array<char, 1024> path{};
+  if (folder.size() + name.size() + ending.size() >= path.size()) return path;
+  char* next = path.data();
+  for (const std::string_view part : {folder, name, ending}) next += part.copy(next, part.size());
+  return path;
+}
+
+bool is_marked_lost(const std::string& folder, Loss loss) {
+  return access(mark_path(folder, loss, kLost).data(), F_OK) == 0;
+}
+
+void make_mark(const std::string& folder, Loss loss) {
+  const Descriptor mark{
+      open(mark_path(folder, loss, kWhole).data(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600)};
+  if (!mark) throw_errno("cannot make a file in " + quote(folder));
+}
 
 }  // namespace
 
 void make_loss_marks(const std::string& folder) {
-  for (const std::string_view name : mark_names) {
-    const std::string path = folder + std::string{name};
-    const Descriptor mark{open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600)};
-    if (!mark) throw_errno("cannot make " + quote(path));
+  for (const Loss loss : {Loss::program, Loss::record, Loss::refusal}) make_mark(folder, loss);
+}
+
+void restore_loss_marks(const std::string& folder) {
+  for (const Loss loss : {Loss::record, Loss::refusal}) {
+    if (!is_marked_lost(folder, loss)) make_mark(folder, loss);
   }
 }
 
 void note_loss(const char* folder, Loss loss) noexcept {
-  const std::string_view name = mark_names[static_cast<std::size_t>(loss)];
-  std::array<char, 1024> path{};
-  const std::size_t length = std::strlen(folder);
-  if (length + name.size() >= path.size()) return;
-  std::memcpy(path.data(), folder, length);
-  name.copy(&path[length], name.size());
-  unlink(path.data());
+  const auto whole = mark_path(folder, loss, kWhole);
+  if (std::rename(whole.data(), mark_path(folder, loss, kLost).data()) != 0) unlink(whole.data());
 }
 
 bool has_lost(const std::string& folder, Loss loss) {
-  // Asking for W_OK also finds a file system that has become read-only, where no mark can go.
-  const std::string path = folder + std::string{mark_names.at(static_cast<std::size_t>(loss))};
-  if (loss != Loss::refusal) return access(path.c_str(), W_OK) != 0;
-  // A folder that somebody has removed whole is no proof of a refusal.
-  return access(path.c_str(), F_OK) != 0 && access((folder + "/watcher.alive").c_str(), F_OK) == 0;
+  // A refusal fails the job, so a mark that a cleaner may have removed is no proof of one.
+  if (loss == Loss::refusal) return is_marked_lost(folder, loss);
+  // Asking for W_OK also finds a file system that has become read-only, where no mark can change.
+  return access(mark_path(folder, loss, kWhole).data(), W_OK) != 0;
 }
 
 std::string loss_text(const std::string& folder) {

@@ -3,7 +3,7 @@
 #include <string>
 
 // A process that cannot write to a watched folder must still tell the watcher, or silence would be
-// taken for a clean run. So the watcher makes a mark for each kind of loss, and the process removes
+// taken for a clean run. So the watcher makes a mark for each kind of loss, and the process renames
 // it: that needs no disk space, no descriptor and no memory.
 
 namespace moorage::status {
@@ -16,6 +16,9 @@ enum class Loss {
 
 /// Throws `Error`.
 void make_loss_marks(const std::string& folder);
+/// After a cleaner has removed them. The log of programs has gone for good, but processes publish
+/// their records again. Throws `Error`.
+void restore_loss_marks(const std::string& folder);
 /// Safe between vfork and exec.
 void note_loss(const char* folder, Loss loss) noexcept;
 [[nodiscard]] bool has_lost(const std::string& folder, Loss loss);

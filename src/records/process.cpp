@@ -11,6 +11,8 @@ namespace {
 
 constexpr std::string_view first_line = "moorage-process 1\n";
 constexpr std::string_view last_line = "end\n";
+/// Readers compare the entries of a list with each other.
+constexpr std::uint64_t kLongestList = 1024;
 constexpr std::size_t prefix_length = std::string_view{"GPU-"}.size();
 
 /// Calls `field(name, member)` for each published member. One list serves both directions.
@@ -61,6 +63,7 @@ void each_field(Record& record, Field field) {
   } else {
     field("host", record.host);
     field("pid", record.pid);
+    field("pid_namespace", record.pid_namespace);
     field("ancestors", record.ancestors);
     field("command", record.command);
     field("born", record.born);
@@ -147,7 +150,7 @@ struct Reader {
   }
   template <typename Value>
   void get(const std::string& key, std::vector<Value>& values) {
-    values.resize(std::min(parse_unsigned(raw(key)).value_or(0), entries_left));
+    values.resize(std::min({parse_unsigned(raw(key)).value_or(0), entries_left, kLongestList}));
     entries_left -= values.size();
     for (std::size_t index = 0; index < values.size(); ++index) {
       get(key + '.' + std::to_string(index), values[index]);

@@ -37,7 +37,8 @@ struct LateChange {
 /// own, by its pool. Facts only: findings.hpp judges them. Times are nanoseconds since 1970.
 struct Process {
   std::string host;
-  std::uint64_t pid = 0;                 ///< In its own namespace; never used to test liveness.
+  std::uint64_t pid = 0;                 ///< Never used to test liveness.
+  std::uint64_t pid_namespace = 0;       ///< That the ids belong to; 0 for the reader's own.
   std::vector<std::uint64_t> ancestors;  ///< The parent first.
   std::string command;
   std::uint64_t born = 0;
@@ -79,7 +80,7 @@ struct Process {
 
 /// One "key value" line for each field. Readers ignore keys that they do not know.
 [[nodiscard]] std::string encode(const Process& process);
-/// Nothing, if the text is not a whole record.
+/// Nothing, if the text is not a whole record. Each list is cut at 1,024 entries.
 [[nodiscard]] std::optional<Process> decode(std::string_view text);
 
 }  // namespace moorage::status

@@ -389,7 +389,7 @@ bool try_card(std::string_view input) {
   require(printable(card->name()) == card->name(), "a name cannot steer a terminal");
   require(std::max(card->host_bytes, card->holdings.held) <= peers::kMostBytes,
           "sizes can be summed");
-  if (card->pid == 0) return true;
+  if (card->pid == 0 || card->pid_namespace != 0) return true;
   require(peers::find_targets({{.card = *card}}, std::to_string(card->pid)).size() == 1,
           "a pool is found by its process id");
   return true;

@@ -84,7 +84,7 @@ TEST_F(StateDirectory, AProcessLivesUntilItEndsWhateverItsPidAndItsChildren) {
   ASSERT_EQ(pipe(hold.data()), 0);
   const pid_t child = fork();
   if (child == 0) {
-    const Publisher publisher{folder};
+    Publisher publisher{folder};
     // The record names a process that goes on living: the test's own.
     publisher.publish({.pid = static_cast<std::uint64_t>(getppid())});
     // Reading its own record must not drop its lock.
@@ -107,7 +107,7 @@ TEST_F(StateDirectory, SweepingSparesTheLivingTheWatchedAndOtherFiles) {
   const std::string ended = job_folder("ended");
   Publisher{ended}.publish({});
   const std::string running = job_folder("running");
-  const Publisher living{running};
+  Publisher living{running};
   living.publish({});
   const std::string notes = job_folder("notes") + "/notes.txt";
   std::ofstream{notes} << "mine";
@@ -121,7 +121,7 @@ TEST_F(StateDirectory, SweepingSparesTheLivingTheWatchedAndOtherFiles) {
 
 TEST_F(StateDirectory, PruningKeepsTheLivingAndTheNewest) {
   const WatchedFolder watched{"run"};
-  const Publisher living{watched.path()};
+  Publisher living{watched.path()};
   living.publish({.pid = 1});
   for (std::uint64_t pid = 2; pid <= 4; ++pid) Publisher{watched.path()}.publish({.pid = pid});
   EXPECT_EQ(watched.read_and_prune(1).size(), 4U);

@@ -36,9 +36,9 @@ int send_errand(const Arguments& arguments, std::string_view verb,
     calls.emplace_back(targets[calls.size()], errand, patience_with_jobs);
   }
   int status = 0;
-  for (peers::Call& call : calls) {
-    const peers::Answer answer = call.wait();
-    const peers::Card& card = call.neighbour().card;
+  for (std::size_t at = 0; at < calls.size(); ++at) {
+    const peers::Answer answer = calls[at].wait();
+    const peers::Card& card = targets[at].card;
     const std::string who = fmt::format("{} on cuda:{}", card.name(), card.ordinal);
     if (answer.outcome == peers::Answer::Outcome::done) {
       fmt::print("{}: {}\n", who, answer.text);

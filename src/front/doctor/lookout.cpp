@@ -5,6 +5,7 @@
 #include "job/machine/discover/survey.hpp"
 #include "job/machine/machine_file.hpp"
 #include "records/directory.hpp"
+#include "records/process_ids.hpp"
 
 namespace moorage::doctor {
 
@@ -36,7 +37,11 @@ view::Snapshot Lookout::look() {
   std::vector<status::Process> pools =
       status::read_processes(status::pools_folder(status::state_directory()));
   std::erase_if(pools, [](const status::Process& process) { return !process.alive; });
-  view::Snapshot snapshot = view::join_records(status::living_workers(), pools);
+  std::vector<status::Process> guards = status::living_workers();
+  status::Renumbering renumbering;
+  for (status::Process& process : pools) renumbering.apply(process);
+  for (status::Process& process : guards) renumbering.apply(process);
+  view::Snapshot snapshot = view::join_records(guards, pools);
   for (view::LiveWorker& worker : snapshot.workers) {
     worker.gpu = label_of(worker.uuid, worker.process);
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 #include "base/text.hpp"
 
@@ -31,12 +32,14 @@ Snapshot join_records(const std::vector<status::Process>& guards,
   const auto has_record = [](const std::vector<status::Process>& records,
                              const status::Process& process) {
     return std::ranges::any_of(records, [&](const status::Process& other) {
-      return other.pid == process.pid && other.host == process.host;
+      return other.pid == process.pid && other.pid_namespace == process.pid_namespace &&
+             other.host == process.host;
     });
   };
   Snapshot snapshot{.findings = status::judge(guards)};
-  for (const status::Process& process : pools) {
-    for (status::PoolFigures pool : process.pools) {
+  for (status::Process process : pools) {
+    const bool guarded = has_record(guards, process);
+    for (status::PoolFigures& pool : std::exchange(process.pools, {})) {
       merge_namesakes(pool.libraries);
       merge_namesakes(pool.outside);
       merge_namesakes(pool.lines);
@@ -45,7 +48,7 @@ Snapshot join_records(const std::vector<status::Process>& guards,
       snapshot.workers.push_back({.process = process,
                                   .uuid = own ? process.assigned_uuid : pool.uuid,
                                   .pool = std::move(pool),
-                                  .guarded = has_record(guards, process)});
+                                  .guarded = guarded});
     }
   }
   for (const status::Process& process : guards) {
@@ -62,7 +65,8 @@ Snapshot join_records(const std::vector<status::Process>& guards,
 void add_gpu(Snapshot& snapshot, LiveGpu gpu) {
   std::erase_if(gpu.processes, [&](const GpuProcess& process) {
     return std::ranges::any_of(snapshot.workers, [&](const LiveWorker& worker) {
-      return worker.process.pid == process.pid && status::same_device(worker.uuid, gpu.uuid);
+      return worker.process.pid_namespace == 0 && worker.process.pid == process.pid &&
+             status::same_device(worker.uuid, gpu.uuid);
     });
   });
   snapshot.gpus.push_back(std::move(gpu));

@@ -19,6 +19,10 @@ std::string number_or_null(const std::optional<std::uint64_t>& number) {
   return number ? std::to_string(*number) : "null";
 }
 
+std::string pid_or_null(const status::Process& process) {
+  return process.pid_namespace == 0 ? std::to_string(process.pid) : "null";
+}
+
 std::string string_or_null(const std::string& text) {
   return text.empty() ? "null" : json_string(text);
 }
@@ -54,7 +58,7 @@ std::string worker_json(const LiveWorker& worker) {
   return fmt::format(
       R"({{"job": {}, "rank": {}, "pid": {}, "command": {}, "device": {{"label": {}, "uuid": {}}}, )"
       R"("cpus": {}, "simulated": {}, "guarded": {}, "pool": {}}})",
-      json_string(process.job), number_or_null(process.rank), process.pid,
+      json_string(process.job), number_or_null(process.rank), pid_or_null(process),
       json_string(process.command), string_or_null(worker.gpu), string_or_null(worker.uuid),
       json_string(process.cpus), process.simulated, worker.guarded,
       worker.pool ? pool_json(*worker.pool) : "null");
@@ -78,10 +82,13 @@ std::string gpu_json(const LiveGpu& gpu) {
 /// Prometheus escapes a label's value as JSON does a printable string. It keeps "job" for itself.
 std::string labels_of(const LiveWorker& worker) {
   const status::Process& process = worker.process;
+  // Two series must differ in a label, even if neither process has an id here.
+  const std::string pid = process.pid_namespace == 0
+                              ? std::to_string(process.pid)
+                              : fmt::format("{}@{}", process.pid, process.pid_namespace);
   return fmt::format(R"(run={},rank="{}",pid="{}",gpu={},uuid={},simulated="{}")",
                      json_string(process.job), process.rank ? std::to_string(*process.rank) : "",
-                     process.pid, json_string(worker.gpu), json_string(worker.uuid),
-                     process.simulated);
+                     pid, json_string(worker.gpu), json_string(worker.uuid), process.simulated);
 }
 
 class Metrics {
@@ -139,9 +146,8 @@ class Metrics {
 
 std::string as_json(const Snapshot& snapshot) {
   const auto finding_json = [&](const status::Finding& finding) {
-    const auto pid = [](const status::Process& process) { return std::to_string(process.pid); };
     return fmt::format(R"({{"kind": "{}", "pids": [{}], "text": {}}})",
-                       status::name_of(finding.kind), listed(finding.processes, pid),
+                       status::name_of(finding.kind), listed(finding.processes, pid_or_null),
                        json_string(trim(status::describe(finding, snapshot.names))));
   };
   return fmt::format(

@@ -181,8 +181,8 @@ class Table {
   void add_worker(const LiveWorker& worker) {
     const status::Process& process = worker.process;
     WorkerCells cells{process.rank ? std::to_string(*process.rank) : "",
-                      std::to_string(process.pid), printable(worker.gpu),
-                      detail_ ? printable(process.cpus) : ""};
+                      process.pid_namespace == 0 ? std::to_string(process.pid) : "-",
+                      printable(worker.gpu), detail_ ? printable(process.cpus) : ""};
     std::string_view style;
     if (const auto& pool = worker.pool) {
       if (!detail_) cells[3] = largest_library(*pool);

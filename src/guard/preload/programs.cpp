@@ -13,11 +13,13 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "guard/preload/alias.hpp"
 #include "guard/preload/next.hpp"
 #include "records/directory.hpp"
 #include "records/programs.hpp"
 
 using moorage::guard::Next;
+using moorage::guard::restore_alias;
 using moorage::status::ProgramEvent;
 using moorage::status::ProgramLog;
 
@@ -50,6 +52,7 @@ void note(ProgramEvent event, pid_t pid, const char* program) {
   next_execve.get();
   next_execvpe.get();
   next_fexecve.get();
+  moorage::guard::remember_alias();
   const char* rank = std::getenv("RANK");
   logs = {ProgramLog{std::getenv(moorage::status::run_folder_variable), rank},
           ProgramLog{std::getenv(moorage::status::doctor_folder_variable), rank}};
@@ -58,6 +61,7 @@ void note(ProgramEvent event, pid_t pid, const char* program) {
 
 template <typename Function, typename... Arguments>
 int noting_exec(const char* program, Function* exec, Arguments... arguments) {
+  restore_alias();
   // Python tries each folder of PATH in turn; the misses are not worth a line.
   const bool noted = (logs[0] || logs[1]) && (*program != '/' || access(program, F_OK) == 0);
   if (noted) note(ProgramEvent::exec, getpid(), program);
@@ -68,6 +72,7 @@ int noting_exec(const char* program, Function* exec, Arguments... arguments) {
 
 template <typename... Rest>
 int noting_spawn(Spawn* spawn, pid_t* pid, const char* program, Rest... rest) {
+  restore_alias();
   pid_t child = 0;
   const int result = spawn(&child, program, rest...);
   if (result != 0) return result;
@@ -78,6 +83,7 @@ int noting_spawn(Spawn* spawn, pid_t* pid, const char* program, Rest... rest) {
 
 /// The C library starts the shell itself and does not say as which process.
 void note_shell(const char* command) {
+  restore_alias();
   const char* preloads = std::getenv("LD_PRELOAD");
   const bool follows = preloads != nullptr && std::strstr(preloads, "libmoorage_guard") != nullptr;
   if (command != nullptr && !follows) note(ProgramEvent::spawn, 0, command);

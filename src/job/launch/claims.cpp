@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "job/machine/discover/occupancy.hpp"
+#include "records/directory.hpp"
 
 namespace moorage {
 namespace {
@@ -28,8 +29,7 @@ std::string claim_prefix(const Survey& survey) {
   const Environment& environment = survey.constraints.environment;
   std::string scope = lookup(environment, "MOORAGE_DEVICE_UUID").value_or("");
   if (survey.inventory.simulated) {
-    scope += survey.inventory.name +
-             lookup(environment, "MOORAGE_STATE_DIR").value_or(std::to_string(getuid()));
+    scope += survey.inventory.name + status::state_directory_name();
   }
   return fmt::format("moorage-gpu-{:x}-", scope.empty() ? 0 : std::hash<std::string>{}(scope));
 }

@@ -56,6 +56,7 @@ class GuardObserver final : public Observer {
     if (!folder_) return;
     if (timer_) job.loop().cancel(*timer_);
     job.loop().forget(changes_.get());
+    keep_folder();
     const std::vector<status::Process> processes = read();
     for (const Finding& finding : status::judge(processes)) report(job, finding);
     if (is_wrapped_) judge_ranks(job, processes);
@@ -94,11 +95,11 @@ class GuardObserver final : public Observer {
     }
   }
 
-  /// A record comes by a rename and a loss by a removal, so the launcher can sleep until then.
+  /// Records and losses come by a rename, and a cleaner removes files, so the launcher can sleep
+  /// until then.
   void watch_folder(JobControl& job) {
     changes_.reset(inotify_init1(IN_NONBLOCK | IN_CLOEXEC));
-    if (!changes_ ||
-        inotify_add_watch(changes_.get(), folder_->path().c_str(), IN_MOVED_TO | IN_DELETE) < 0) {
+    if (!changes_ || !add_watch()) {
       // A user may have only so many watches. Without one, the folder is polled.
       changes_.reset();
       return look_soon(job);
@@ -109,11 +110,23 @@ class GuardObserver final : public Observer {
     });
   }
 
+  bool add_watch() {
+    return inotify_add_watch(changes_.get(), folder_->path().c_str(), IN_MOVED_TO | IN_DELETE) >= 0;
+  }
+
+  /// Undoes what a cleaner of /tmp has done. False if the folder is not being watched.
+  bool keep_folder() try {
+    folder_->restore();
+    return changes_ && add_watch();
+  } catch (const Error&) {
+    return false;
+  }
+
   void look_soon(JobControl& job) {
     if (timer_) return;
     timer_ = job.loop().after(settling_time, [this, &job] {
       timer_.reset();
-      bool look_again = !changes_;
+      bool look_again = !keep_folder();
       for (const Finding& finding : status::judge(read())) {
         if (is_certain(finding)) {
           report(job, finding);

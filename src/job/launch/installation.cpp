@@ -4,6 +4,7 @@
 
 #include "base/error.hpp"
 #include "base/text.hpp"
+#include "job/launch/paths.hpp"
 #include "job/machine/machine_file.hpp"
 #include "records/directory.hpp"
 
@@ -60,6 +61,7 @@ void put_first(Environment& environment, const std::string& name, const std::str
 }  // namespace
 
 Environment with_installation(Environment environment, const fs::path& folder, Host host) {
+  if (host == Host::ours) environment = with_absolute_paths(std::move(environment));
   const bool guarded = lookup(environment, "MOORAGE_GUARD") != "off";
   const bool shared = lookup(environment, "MOORAGE_SHARE") != "none";
 
@@ -98,7 +100,7 @@ Environment on_simulated_machine(Environment environment, std::string_view machi
   environment[simulate_variable] =
       is_built_in_machine(machine) ? inventory.name : fs::absolute(machine).string();
   put_first(environment, "LD_LIBRARY_PATH", home() / "lib/simulator");
-  return environment;
+  return with_absolute_paths(std::move(environment));
 }
 
 }  // namespace moorage

@@ -24,13 +24,15 @@ std::string Card::name() const {
   // The interpreter's folder would take all the room.
   words.remove_prefix(words.substr(0, words.find(' ')).rfind('/') + 1);
   words = words.substr(0, words.find('\n'));
-  return fmt::format("pid {} ({}{})", pid, printable(words.substr(0, kLongestCommand)),
-                     words.size() > kLongestCommand ? "..." : "");
+  return fmt::format(
+      "{} ({}{})",
+      pid_namespace == 0 ? fmt::format("pid {}", pid) : "a process outside this container",
+      printable(words.substr(0, kLongestCommand)), words.size() > kLongestCommand ? "..." : "");
 }
 
 std::optional<Card> decode_card(std::string_view bytes) {
   Card card;
-  if (bytes.size() < sizeof card) return std::nullopt;
+  if (bytes.size() != sizeof card) return std::nullopt;
   std::memcpy(&card, bytes.data(), sizeof card);
   const Holdings& now = card.holdings;
   const std::uint64_t largest = std::max({card.host_bytes, card.host_bytes_in_use, card.part_bytes,

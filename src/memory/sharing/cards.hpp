@@ -24,9 +24,9 @@ struct Holdings {
   std::uint64_t can_page = 0;   ///< Not zero if its live pages may go to the host.
 };
 
-/// The whole of a card's file. A later release may add members at the end.
+/// The whole of a card's file. A change to it takes a new magic number.
 struct Card {
-  static constexpr std::uint64_t kMagic = 0x3144'5241'4352'4F4D;  // "MORCARD1"
+  static constexpr std::uint64_t kMagic = 0x3244'5241'4352'4F4D;  // "MORCARD2"
   /// A process rewrites its card ten times a second, unless it is stopped.
   static constexpr std::chrono::seconds kLongestSilence{3};
 
@@ -34,24 +34,24 @@ struct Card {
   std::uint64_t machine = 0;     ///< The state directory may be on a disk that several share.
   std::uint64_t simulation = 0;  ///< Zero, or equal for those that share one simulated machine.
   std::uint64_t host_bytes = 0;  ///< Claimed before each host page is made.
+  std::uint64_t host_bytes_in_use = 0;  ///< The part of that which holds data.
   Holdings holdings;
   std::uint64_t part_bytes = 0;  ///< What a size of 100% means to it.
   std::uint64_t id = 0;          ///< Unlike the process id, it is unique across containers.
   std::uint64_t pid = 0;
+  std::uint64_t pid_namespace = 0;  ///< Of `pid` and `ancestors`; 0 for the reader's own.
   std::uint64_t ordinal = 0;
   std::array<std::uint64_t, 16> ancestors{};
   // Text is padded with NULs, and cut where it does not fit.
   std::array<char, 40> uuid{};
   std::array<char, 256> job{};
   std::array<char, 256> command{};
-  /// The part of `host_bytes` that holds data.
-  std::uint64_t host_bytes_in_use = 0;
   /// The ids of the cgroups that limit its process's memory, padded with zeros.
   std::array<std::uint64_t, 8> cgroups{};
 
   [[nodiscard]] std::uint64_t spare_host_bytes() const;
   [[nodiscard]] bool is_silent(Clock::time_point now) const;
-  /// Such as "pid 4711 (python train.py)"; safe to print.
+  /// Such as "pid 4711 (python train.py)", once it is `renumbered`; safe to print.
   [[nodiscard]] std::string name() const;
 };
 

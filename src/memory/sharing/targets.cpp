@@ -18,7 +18,8 @@ namespace {
 bool is_named(const Card& card, std::string_view target) {
   const std::optional<std::uint64_t> pid = parse_unsigned(target);
   return padded<sizeof card.job>(target) == card.job ||
-         (pid > 0U && (card.pid == pid || std::ranges::count(card.ancestors, pid) > 0));
+         (pid > 0U && card.pid_namespace == 0 &&
+          (card.pid == pid || std::ranges::count(card.ancestors, pid) > 0));
 }
 
 std::string why_not(std::uint64_t pid) {
@@ -46,7 +47,23 @@ std::string why_not(const std::vector<Neighbour>& all, std::string_view job) {
 
 }  // namespace
 
+Card renumbered(Card card, status::Renumbering& renumbering) {
+  status::Process process{.pid = card.pid,
+                          .pid_namespace = card.pid_namespace,
+                          .ancestors = {card.ancestors.begin(), card.ancestors.end()},
+                          .job = std::string{text_in(card.job)}};
+  renumbering.apply(process);
+  card.pid = process.pid;
+  card.pid_namespace = process.pid_namespace;
+  process.ancestors.resize(card.ancestors.size());
+  std::ranges::copy(process.ancestors, card.ancestors.begin());
+  card.job = padded<sizeof card.job>(process.job);
+  return card;
+}
+
 std::vector<Neighbour> find_targets(std::vector<Neighbour> all, std::string_view target) {
+  status::Renumbering renumbering;
+  for (Neighbour& one : all) one.card = renumbered(one.card, renumbering);
   target = trim(target);
   const auto is_other = [&](const Neighbour& one) { return !is_named(one.card, target); };
   if (std::ranges::all_of(all, is_other)) {

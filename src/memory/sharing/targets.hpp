@@ -4,10 +4,15 @@
 #include <vector>
 
 #include "memory/sharing/neighbourhood.hpp"
+#include "records/process_ids.hpp"
 
 namespace moorage::peers {
 
-/// The pools that a user means by a process id, which includes its descendants, or by a job's name.
+/// The card with the ids and the job's name that hold in this process's PID namespace.
+[[nodiscard]] Card renumbered(Card card, status::Renumbering& renumbering);
+
+/// The pools that a user means by a process id of this PID namespace, which includes its
+/// descendants, or by a job's name. Their cards are `renumbered`.
 /// Throws `Error`, with the cause, if there are none.
 [[nodiscard]] std::vector<Neighbour> find_targets(std::vector<Neighbour> all,
                                                   std::string_view target);

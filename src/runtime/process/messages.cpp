@@ -9,6 +9,7 @@
 #include "memory/pool/accounts/clients.hpp"
 #include "memory/pool/accounts/misuse.hpp"
 #include "memory/pool/accounts/shortage.hpp"
+#include "memory/sharing/targets.hpp"
 #include "runtime/process/guard_connection.hpp"
 #include "runtime/process/neighbours.hpp"
 #include "runtime/process/process_observer.hpp"
@@ -66,9 +67,10 @@ std::string list_programs(std::string_view introduction, const std::vector<peers
                           Figures figures) {
   constexpr std::size_t kMostNamed = 5;
   std::vector<std::string> parts;
+  status::Renumbering renumbering;
   for (const peers::Card& card : std::span{cards}.first(std::min(cards.size(), kMostNamed))) {
     parts.push_back(
-        fmt::format("{} holds {}{}", card.name(), figures(card),
+        fmt::format("{} holds {}{}", peers::renumbered(card, renumbering).name(), figures(card),
                     card.is_silent(peers::Clock::now()) ? ", and is not answering" : ""));
   }
   if (cards.size() > kMostNamed) parts.push_back(fmt::format("{} more", cards.size() - kMostNamed));

@@ -127,6 +127,11 @@ class Publication {
     finished_.wait(kPatienceAtExit);
   }
 
+  void publish_now() {
+    const std::lock_guard lock{publishing_mutex_};
+    if (has_thread_ && !is_withdrawn_) publish(pools_in_use());
+  }
+
   [[nodiscard]] bool records(const Pool& pool) const { return has_timeline_ && is_shared(pool); }
 
   void record_start(Pool& pool, pool::Meter& meter) {
@@ -161,16 +166,22 @@ class Publication {
                                               : std::clamp((Clock::now() - began) / kAgePerInterval,
                                                            kShortestInterval, kLongestInterval));
       try {
+        const std::lock_guard lock{publishing_mutex_};
         const std::vector<PoolFigures> pools = pools_in_use();
         record(pools, last);
-        if (!last) publish(pools);
+        if (!last && Clock::now() - compared_ >= kPublishingInterval) publish(pools);
       } catch (const std::exception&) {
-        // The state directory is unusable or host memory is short; the next turn tries again.
-        publisher_.reset();
+        continue;  // The state directory is unusable or host memory is short; try again next turn.
       }
     }
-    if (publisher_) publisher_->withdraw();
+    withdraw();
     finished_.ring();
+  }
+
+  void withdraw() {
+    const std::lock_guard lock{publishing_mutex_};
+    is_withdrawn_ = true;
+    if (publisher_) publisher_->withdraw();
   }
 
   static std::vector<PoolFigures> pools_in_use() {
@@ -185,18 +196,21 @@ class Publication {
 
   void publish(std::vector<PoolFigures> pools) {
     const Clock::time_point now = Clock::now();
-    if (pools.empty() || now - published_ < kPublishingInterval) return;
+    if (pools.empty()) return;
     for (PoolFigures& pool : pools) {
       std::string& uuid = uuids_[pool.ordinal];
       if (uuid.empty() && process_state() == ProcessState::running) uuid = uuid_of(pool.ordinal);
       pool.uuid = uuid;
     }
-    if (publisher_ && pools == self_.pools && now - published_ < kHeartbeat) return;
-    published_ = now;
+    compared_ = now;
+    const bool is_current = pools == self_.pools && now - written_ < kHeartbeat;
+    if (is_current && publisher_ && publisher_->is_intact()) return;
     self_.pools = std::move(pools);
     self_.cpus = status::own_cpus();
     if (!publisher_) publisher_.emplace(status::pools_folder(state_directory_));
+    written_ = {};
     publisher_->publish(self_);
+    written_ = now;
   }
 
   void record(const std::vector<PoolFigures>& pools, bool last) {
@@ -271,7 +285,7 @@ class Publication {
     write_quietly(STDERR_FILENO, notice);
   }
 
-  status::Process self_;       ///< Its pools and CPUs are the thread's alone; the rest is constant.
+  status::Process self_;       ///< Constant but for its pools and CPUs, under `publishing_mutex_`.
   std::mutex files_mutex_;     ///< For setting the run directory, and for writing a file of lines.
   std::string run_directory_;  ///< Constant once it is set.
   std::atomic<bool> expects_timeline_{false};
@@ -288,11 +302,17 @@ class Publication {
   std::atomic<bool> timeline_failed_{false};
   std::atomic<std::int64_t> shortage_second_{0};
 
-  // The thread's own.
+  /// Held from reading the figures to writing them, so that older ones never replace newer. It
+  /// comes before the pools' locks.
+  std::mutex publishing_mutex_;
   std::optional<status::Publisher> publisher_;
   std::map<std::uint64_t, std::string> uuids_;
+  Clock::time_point compared_;  ///< When the record was last held against the figures.
+  Clock::time_point written_;
+  bool is_withdrawn_ = false;
+
+  // The thread's own.
   std::map<std::uint64_t, PoolFigures> recorded_;
-  Clock::time_point published_;
   Clock::time_point lines_due_;
   Clock::duration lines_interval_ = kShortestInterval;
   Clock::time_point repeated_ = Clock::now();
@@ -323,6 +343,12 @@ void publish_shared_pools() noexcept try {
   }
 } catch (const std::exception&) {
   return;  // Host memory is short; the next call tries again.
+}
+
+void publish_now() noexcept try {
+  if (Publication* running = publication.load()) running->publish_now();
+} catch (const std::exception&) {
+  return;  // The state directory is unusable or host memory is short; the thread tries again.
 }
 
 void record_start(Pool& pool, pool::Meter& meter) noexcept try {

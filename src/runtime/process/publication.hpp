@@ -8,6 +8,8 @@ namespace moorage::runtime {
 /// `moorage top`, and adds them to the run's timeline if there is one. Later calls cost one load.
 /// A failure to publish never fails the program.
 void publish_shared_pools() noexcept;
+/// Returns once `moorage top` would show the present figures. Call it with no lock of a pool's.
+void publish_now() noexcept;
 
 // What must reach the timeline even if the process is killed before the thread's next sample.
 // Both do nothing without a timeline, or for a pool that is not shared.

@@ -14,6 +14,7 @@
 #include "runtime/process/messages.hpp"
 #include "runtime/process/neighbours.hpp"
 #include "runtime/process/process_state.hpp"
+#include "runtime/process/publication.hpp"
 
 namespace moorage::runtime {
 namespace {
@@ -23,7 +24,7 @@ using pool::Lent;
 
 constexpr auto kTick = 100ms;
 /// Its files are looked for once in so many ticks: a cleaner of /tmp may have taken them.
-constexpr unsigned kTicksPerCheck = 20;
+constexpr unsigned kTicksPerCheck = 5;
 /// After this long without work, its idle pages count as free in other programs' figures.
 constexpr auto kTimeToSpare = 1s;
 constexpr auto kTimeBetweenFetches = 1s;
@@ -53,6 +54,7 @@ peers::Card card_of(pool::Pool& pool, std::uint64_t pool_size, const SharingSett
   peers::Card card{.holdings = {.kept = pool_size},
                    .part_bytes = part_of(pool),
                    .pid = self.pid,
+                   .pid_namespace = self.pid_namespace,
                    .ordinal = static_cast<std::uint64_t>(pool.ordinal()),
                    .uuid = peers::padded<sizeof card.uuid>(pool.device().uuid()),
                    .job = peers::padded<sizeof card.job>(self.job),
@@ -156,7 +158,12 @@ peers::Answer Sharer::perform(const peers::Errand& errand) {
   if (!as_errand([&] { answer = obey(errand); }, answer.text)) {
     answer.text = "it is ending, or resetting its GPU";
   }
-  show();  // The asker may read the card next.
+  // The asker may read the card next, and a user may run `moorage top`.
+  show();
+  using enum peers::Errand::Kind;
+  if (errand.kind == trim || errand.kind == limit || errand.kind == sleep || errand.kind == wake) {
+    publish_now();
+  }
   return answer;
 }
 
