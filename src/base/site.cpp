@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <iterator>
+#include <map>
+#include <mutex>
+#include <set>
 #include <string_view>
 
 #include "base/files.hpp"
@@ -11,11 +14,57 @@
 namespace moorage {
 namespace {
 
-/// The path below site-packages, or "".
+using Names = std::set<std::string, std::less<>>;
+
+/// The files and folders directly in `folder` that an installer lists as its own.
+Names read_installed_names(const std::string& folder) {
+  constexpr std::size_t kLongestRecord = 16 << 20;
+  Names names;
+  for (const std::string& entry : entries_of(folder)) {
+    if (!entry.ends_with(".dist-info")) continue;
+    const std::string record =
+        read_regular_file(folder + entry + "/RECORD", kLongestRecord).value_or("");
+    for (const std::string_view row : split(record, '\n')) {
+      names.emplace(row.substr(0, row.find_first_of("/,")));
+    }
+  }
+  return names;
+}
+
+/// `folder` ends with a slash. What it holds is read once.
+bool is_installed_in(std::string_view folder, std::string_view name) {
+  constexpr std::size_t kMostFolders = 4096;
+  // Never destroyed. The mutex is only tried, because a fork may have left it locked.
+  struct Known {
+    std::mutex mutex;
+    std::map<std::string, Names, std::less<>> folders;
+  };
+  static auto* const known = new Known;
+  if (const std::unique_lock lock{known->mutex, std::try_to_lock}) {
+    const auto found = known->folders.find(folder);
+    if (found != known->folders.end()) return found->second.contains(name);
+  }
+  Names names = read_installed_names(std::string{folder});
+  const bool is_installed = names.contains(name);
+  if (const std::unique_lock lock{known->mutex, std::try_to_lock}) {
+    if (known->folders.size() == kMostFolders) known->folders.clear();
+    known->folders.emplace(folder, std::move(names));
+  }
+  return is_installed;
+}
+
+/// The path below site-packages, or below any other folder that it was installed in; or "".
 std::string_view installed_path(std::string_view file) {
   for (const std::string_view folder : {"/site-packages/", "/dist-packages/"}) {
     const std::size_t at = file.rfind(folder);
     if (at != std::string_view::npos) return file.substr(at + folder.size());
+  }
+  if (!file.starts_with('/')) return {};
+  for (std::size_t at = 0; at != std::string_view::npos; at = file.find('/', at + 1)) {
+    const std::string_view rest = file.substr(at + 1);
+    const std::string_view name = rest.substr(0, rest.find('/'));
+    if (name.empty() || name.starts_with('.')) continue;
+    if (is_installed_in(file.substr(0, at + 1), name)) return rest;
   }
   return {};
 }

@@ -90,6 +90,21 @@ def test_without_the_option_nothing_is_tracked(site):
     assert not list(site.logs.glob("*/lines-*")) and "lines that hold" not in site.page().text
 
 
+def test_a_package_that_was_installed_in_any_folder_is_not_the_program(site, tmp_path):
+    make = "import moorage\ndef make(): return moorage.Buffer(1024)\n"
+    files = {"frames/core.py": make, "single.py": make, "own/code.py": make}
+    files["frames-1.0.dist-info/RECORD"] = "frames/core.py,,\nsingle.py,,\n../../bin/own,,\n"
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    code = f"""import sys; sys.path.append({str(tmp_path)!r})
+import frames.core, single, own.code
+kept = [module.make() for module in (frames.core, single, own.code)]"""
+    lines = lines_of(site, code, "--lines")
+    assert sorted(lines.values()) == [1024, 2048] and lines[f"{tmp_path}/own/code.py:2"] == 1024
+    assert not [line for line in lines if "core.py" in line or "single.py" in line]
+
+
 def test_cells_whose_code_has_one_address_keep_their_own_lines(site):
     code = """
 kept = []
