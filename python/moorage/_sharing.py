@@ -1,5 +1,6 @@
 """Which libraries are on the pool in this process."""
 
+import functools
 import importlib
 import os
 import sys
@@ -38,6 +39,17 @@ def is_served(library: str) -> bool:
     return is_listed and b"/libmoorage_guard.so" in Path("/proc/self/maps").read_bytes()
 
 
+def serves_cuda_malloc(library: str) -> bool:
+    """In plain mode the guard leaves that call to the driver."""
+    return is_served(library) and os.environ.get("MOORAGE_MEMORY") != "plain"
+
+
+def exceeds_the_gpu() -> bool:
+    """Whether the memory mode is one that holds more than the GPU does."""
+    return os.environ.get("MOORAGE_MEMORY", "device") not in ("device", "plain")
+
+
+@functools.cache
 def stays_outside(library: str, reason: str) -> None:
     cannot_join(library, f"{library} keeps its own memory: {reason}")
 

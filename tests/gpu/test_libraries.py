@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -271,6 +272,86 @@ def test_rmm():
     with pytest.raises(MemoryError, match=r"out_of_memory: .*rmm 512 B"):
         rmm.DeviceBuffer(size=2048 * MiB)
     assert rmm.DeviceBuffer(size=MiB, stream=rmm.pylibrmm.stream.Stream()).size == MiB
+
+
+@worker()
+def test_rmms_cap_and_log_are_kept(tmp_path):
+    import rmm
+
+    log = {"logging": True, "log_file_name": str(tmp_path / "log.csv")}
+    rmm.reinitialize(pool_allocator=True, maximum_pool_size="512MiB", **log)
+    _kept = rmm.DeviceBuffer(size=400 * MiB)
+    assert live("rmm") == 400 * MiB
+    with pytest.raises(MemoryError):
+        rmm.DeviceBuffer(size=200 * MiB)
+    assert rmm.get_log_filenames() == {0: str(tmp_path / "log.dev0.csv")}
+    rmm.mr.get_current_device_resource().flush()
+    assert f",{400 * MiB}," in (tmp_path / "log.dev0.csv").read_text()
+
+
+@worker()
+def test_rmms_first_resource_frees_after_the_work_of_every_stream():
+    import cupy
+    import rmm
+
+    busy, result = cupy.cuda.Stream(non_blocking=True), cupy.zeros(64 * MiB, "u1")
+    source = cupy.asarray(rmm.DeviceBuffer(size=64 * MiB))
+    source.fill(1)
+    cupy.cuda.Device().synchronize()
+    stall(busy)
+    result.data.copy_from_device_async(source.data, source.nbytes, busy)
+    del source
+    cupy.asarray(rmm.DeviceBuffer(size=64 * MiB)).fill(7)
+    busy.synchronize()
+    assert int(result.max()) == 1
+
+
+@worker()
+def test_cupy_through_rmm_is_counted_as_cupy_unless_rmm_must_see_it():
+    import cupy
+    import rmm
+    from rmm.allocators.cupy import rmm_cupy_allocator
+
+    cupy.cuda.set_allocator(rmm_cupy_allocator)  # As `import cudf` does.
+    array = cupy.empty(8 * MiB, "u1")
+    assert isinstance(array.data.mem._owner, rmm.DeviceBuffer) and array.device.id == 0
+    assert live("cupy") == 8 * MiB and cupy.empty(0).size == 0
+    rmm.reinitialize(pool_allocator=True, maximum_pool_size=16 * MiB)
+    with pytest.raises(MemoryError):
+        cupy.empty(32 * MiB, "u1")
+
+
+@worker(CXX="false", MOORAGE_CACHE_DIR="/dev/null/cache", off_pool=True)
+def test_without_its_bridge_rmm_is_served_by_the_guard():
+    import rmm
+
+    buffer = rmm.DeviceBuffer.to_device(b"moorage")
+    assert type(rmm.mr.get_current_device_resource()) is rmm.mr.CudaMemoryResource
+    assert buffer.tobytes() == b"moorage" and live("rmm") == 512
+
+
+@worker()
+def test_cupy_reads_its_limit_at_the_first_allocation():
+    import cupy
+
+    os.environ["CUPY_GPU_MEMORY_LIMIT"] = str(64 * MiB)
+    _kept = cupy.empty(48 * MiB, "u1")
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="limit set to"):
+        cupy.empty(48 * MiB, "u1")
+
+
+@worker()
+def test_cupys_limit_holds_for_an_allocator_that_was_put_aside():
+    import cupy
+
+    default = cupy.cuda.get_allocator()
+    cupy.empty(1)
+    cupy.cuda.set_allocator(None)
+    cupy.get_default_memory_pool().set_limit(size=64 * MiB)
+    cupy.empty(128 * MiB, "u1")
+    cupy.cuda.set_allocator(default)
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="limit set to"):
+        cupy.empty(128 * MiB, "u1")
 
 
 @worker()

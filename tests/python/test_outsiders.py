@@ -1,6 +1,7 @@
 """Libraries that have no bridge to the pool, played by small stand-ins, and installed bridges."""
 
 import ast
+import contextlib
 import os
 import shutil
 import stat
@@ -10,6 +11,9 @@ from pathlib import Path
 
 import moorage
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from moorage.adapters import xla_settings
 
 JAX = {
     "jax/__init__.py": "from ._src import xla_bridge\n",
@@ -43,10 +47,11 @@ def run(cli, tmp_path):
 
 SERVED = {"allocator": "cuda_async", "preallocate": True}
 FRACTION = {"memory_fraction": 0.1}
+GROWING = {"memory_fraction_policy": "0.75+"}
 
 
 @pytest.mark.parametrize(
-    ("flags", "asked", "given", "is_capped", "notice"),
+    ("flags", "asked", "passed", "is_capped", "notice"),
     [
         ((), {"allocator": "default", "preallocate": False}, SERVED, True, None),
         (("--memory", "overflow"), {}, SERVED, False, None),
@@ -54,9 +59,16 @@ FRACTION = {"memory_fraction": 0.1}
         ((), {"allocator": "cuda_async"}, {"allocator": "cuda_async"}, False, None),
         ((), {"allocator": "platform"}, {"allocator": "platform"}, False, "'platform'"),
         (("--guard", "off"), {}, {"preallocate": False}, False, "only the guard"),
+        (("--guard", "off"), GROWING, GROWING, False, "only the guard"),
+        ((), GROWING, SERVED | GROWING, False, None),
+        ((), GROWING | {"preallocate": False}, SERVED | GROWING, True, None),
+        ((), {"memory_fraction_policy": "0.05-0.1"}, SERVED | FRACTION, True, None),
+        ((), {"memory_fraction_policy": "most"}, {"memory_fraction_policy": "most"}, False, None),
     ],
 )
-def test_jaxs_allocator_is_chosen_as_its_client_starts(run, flags, asked, given, is_capped, notice):
+def test_jaxs_allocator_is_chosen_as_its_client_starts(
+    run, flags, asked, passed, is_capped, notice
+):
     code = f"""
 import os, jax
 make = jax._src.xla_bridge.xla_client.make_c_api_client
@@ -66,19 +78,76 @@ assert not [name for name in os.environ if name.startswith("XLA_")]
 print((options, "MOORAGE_XLA_FRACTION_CAPS" in os.environ))
 """
     done = run(JAX, code, *flags, env={"MOORAGE_XLA_FRACTION_CAPS": "1"})
-    assert ast.literal_eval(done.stdout) == (given, is_capped)
+    assert ast.literal_eval(done.stdout) == (passed, is_capped)
     assert notice in done.stderr if notice else "keeps its own" not in done.stderr
 
 
-def test_tensorflow_is_given_its_stream_ordered_allocator(run):
-    code = "import os, tensorflow; print(os.environ['TF_GPU_ALLOCATOR'])"
-    assert run({"tensorflow.py": ""}, code, "--share", "all").stdout == "cuda_malloc_async\n"
+POLICY = "--xla_gpu_memory_fraction_policy"
+PARTITIONING = "--xla_gpu_enable_allocator_spatial_partitioning"
 
 
-def test_an_old_torch_is_served_without_expandable_segments_and_the_job_hears_once(run):
+@pytest.mark.parametrize(
+    ("options", "flags", "most"),
+    [
+        ({}, "", 0.75),
+        (FRACTION, "", 0.1),
+        ({"memory_fraction": 1e-05}, "", 1e-05),
+        (GROWING, "", 1),
+        (GROWING | FRACTION, "", 1),
+        (GROWING | {"preallocate": False}, "", 0.75),
+        (GROWING, f"{PARTITIONING}=false", 0.75),
+        (GROWING, f"{PARTITIONING}=false {PARTITIONING}", 1),
+        (GROWING, f"{POLICY}=0.5", 0.5),
+        (FRACTION, f"--xla_dump_to='a b' {POLICY}='0.5 - 0.6'", 0.6),
+        (FRACTION, f"{POLICY}=1e-3-2E-3", 0.002),
+    ],
+)
+def test_jaxs_cap_is_the_one_that_xla_would_have(monkeypatch, tmp_path, options, flags, most):
+    (tmp_path / "flags").write_text(flags)
+    for setting in flags, str(tmp_path / "flags"):
+        monkeypatch.setenv("XLA_FLAGS", setting)
+        assert xla_settings.share_of_gpu(options, xla_settings.flags()).most == most
+
+
+@given(st.text("0123456789.eE+- ") | st.text())
+def test_any_policy_gives_a_positive_cap_or_is_left_to_xla(policy):
+    with contextlib.suppress(ValueError):
+        share = xla_settings.share_of_gpu({"memory_fraction_policy": policy}, {})
+        assert share.most > 0 and (share.most <= 1 or not share.grows)
+
+
+def test_jax_keeps_the_arena_that_nccl_registers(run):
+    code = "import jax; print(jax._src.xla_bridge.xla_client.make_c_api_client('cuda', {}, None))"
+    done = run(JAX, code, env={"XLA_FLAGS": "--xla_gpu_enable_nccl_user_buffers=true"})
+    assert done.stdout == "{}\n" and "jax keeps its own memory: XLA_FLAGS has" in done.stderr
+
+
+def test_tensorflow_keeps_the_allocator_that_honours_its_limits(run):
+    code = "import os, tensorflow; print(os.environ.get('TF_GPU_ALLOCATOR'))"
+    done = run({"tensorflow.py": ""}, code, "--share", "all")
+    assert done.stdout == "None\n" and "keeps its own" not in done.stderr
+
+
+def test_an_old_rmm_keeps_its_own_memory(run):
+    files = {
+        "rmm/__init__.py": "from . import mr\n__version__ = '25.10.00'\n",
+        "rmm/mr.py": "class DeviceMemoryResource: pass\nclass CallbackMemoryResource: pass\n",
+    }
+    done = run(files, "import rmm; print('fine')")
+    assert done.stdout == "fine\n"
+    assert "rmm keeps its own memory: version 25.10.00 is too old" in done.stderr
+
+
+def test_an_old_torch_keeps_its_expandable_segments_unless_there_is_a_limit(run):
+    env = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    done = run(OLD_TORCH, "import torch", env=env)
+    assert done.stdout == "" and "expandable segments stay outside the pool" in done.stderr
+
+
+def test_an_old_torch_is_served_within_the_limit_and_the_job_hears_once(run):
     code = "import os, torch; print(os.environ['MOORAGE_SERVE_TORCH'])"
     env = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64,expandable_segments:True"}
-    done = run(OLD_TORCH, code, "--workers", "3", env=env)
+    done = run(OLD_TORCH, code, "--workers", "3", "--pool-limit", "1GiB", env=env)
     assert done.stdout.count("max_split_size_mb:64,expandable_segments:False\n") == 3
     assert done.stdout.count(" 1\n") == 3
     assert done.stderr.count("on top of the pool: version 2.4.1 is too old") == 1

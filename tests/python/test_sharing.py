@@ -70,7 +70,7 @@ print(type(rmm.mr.get_per_device_resource(0)).__module__, calls(b"cuInit"))
 """
     done = cli.workers("dgx-1", code, *ONE)
     assert done.stdout.split() == [
-        *(f"moorage.adapters.{n}" for n in ("cupy", "numba", "rmm")),
+        *(f"moorage.adapters.{n}" for n in ("cupy", "numba", "rmm_resources")),
         "0",
     ]
     assert "keeps its own" not in done.stderr and "through Python" not in done.stderr
@@ -149,6 +149,69 @@ print(*[line.split('"')[3] for line in log.getvalue().splitlines()])
     assert cli.python("dgx-1", code).stdout == "alloc malloc free malloc free\n"
 
 
+@pytest.mark.parametrize(
+    "choice",
+    ["os.environ['CUPY_GPU_MEMORY_LIMIT'] = '4096'", "allocate(1); pool.see_allocations()"],
+)
+def test_cupys_limit_holds_though_it_comes_after_the_import(cli, choice):
+    code = f"""DEVICES = 1{CUPY}
+import os
+pool.get_limit = lambda: 4096  # The real one would start CUDA's runtime.
+{choice}
+kept = allocate(4096)
+try:
+    allocate(1)
+except cupy.cuda.memory.OutOfMemoryError as error:
+    print(error)
+"""
+    assert "limit set to: 4,096 bytes" in cli.python("dgx-1", code).stdout
+
+
+def test_a_late_attach_leaves_the_allocators_that_the_program_chose(cli):
+    code = """
+import cupy, moorage, rmm
+from numba import cuda
+from rmm.allocators.numba import RMMNumbaManager
+cupy.cuda.set_allocator(cupy.cuda.malloc_managed)
+cuda.set_memory_manager(RMMNumbaManager)
+rmm.mr.set_per_device_resource(0, managed := rmm.mr.ManagedMemoryResource())
+moorage.attach()
+assert cupy.cuda.get_allocator() is cupy.cuda.malloc_managed
+assert cuda.cudadrv.driver._memory_manager is RMMNumbaManager
+assert rmm.mr.get_per_device_resource(0) is managed
+"""
+    cli.python("dgx-1", code)
+
+
+NUMBA = """
+import moorage, types
+from numba import cuda
+# The real device needs more of a driver than the simulator has.
+new_context = lambda: cuda.cudadrv.driver.Context(types.SimpleNamespace(id=0), None)
+"""
+
+
+def test_numbas_manager_may_be_named_after_the_import(cli):
+    code = f"""{NUMBA}
+cuda.config.CUDA_MEMORY_MANAGER = "rmm.allocators.numba"
+print(type(new_context().memory_manager).__name__)
+"""
+    done = cli.workers("dgx-1", code, *ONE)
+    assert done.stdout == "RMMNumbaManager\n" and "numba keeps its own memory" in done.stderr
+
+
+def test_numba_frees_nothing_while_cleanup_is_deferred(cli):
+    code = f"""{NUMBA}
+context = new_context()
+with context.defer_cleanup():
+    with context.defer_cleanup():
+        context.memalloc(1024)
+    print(moorage.stats()["live_bytes"])
+print(moorage.stats()["live_bytes"])
+"""
+    assert cli.workers("dgx-1", code, *ONE).stdout == "1024\n0\n"
+
+
 PER_THREAD_SOURCE = """
 #include <moorage/thrust.hpp>
 // Each way to allocate on stream 0.
@@ -197,7 +260,7 @@ def test_rmms_stream_0_is_any_stream_once_a_library_uses_per_thread_ones(
     code = f"""{STREAM_OF}
 import os, rmm
 os.environ["NUMBA_CUDA_PER_THREAD_DEFAULT_STREAM"] = "{per_thread}"
-resource = rmm.mr.get_per_device_resource(0)
+resource = rmm.mr.get_per_device_resource(0)  # In this mode it stands in for a pool.
 for stream in rmm.pylibrmm.stream.DEFAULT_STREAM, rmm.pylibrmm.stream.PER_THREAD_DEFAULT_STREAM:
     pointer = resource.allocate(1000, stream)
     print(stream_of(pointer))
@@ -206,7 +269,8 @@ assert moorage.stats()["live_bytes"] == 0
 """
     env = {"CXX": compiler, "MOORAGE_CACHE_DIR": tmp_path} if compiler else None
     zero = _core.ANY_STREAM if per_thread == "1" else 0
-    assert cli.workers("dgx-1", code, *ONE, env=env).stdout == f"{zero}\n2\n"
+    flags = (*ONE, "--guard", "off", "--memory", "overflow")
+    assert cli.workers("dgx-1", code, *flags, env=env).stdout == f"{zero}\n2\n"
 
 
 def test_eight_workers_build_the_bridge_once(cli, tmp_path):
@@ -266,7 +330,7 @@ resource.deallocate(pointer, 1000)
 print(moorage.stats()["live_bytes"])
 """
     env = {"CXX": compiler, "MOORAGE_CACHE_DIR": tmp_path} if compiler else None
-    done = cli.workers("dgx-1", code, *ONE, env=env)
+    done = cli.workers("dgx-1", code, *ONE, "--guard", "off", env=env)
     assert done.stdout.split() == ["1024", "True", "0"]
     assert ("through Python" in done.stderr) == bool(compiler)
 

@@ -64,6 +64,15 @@ print(live())
     assert run(code) == ["1.0", "9.0"]
 
 
+def test_caching_may_be_turned_off_after_the_import(run):
+    code = """
+os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+kept = full(MiB, 3)
+print(moorage.stats()["live_bytes"], *values(kept))
+"""
+    assert run(code) == ["0", "3"]
+
+
 def test_running_out_begins_with_torchs_own_sentences(start):
     code = """
 try:

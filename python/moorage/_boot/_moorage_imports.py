@@ -91,6 +91,14 @@ def watch(libraries: Iterable[str], attach: Callable[[str], None]) -> None:
             attach(library)
 
 
+def after_import(module: str, action: Callable[[], None]) -> None:
+    """Call `action`: now if the module is imported, else when it is."""
+    if module in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _Finder({module: module}, lambda _: action()))
+
+
 def watch_from_environment() -> None:
     names = os.environ.get("MOORAGE_SHARE", "").split(",")
     if libraries := [name for name in names if name in MODULES]:

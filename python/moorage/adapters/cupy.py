@@ -1,5 +1,6 @@
 """CuPy: a native allocator function, and a stand-in for its default memory pool."""
 
+import contextlib
 import gc
 import os
 import sys
@@ -32,7 +33,7 @@ def _on_shortage(size: int, reason: str | None) -> None:
     gc.collect()  # Arrays in reference cycles, as CuPy's own pool does.
 
 
-_allocate = _core.CupyAllocator(cupy.cuda, _on_shortage, cupy_is_per_thread()).allocate
+_allocator = _core.CupyAllocator(cupy.cuda, _on_shortage, cupy_is_per_thread())
 
 
 class SharedMemoryPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
@@ -51,7 +52,7 @@ class SharedMemoryPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
             gc.collect()
             if _used_bytes() + size > limit:
                 raise _out_of_memory(size, limit, "")
-        return _allocate(size)
+        return _allocator.allocate_directly(size)
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
         super().set_limit(size=size, fraction=fraction)
@@ -59,8 +60,13 @@ class SharedMemoryPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
 
     def see_allocations(self) -> None:
         """Puts `malloc` in the way of allocations, which limits and hooks need."""
-        if cupy.cuda.get_allocator() == _allocate:
-            cupy.cuda.set_allocator(self.malloc)
+        _allocator.set_detour(self.malloc)
+
+    def first_allocation(self, size: int) -> Any:
+        """CuPy reads its limit from the environment now, and not as it is imported."""
+        # Without a limit or a hook, no Python code runs for the later ones.
+        _allocator.set_detour(self.malloc if "CUPY_GPU_MEMORY_LIMIT" in os.environ else None)
+        return _allocator.allocate(size)
 
     def used_bytes(self) -> int:
         return _used_bytes()
@@ -82,10 +88,19 @@ class SharedMemoryPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
 
 
 def attach() -> None:
+    # `moorage.attach()` may come after the program has made its choices.
+    own_pool = cupy.get_default_memory_pool()
+    is_default = cupy.cuda.get_allocator() == own_pool.malloc
     cupy._default_memory_pool = pool = SharedMemoryPool()
+    _allocator.set_detour(pool.first_allocation)
     before_a_hook(pool.see_allocations)
-    # Without a limit or a hook, no Python code runs for an allocation.
-    cupy.cuda.set_allocator(pool.malloc if "CUPY_GPU_MEMORY_LIMIT" in os.environ else _allocate)
+    if is_default:
+        cupy.cuda.set_allocator(_allocator.allocate)
+    # Asking for the limit starts CUDA, and so did setting one. The variable is read later.
+    if _core.cuda_has_started() and "CUPY_GPU_MEMORY_LIMIT" not in os.environ:
+        with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):
+            if limit := own_pool.get_limit():
+                pool.set_limit(size=limit)
     if os.environ.get("MOORAGE_MEMORY") == "system":
         _align_numpy()
 

@@ -1,14 +1,16 @@
 """Numba: an external memory manager."""
 
+import contextlib
 import ctypes
 import functools
 import gc
-import os
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from moorage import _core
+from moorage._sharing import stays_outside
 
 cuda: Any = sys.modules["numba.cuda"]
 _CUDA_ERROR_OUT_OF_MEMORY = 2
@@ -28,6 +30,8 @@ class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):  # 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._buffers: set[_core.Buffer] = set()
+        self._deferrals = 0
+        self._deferred: list[_core.Buffer] = []
 
     def initialize(self) -> None:
         """The pool starts at the first allocation."""
@@ -57,6 +61,18 @@ class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):  # 
                 "Numba's IPC needs the guard and device memory, or else --memory plain"
             ) from error
 
+    @contextlib.contextmanager
+    def defer_cleanup(self) -> Iterator[None]:
+        """Meanwhile, the memory of a deleted array keeps its values."""
+        self._deferrals += 1
+        try:
+            with super().defer_cleanup():
+                yield
+        finally:
+            self._deferrals -= 1
+            while self._deferred and not self._deferrals:
+                self._free(self._deferred.pop())
+
     def reset(self) -> None:
         """`cuda.close()` ends the context next, so the pool should hold nothing of it."""
         super().reset()
@@ -70,6 +86,9 @@ class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):  # 
         return int(self.context.device.id)
 
     def _free(self, buffer: _core.Buffer) -> None:
+        if self._deferrals:
+            self._deferred.append(buffer)
+            return
         self._buffers.discard(buffer)
         buffer.free()
 
@@ -79,6 +98,19 @@ class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):  # 
 
 
 def attach() -> None:
-    if (chosen := os.environ.get("NUMBA_CUDA_MEMORY_MANAGER", "default")) != "default":
-        raise _core.Error(f"NUMBA_CUDA_MEMORY_MANAGER is {chosen!r}")
+    driver = cuda.cudadrv.driver
+    if getattr(driver, "_memory_manager", None) not in (None, driver.NumbaCUDAMemoryManager):
+        raise _core.Error("the program chose another memory manager")
     cuda.set_memory_manager(MemoryManager)
+    ensure_manager = driver._ensure_memory_manager
+
+    @functools.wraps(ensure_manager)
+    def yield_to_the_settings() -> None:
+        """Numba reads this setting as it makes a context, and only if no manager has been set."""
+        chosen = driver.config.CUDA_MEMORY_MANAGER
+        if chosen != "default" and driver._memory_manager is MemoryManager:
+            stays_outside("numba", f"NUMBA_CUDA_MEMORY_MANAGER is {chosen!r}")
+            driver._memory_manager = None
+        ensure_manager()
+
+    driver._ensure_memory_manager = yield_to_the_settings

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from moorage import _core
-from moorage._sharing import cannot_join, is_served, stays_outside
+from moorage._sharing import cannot_join, exceeds_the_gpu, notice, serves_cuda_malloc, stays_outside
 from moorage.adapters.torch_bridge import bridge_for
 
 torch: Any = sys.modules["torch"]
@@ -42,19 +42,24 @@ def _install(torch_folder: Path) -> None:
 
 def _keep_its_allocator(error: Exception) -> None:
     _core.on_shortage(torch.cuda.empty_cache)
-    # In plain mode the guard leaves cudaMalloc to the driver.
-    if not is_served("torch") or os.environ.get("MOORAGE_MEMORY") == "plain":
+    if not serves_cuda_malloc("torch"):
         stays_outside("torch", f"{error}. {_RELIEF}")
         return
     cannot_join("torch", f"torch keeps its own allocator, on top of the pool: {error}. {_RELIEF}")
     os.environ["MOORAGE_SERVE_TORCH"] = "1"
-    torch.cuda._lazy_call(_use_whole_segments)
+    torch.cuda._lazy_call(_weigh_expandable_segments)
 
 
-def _use_whole_segments() -> None:
-    """Expandable segments map their own pages, past the pool and its limit."""
+def _weigh_expandable_segments() -> None:
+    """They map their own pages, past the pool. A program may need them in order to fit, so they
+    give way only to a limit or a memory mode that the user has asked for."""
     settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
     changed = re.sub(r"expandable_segments\s*:\s*True", "expandable_segments:False", settings)
-    if changed != settings:
-        newer = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
-        (newer or torch.cuda.memory._set_allocator_settings)(changed)
+    if changed == settings:
+        return
+    if "MOORAGE_POOL_LIMIT" not in os.environ and not exceeds_the_gpu():
+        notice("torch's expandable segments stay outside the pool")
+        return
+    notice("torch's expandable segments are turned off, so that the pool's limit and mode apply")
+    newer = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
+    (newer or torch.cuda.memory._set_allocator_settings)(changed)

@@ -150,7 +150,19 @@ class CupyAllocator {
         on_shortage_{std::move(on_shortage)},
         default_stream_{per_thread ? MOORAGE_STREAM_PER_THREAD : nullptr} {}
 
+  /// Goes through the detour, if there is one.
   nb::object allocate(nb::handle size) {
+    if (detour_.is_none()) [[likely]] {
+      return allocate_directly(size);
+    }
+    const nb::object detour = detour_;  // It may replace itself.
+    return detour(size);
+  }
+  /// A function that allocates in place of `allocate`, or None. Programs keep references to
+  /// `allocate`, so this is where limits and hooks come in.
+  void set_detour(nb::object detour) { detour_ = std::move(detour); }
+
+  nb::object allocate_directly(nb::handle size) {
     // Counting starts CUDA, so it waits until now. With one GPU, there is no need to ask which.
     if (accounts_.empty()) accounts_.resize(nb::cast<std::size_t>(count_devices_()));
     const nb::object device = accounts_.size() == 1 ? zero_ : current_device_();
@@ -203,6 +215,7 @@ class CupyAllocator {
   nb::object pointer_type_;
   nb::callable on_shortage_;
   moorage_stream default_stream_;
+  nb::object detour_ = nb::none();
   nb::object zero_ = nb::int_(0);
   nb::object ptr_name_ = nb::steal(PyUnicode_InternFromString("ptr"));
   std::vector<Account> accounts_;  ///< By CUDA ordinal.
@@ -236,7 +249,9 @@ void bind_pool(nb::module_& module) {
 
   nb::class_<CupyAllocator>(module, "CupyAllocator")
       .def(nb::init<const nb::module_&, nb::callable, bool>())
-      .def("allocate", &CupyAllocator::allocate);
+      .def("allocate", &CupyAllocator::allocate)
+      .def("allocate_directly", &CupyAllocator::allocate_directly)
+      .def("set_detour", &CupyAllocator::set_detour, nb::arg().none());
 
   nb::class_<Tally>(module, "Tally")
       .def_ro("bytes", &Tally::bytes)

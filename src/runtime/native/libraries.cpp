@@ -22,6 +22,7 @@ std::string_view framework_of(std::string_view library) {
   if (library.starts_with("libtensorflow") || library.starts_with("_pywrap_tensorflow")) {
     return "tensorflow";
   }
+  if (library.starts_with("librmm")) return "rmm";
   return library.starts_with("libc10_cuda") ? "torch" : "";
 }
 
@@ -64,6 +65,7 @@ bool is_served(std::string_view library) {
   const std::string_view framework = framework_of(library);
   // PyTorch's own allocator is in use beside the bridge too, for memory that must stay put.
   if (framework == "torch") return std::getenv("MOORAGE_SERVE_TORCH") != nullptr;
+  if (framework == "rmm") return std::getenv("MOORAGE_SERVE_RMM") != nullptr;
   return !framework.empty() && is_listed(framework);
 }
 

@@ -27,17 +27,12 @@ bool has_per_thread_users() {
                              is_set);
 }
 
-/// RMM does not say who is calling, so a stream 0 whose meaning is in doubt counts as any stream.
-cuda::stream_ref as_meant(cuda::stream_ref stream) {
-  // Asked at first use, because a program may set those variables after importing RMM.
-  static const bool is_in_doubt = has_per_thread_users();
-  return is_in_doubt && stream.get() == nullptr ? cuda::stream_ref{MOORAGE_STREAM_ANY} : stream;
-}
-
-/// Differs from moorage's in stream 0, and in the exception, which RMM's users catch by type.
+/// Differs from moorage's in its streams, and in the exception, which RMM's users catch by type.
 class Resource : public moorage::resource {
  public:
-  explicit Resource(int device) : resource{"rmm", device} {}
+  /// Unless it `is_ordered`, its blocks may be used on any stream, as those of `cudaMalloc` may.
+  Resource(const char* library, int device, bool is_ordered)
+      : resource{library, device}, is_ordered_{is_ordered} {}
 
   // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): resources are used by value.
   void* allocate(cuda::stream_ref stream, std::size_t bytes, std::size_t alignment) const {
@@ -53,6 +48,14 @@ class Resource : public moorage::resource {
   // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
  private:
+  /// RMM does not say who is calling, so a stream 0 whose meaning is in doubt counts as any stream.
+  [[nodiscard]] cuda::stream_ref as_meant(cuda::stream_ref stream) const {
+    // Asked at first use, because a program may set those variables after importing RMM.
+    static const bool is_in_doubt = has_per_thread_users();
+    const bool is_any = !is_ordered_ || (is_in_doubt && stream.get() == nullptr);
+    return is_any ? cuda::stream_ref{MOORAGE_STREAM_ANY} : stream;
+  }
+
   template <typename Allocate>
   static void* translated(Allocate allocate) {
     try {
@@ -61,6 +64,8 @@ class Resource : public moorage::resource {
       throw rmm::out_of_memory{error.what()};
     }
   }
+
+  bool is_ordered_;
 };
 
 /// The one data member of RMM's Python class `DeviceMemoryResource`.
@@ -71,12 +76,13 @@ using Slot = std::optional<std::optional<rmm::device_async_resource_ref>>;
 /// Points the slot, which is `slot_bytes` long, at the pool of `device`. Needs the GIL.
 /// Null on success, or the reason why not.
 extern "C" MOORAGE_API const char* moorage_rmm_bind(void* slot, std::size_t slot_bytes,
-                                                    int device) noexcept {
+                                                    const char* library, int device,
+                                                    bool is_ordered) noexcept {
   if (slot_bytes != sizeof(Slot)) return "RMM's Python class has an unknown layout";
   try {
     // Never destroyed: buffers may be freed at any time during exit.
     static auto* const resources = new std::deque<Resource>;
-    static_cast<Slot*>(slot)->emplace(resources->emplace_back(device));
+    static_cast<Slot*>(slot)->emplace(resources->emplace_back(library, device, is_ordered));
     return nullptr;
   } catch (const std::exception&) {
     return moorage_last_error();

@@ -20,6 +20,9 @@ class BlockMethods : public caching::CUDAAllocator {
 
   void init(int device_count) override {
     native_.init(device_count);
+    // A program may set this after it has imported PyTorch.
+    is_uncached_ = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true;
+    if (is_uncached_) enabled_ = false;
     if (native_caches_ && devices_.empty()) {
       native_.attachAllocatorTraceTracker([this](const auto& entry) { history_.adopt(entry); });
     }
@@ -35,9 +38,11 @@ class BlockMethods : public caching::CUDAAllocator {
   std::string name() override { return native_.name(); }
   void enable(bool value) override {
     native_.enable(value);
-    enabled_ = value;
+    enabled_ = value && !is_uncached_;
   }
-  [[nodiscard]] bool isEnabled() const override { return enabled_; }
+  [[nodiscard]] bool isEnabled() const override {
+    return is_uncached_ ? native_.isEnabled() : enabled_.load();
+  }
 
   c10::DataPtr allocate(std::size_t bytes) override {
     // Most workers see one GPU, and need not call the driver to learn which is current (-1).
@@ -226,7 +231,8 @@ class BlockMethods : public caching::CUDAAllocator {
                      " has a total capacity of ", format_size(total), ". ", shortage);
   }
 
-  std::atomic<bool> enabled_{true};
+  std::atomic<bool> enabled_{true};  ///< Otherwise the native allocator serves everything.
+  bool is_uncached_ = false;
   std::mutex observers_mutex_;
   std::vector<caching::OutOfMemoryObserver> observers_;
 };
