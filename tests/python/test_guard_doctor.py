@@ -175,7 +175,7 @@ def checks(shop, topic, **options):
 def test_a_healthy_machine_has_no_problems(shop):
     report = shop.moorage("doctor").stdout
     assert report.startswith("dgx-1 (simulated)\n")
-    for part in ["CUDA 13.0", "GPU 7", "has neither. HMM needs", "PyTorch", "no problems"]:
+    for part in ["CUDA 13.5", "GPU 7", "has neither. HMM needs", "PyTorch", "no problems"]:
         assert part in report
     assert "by ATS" in shop.moorage("doctor", machine="dgx-spark-gb10").stdout
     assert "AMD GPUs" in shop.moorage("doctor", machine="frontier-mi250x").stdout

@@ -4,6 +4,8 @@
 #pragma GCC visibility push(default)
 #include <cuda.h>
 
+#include "driver/table/newer_types.hpp"
+
 // Per-thread and older versions, which drivers export and cuda.h does not declare.
 extern "C" {
 CUresult cuMemcpyDtoH_v2_ptds(void* target, CUdeviceptr source, size_t bytes);
@@ -15,14 +17,30 @@ CUresult first_event_elapsed_time(float* milliseconds, CUevent start,
 CUresult cuCtxCreate_v2(CUcontext* context, unsigned flags, CUdevice device);
 CUresult cuCtxCreate_v3(CUcontext* context, CUexecAffinityParam* affinity, int count,
                         unsigned flags, CUdevice device);
+
+// What came after CUDA 13.0. Newer headers declare the last two with types of their own.
+CUresult cuMemcpyWithAttributesAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes,
+                                     CUmemcpyAttributes* attributes, CUstream stream);
+CUresult cuMemcpy3DWithAttributesAsync(CUDA_MEMCPY3D_BATCH_OP* copy, unsigned long long flags,
+                                       CUstream stream);
+CUresult simulated_fabric_copy(size_t count, const moorage::FabricCopy* batch,
+                               unsigned long long flags,
+                               CUstream stream) __asm__("cuFabricCpyBatchAsync");
+CUresult simulated_recapture(CUstream handle, CUstreamCaptureMode mode, CUgraph graph,
+                             void* on_mismatch,
+                             void* data) __asm__("cuStreamBeginRecaptureToGraph");
 }
+#define cuFabricCpyBatchAsync simulated_fabric_copy
+#define cuStreamBeginRecaptureToGraph simulated_recapture
 #pragma GCC visibility pop
 
 #include <string_view>
 
+#include "driver/table/entry_points.hpp"
+
 namespace moorage::simulated {
 
-constexpr int driver_version = 13000;
+constexpr int driver_version = kNewestCuda;
 
 /// Ends the entry point that is running, with this result.
 struct Refusal {

@@ -40,7 +40,7 @@ void Driver::end_capture(const std::shared_ptr<Capture>& capture, bool keeps_gra
     member->clock.clear();
   }
   std::erase(captures, capture);
-  if (!keeps_graph) destroy_graph(capture->graph);
+  if (!keeps_graph && !capture->is_recapture) destroy_graph(capture->graph);
 }
 
 Capture* Driver::blocking_capture(const Context& context) {
@@ -84,24 +84,41 @@ CUresult verdict_on(const Capture& capture) {
   return joined ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_UNJOINED;
 }
 
+/// With a `graph`, it replaces that one's steps and releases its user objects.
+void begin_capture(Driver& state, CUstream handle, CUstreamCaptureMode mode, CUgraph graph) {
+  const auto stream = state.find_stream(handle);
+  require(is_mode(mode));
+  require(stream != stream->context->legacy_stream, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  require(!stream->capture, CUDA_ERROR_ILLEGAL_STATE);
+  if (graph != nullptr) state.destroy_graph(graph);
+  stream->capture = std::make_shared<Capture>(
+      Capture{.id = ++state.last_id,
+              .mode = mode,
+              .thread = this_thread().id,
+              .streams = {stream},
+              .graph = graph != nullptr ? graph : state.new_handle<CUgraph>(),
+              .is_recapture = graph != nullptr});
+  state.graphs[stream->capture->graph] = {};
+  state.captures.push_back(stream->capture);
+}
+
 }  // namespace
 }  // namespace moorage::simulated
 
 using namespace moorage::simulated;
 
 CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
-  return entry(__func__, [&](Driver& state) {
-    const auto stream = state.find_stream(handle);
-    require(is_mode(mode));
-    require(stream != stream->context->legacy_stream, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-    require(!stream->capture, CUDA_ERROR_ILLEGAL_STATE);
-    stream->capture = std::make_shared<Capture>(Capture{.id = ++state.last_id,
-                                                        .mode = mode,
-                                                        .thread = this_thread().id,
-                                                        .streams = {stream},
-                                                        .graph = state.new_handle<CUgraph>()});
-    state.graphs[stream->capture->graph] = {};
-    state.captures.push_back(stream->capture);
+  return entry(__func__, [&](Driver& state) { begin_capture(state, handle, mode, nullptr); });
+}
+
+/// The new steps are not compared with the old, so `on_mismatch` is never called.
+CUresult simulated_recapture(CUstream handle, CUstreamCaptureMode mode, CUgraph graph,
+                             void* /*on_mismatch*/, void* /*data*/) {
+  return entry("cuStreamBeginRecaptureToGraph", [&](Driver& state) {
+    require(graph != nullptr);
+    require(std::ranges::count(state.captures, graph, &Capture::graph) == 0,
+            CUDA_ERROR_ILLEGAL_STATE);
+    begin_capture(state, handle, mode, graph);
   });
 }
 

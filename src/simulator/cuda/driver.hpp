@@ -64,6 +64,7 @@ struct Capture {
   std::vector<std::shared_ptr<Stream>> streams;  ///< The origin first; empty once it has ended.
   CUgraph graph = nullptr;
   bool invalidated = false;
+  bool is_recapture = false;  ///< Then the graph is the program's, however the capture ends.
 };
 
 /// A graph or an instance of one. Its steps are in the order of their capture, which respects

@@ -66,6 +66,9 @@ Definition definition_of(const EntryPoint& row) {
   return definition != nullptr ? definition() : Definition{};
 }
 
+/// What a look-up gives for a function that drivers have and the simulator lacks.
+CUresult not_simulated() { return CUDA_ERROR_NOT_SUPPORTED; }
+
 }  // namespace
 
 bool implements(std::string_view function) {
@@ -87,16 +90,18 @@ CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint
   *function = nullptr;
   auto outcome = CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
   for (const moorage::EntryPoint& row : moorage::versions_of(name)) {
-    const Definition definition = definition_of(row);
-    if (definition.function == nullptr) continue;
     if (row.since > version) {
       if (*function == nullptr) outcome = CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT;
       break;
     }
     outcome = CU_GET_PROC_ADDRESS_SUCCESS;
-    *function = flags == CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM
-                    ? definition.per_thread_function
-                    : definition.function;
+    if (const Definition definition = definition_of(row); definition.function != nullptr) {
+      *function = flags == CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM
+                      ? definition.per_thread_function
+                      : definition.function;
+    } else if (*function == nullptr) {
+      *function = reinterpret_cast<void*>(&not_simulated);
+    }
   }
   if (status != nullptr) *status = outcome;
   return CUDA_SUCCESS;
