@@ -180,7 +180,7 @@ def test_the_command_names_a_bad_flag(cli, flags, message):
 
 def test_the_migration_page_has_every_option():
     page = (Path(__file__).resolve().parents[2] / "docs/guides/clusters.md").read_text()
-    page = page.partition("## Moving from dask-cuda")[2]
+    page = page.partition("## Moving from dask-cuda")[2].partition("\n## ")[0]
     named = {word.replace("-", "_") for word in re.findall(r"`(?:--)?([\w-]+)", page)}
     keywords = {*inspect.signature(LocalCUDACluster).parameters}
     keywords |= {*inspect.signature(CUDAWorker).parameters}
