@@ -122,6 +122,11 @@ bool is_guarded(const char* symbol) noexcept {
   return row != nullptr && row->kind != CallKind::harmless;
 }
 
+bool is_harmless(const char* symbol) noexcept {
+  const EntryPoint* row = find_symbol(symbol).row;
+  return row != nullptr && row->kind == CallKind::harmless;
+}
+
 void* guarded(const char* symbol, void* real) noexcept {
   if (real == nullptr || !is_named_like_driver(symbol)) return real;
   return stand_in_for(symbol, find_symbol(symbol), real);

@@ -6,6 +6,8 @@ namespace moorage::guard {
 
 /// Whether the table has the symbol, as one that is not harmless. The guard exports these.
 [[nodiscard]] bool is_guarded(const char* symbol) noexcept;
+/// Whether the table has it as harmless. A symbol that the table lacks is neither.
+[[nodiscard]] bool is_harmless(const char* symbol) noexcept;
 
 /// The function to call in place of `real`, the driver's `symbol`. It is `real` itself if that is
 /// null or harmless.

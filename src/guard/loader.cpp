@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <span>
 
+#include "guard/scopes.hpp"
+
 namespace moorage::guard {
 namespace {
 
@@ -46,7 +48,7 @@ void* next_symbol(const char* name) noexcept {
 }
 
 void* driver_symbol(const char* name) noexcept {
-  if (void* found = next_symbol(name)) return found;
+  if (void* found = next_symbol(name); leads_to_driver(found)) return found;
   const char* path = loaded_driver();
   // Never closed: the caller keeps the address.
   void* driver = path != nullptr ? dlopen(path, RTLD_LAZY | RTLD_NOLOAD) : nullptr;

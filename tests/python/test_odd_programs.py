@@ -96,8 +96,11 @@ def test_a_weak_reference_finds_a_driver_only_if_there_is_one(shop):
     older = shop.compile("older", absent + main, "-Wl,--no-as-needed", SIMULATED_DRIVER)
     assert shop.moorage("wrap", older).stdout == "0 -1\n"
 
-    late = shop.python(f"import ctypes\nctypes.CDLL('{library}').probe()")
-    assert "--guard off" in shop.cli("wrap", *late).stderr
+
+def test_a_call_to_a_driver_that_is_missing_says_so(shop):
+    library = shop.compile("libbold.so", "int start() { return cuInit(0); }")
+    program = shop.python(f"import ctypes\nctypes.CDLL('{library}').start()")
+    assert "--guard off" in shop.cli("wrap", *program).stderr
 
 
 ALLOCATES = """

@@ -6,8 +6,14 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
+
+#include "driver/table/entry_points.hpp"
 #include "guard/entry_points.hpp"
+#include "guard/lifetime.hpp"
 #include "guard/loader.hpp"
+#include "guard/preload/rebinding.hpp"
+#include "guard/scopes.hpp"
 
 namespace moorage::guard {
 namespace {
@@ -18,24 +24,96 @@ Dlsym next_dlsym() {
   return reinterpret_cast<Dlsym>(cached(cache, [] { return next_symbol("dlsym"); }));
 }
 
-void* guarded_dlsym(void* handle, const char* name) {
+/// Nothing if host memory runs out.
+template <typename Question>
+auto ask_scopes(Question question) {
+  decltype(Scopes::with(question)) answer{};
+  quietly([&] { answer = Scopes::with(question); });
+  return answer;
+}
+
+void* guarded_if_drivers(const char* name, void* found) {
+  return leads_to_driver(found) ? guarded(name, found) : found;
+}
+
+void* find_after_guard(void* /*handle*/, const char* name, const void* /*caller*/) {
+  return guarded_if_drivers(name, next_symbol(name));
+}
+
+bool is_in_guard(const void* symbol) {
+  return symbol != nullptr && file_of(symbol) == file_of(reinterpret_cast<void*>(&is_in_guard));
+}
+
+void* find_in_library(void* handle, const char* name, const void* caller) {
   void* found = next_dlsym()(handle, name);
-  // A program that asks whether CUDA is loaded must not be misled by the guard's own symbols.
-  if (found != nullptr && file_of(found) == file_of(reinterpret_cast<void*>(&guarded_dlsym))) {
-    found = driver_symbol(name);
+  // The guard's own default scope begins with the guard, and not with the program.
+  if (handle == RTLD_DEFAULT && is_in_guard(found)) {
+    found = libc_dlsym()(dlopen(nullptr, RTLD_LAZY), name);
   }
-  return guarded(name, found);
+  // Its symbols must not pass for a driver's, nor hide the program's.
+  if (is_in_guard(found)) return find_after_guard(handle, name, caller);
+  return guarded_if_drivers(name, found);
+}
+
+void* find_by_default(void* handle, const char* name, const void* caller) {
+  if (void* found = find_in_library(handle, name, caller)) return found;
+  void* const found = ask_scopes([&](const Scopes& scopes) {
+    const LoadedFile* file = scopes.file_with(caller);
+    return file != nullptr ? scopes.local_definition(*file, name) : nullptr;
+  });
+  if (found != nullptr) dlerror();
+  return guarded_if_drivers(name, found);
+}
+
+void* find_in_driver(void* /*handle*/, const char* name, const void* /*caller*/) {
+  return guarded(name, ask_scopes([&](const Scopes& all) { return all.drivers_definition(name); }));
+}
+
+/// As dlsym, with the caller's address as well.
+using Finder = void* (*)(void* handle, const char* name, const void* caller);
+
+/// For RTLD_NEXT. Null leaves it to the loader.
+Finder finder_of_next(const Scopes& scopes, const char* name, const void* caller) {
+  const LoadedFile* file = scopes.file_with(caller);
+  if (file == nullptr) return nullptr;
+  if (file < &scopes.guard()) {
+    const bool matters = is_guarded(name) || scopes.drivers_definition(name) != nullptr;
+    const bool is_nearer = scopes.definition_before_guard(file + 1, name) != nullptr;
+    return matters && !is_nearer ? find_after_guard : nullptr;
+  }
+  // The calls of these are on their way from the guard already.
+  if (file->is_driver() || scopes.is_interposer(*file)) return nullptr;
+  const auto scope = scopes.local_scope(*file);
+  const auto has_it = [&](const LoadedFile* each) {
+    return each != file && each->definition(name) != nullptr;
+  };
+  const auto next = std::find_if(std::ranges::find(scope, file), scope.end(), has_it);
+  return next != scope.end() && (*next)->is_driver() ? find_in_driver : nullptr;
+}
+
+Finder finder_of(void* handle, const char* name, const void* caller) {
+  if (handle != RTLD_NEXT && handle != RTLD_DEFAULT) rebind_unannounced_files();
+  if (!is_named_like_driver(name) || is_harmless(name)) return nullptr;
+  if (handle == RTLD_NEXT) {
+    return ask_scopes([&](const Scopes& scopes) { return finder_of_next(scopes, name, caller); });
+  }
+  if (handle != RTLD_DEFAULT) return find_in_library;
+  const auto is_drivers = [&](const Scopes& all) {
+    return all.drivers_definition(name) != nullptr;
+  };
+  return is_guarded(name) || ask_scopes(is_drivers) ? find_by_default : nullptr;
 }
 
 }  // namespace
 }  // namespace moorage::guard
 
-/// RTLD_NEXT is for libraries that wrap the driver as the guard does, and is left alone.
-extern "C" [[gnu::used]] moorage::guard::Dlsym moorage_choose_dlsym(void* handle,
-                                                                    const char* name) {
+/// Gives a `Finder`, or a dlsym, which ignores the third argument.
+extern "C" [[gnu::used]] void* moorage_choose_dlsym(void* handle, const char* name,
+                                                    const void* caller) {
   using namespace moorage::guard;
-  const bool matters = handle != RTLD_NEXT && is_guarded(name);
-  return matters ? guarded_dlsym : next_dlsym();
+  const Finder finder = finder_of(handle, name, caller);
+  return finder != nullptr ? reinterpret_cast<void*>(finder)
+                           : reinterpret_cast<void*>(next_dlsym());
 }
 
 #if defined(__x86_64__)
@@ -46,14 +124,15 @@ asm(R"(
 dlsym:
   .cfi_startproc
   endbr64
+  mov (%rsp), %rdx
   push %rdi
   .cfi_adjust_cfa_offset 8
   push %rsi
   .cfi_adjust_cfa_offset 8
-  push %rsi  # Aligns the stack.
+  push %rdx
   .cfi_adjust_cfa_offset 8
   call moorage_choose_dlsym
-  pop %rsi
+  pop %rdx
   .cfi_adjust_cfa_offset -8
   pop %rsi
   .cfi_adjust_cfa_offset -8
@@ -78,6 +157,7 @@ dlsym:
   .cfi_offset 29, -32
   .cfi_offset 30, -24
   stp x0, x1, [sp, #16]
+  mov x2, x30
   bl moorage_choose_dlsym
   mov x16, x0
   ldp x0, x1, [sp, #16]
@@ -85,6 +165,7 @@ dlsym:
   .cfi_def_cfa_offset 0
   .cfi_restore 29
   .cfi_restore 30
+  mov x2, x30
   br x16
   .cfi_endproc
   .size dlsym, . - dlsym

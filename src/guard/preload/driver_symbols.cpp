@@ -5,6 +5,7 @@
 
 #include "guard/entry_points.hpp"
 #include "guard/loader.hpp"
+#include "guard/scopes.hpp"
 #include "guard/trampolines.hpp"
 
 namespace moorage::guard {
@@ -33,6 +34,8 @@ int no_driver() {
 extern "C" [[gnu::used]] void* moorage_handle_export(CallRegisters& /*registers*/,
                                                      std::uintptr_t which) {
   Export& it = *reinterpret_cast<Export*>(which);
+  // The program's own function, from a library that was loaded after the caller.
+  if (void* own = next_symbol(it.symbol); own != nullptr && !leads_to_driver(own)) return own;
   void* target = cached(it.target, [&] { return guarded(it.symbol, driver_symbol(it.symbol)); });
   return target != nullptr ? target : reinterpret_cast<void*>(&no_driver);
 }

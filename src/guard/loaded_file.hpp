@@ -1,0 +1,72 @@
+#pragma once
+
+#include <link.h>
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+namespace moorage::guard {
+
+/// The dynamic tables of a file that the loader has mapped. Both of our platforms have 64-bit ELF,
+/// with relocations of the RELA kind.
+class LoadedFile {
+ public:
+  /// A place that the loader fills from a symbol.
+  struct Reference {
+    enum class Kind : std::uint8_t {
+      call,     ///< An address that may be filled only at the first call.
+      address,  ///< An address, plus `addend`.
+      copy,     ///< The program's copy of a library's variable, of `bytes`.
+      other,
+    };
+    Kind kind;
+    std::uintptr_t place;
+    std::uintptr_t addend;
+    std::size_t bytes;
+    const char* name;
+    const char* version;  ///< Null if any will do.
+    bool is_weak;
+  };
+
+  explicit LoadedFile(const dl_phdr_info& file);
+
+  [[nodiscard]] bool operator==(const LoadedFile& other) const {
+    return segments_.data() == other.segments_.data();
+  }
+  [[nodiscard]] bool holds(std::uintptr_t address) const;
+  [[nodiscard]] bool holds(const void* address) const {
+    return holds(reinterpret_cast<std::uintptr_t>(address));
+  }
+  [[nodiscard]] bool is_driver() const;
+  /// Whether another file's list of needs would mean this one by `name`.
+  [[nodiscard]] bool is_named(std::string_view name) const;
+  [[nodiscard]] std::vector<std::string_view> needs() const;
+
+  /// The address of a function or variable that it exports, or null.
+  [[nodiscard]] void* definition(const char* name, const char* version = nullptr) const;
+  /// Its references to the symbols whose names are `wanted`.
+  [[nodiscard]] std::vector<Reference> references(bool (*wanted)(const char* name)) const;
+  /// Writes where the loader could, even if that has since made the place read-only.
+  void write(std::uintptr_t place, const void* source, std::size_t bytes) const;
+
+ private:
+  [[nodiscard]] std::uintptr_t entry(Elf64_Sxword tag) const;
+  template <typename Row>
+  [[nodiscard]] const Row* table(Elf64_Sxword tag) const;
+  [[nodiscard]] const char* version_of(std::size_t symbol) const;
+  [[nodiscard]] bool offers(std::size_t symbol, const char* name, const char* version) const;
+  /// Zero if there is none.
+  [[nodiscard]] std::size_t find(const char* name, const char* version) const;
+
+  std::uintptr_t base_;
+  std::string_view path_;
+  std::string_view own_name_;  ///< Its SONAME, if it has one.
+  std::span<const Elf64_Phdr> segments_;
+  const Elf64_Dyn* dynamic_ = nullptr;
+  const Elf64_Sym* symbols_ = nullptr;
+  const char* names_ = nullptr;
+};
+
+}  // namespace moorage::guard

@@ -1,0 +1,204 @@
+#include "guard/preload/rebinding.hpp"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "driver/table/entry_points.hpp"
+#include "guard/entry_points.hpp"
+#include "guard/lifetime.hpp"
+#include "guard/loader.hpp"
+#include "guard/preload/next.hpp"
+#include "guard/scopes.hpp"
+
+namespace moorage::guard {
+namespace {
+
+using Reference = LoadedFile::Reference;
+
+/// The loader's count of loads, as far as their files have been seen to. Guarded by its lock.
+constinit unsigned long long loads_done = 0;
+/// A child may have been forked with that lock taken. It is known to be free once a file is loaded.
+constinit std::atomic<bool> may_hold_loader{false};
+
+/// A name, and a version or "".
+using Name = std::pair<std::string, std::string>;
+Name name_of(const Reference& reference) {
+  return {reference.name, reference.version != nullptr ? reference.version : ""};
+}
+
+bool matters(const char* name) { return is_named_like_driver(name) && !is_harmless(name); }
+
+/// Calls `visit(LoadedFile)` for each file of the last `loads`, and perhaps for a few before them.
+/// Needs the loader held.
+template <typename Visit>
+void for_last_files(unsigned long long loads, Visit visit) {
+  struct Walk {
+    Visit& visit;
+    unsigned long long loads;
+    std::size_t files_left;
+  } walk{visit, loads, 0};
+  const auto count = [](dl_phdr_info*, std::size_t, void* data) {
+    ++static_cast<Walk*>(data)->files_left;
+    return 0;
+  };
+  const auto step = [](dl_phdr_info* file, std::size_t, void* data) {
+    Walk& it = *static_cast<Walk*>(data);
+    if (it.files_left-- <= it.loads) it.visit(LoadedFile{*file});
+    return 0;
+  };
+  dl_iterate_phdr(count, &walk);
+  dl_iterate_phdr(step, &walk);
+}
+
+/// Mends one file's references. It lives while the loader is held.
+class Rebinder {
+ public:
+  Rebinder(const Scopes& scopes, const LoadedFile& file) : scopes_{scopes}, file_{file} {}
+
+  /// `global` is what the global files after the guard have of that name.
+  void rebind(const Reference& reference, void* global) {
+    if (reference.kind == Reference::Kind::copy) {
+      // Only the program has these, and it took its copies from the guard.
+      if (loads_done == 0 && global != nullptr && is_guarded(reference.name)) {
+        file_.write(reference.place, global, reference.bytes);
+      }
+    } else if (reference.kind != Reference::Kind::other) {
+      if (const std::optional<void*> target = target_of(reference, global)) {
+        const std::uintptr_t word = reinterpret_cast<std::uintptr_t>(*target) + reference.addend;
+        file_.write(reference.place, &word, sizeof word);
+      }
+    }
+  }
+
+ private:
+  /// Nothing if the reference is right as it is.
+  std::optional<void*> target_of(const Reference& reference, void* global) {
+    std::uintptr_t word = 0;
+    std::memcpy(&word, reinterpret_cast<const void*>(reference.place), sizeof word);
+    auto* const bound = reinterpret_cast<void*>(word - reference.addend);
+    const LoadedFile* const owner = scopes_.file_with(bound);
+    if (owner != nullptr && owner->is_driver()) return in_place_of_driver(reference, bound);
+
+    const bool is_unbound = reference.kind == Reference::Kind::call && owner == &file_ &&
+                            bound != file_.definition(reference.name, reference.version);
+    if (is_unbound) {
+      if (void* only = sole_definition_in_driver(reference)) {
+        return in_place_of_driver(reference, only);
+      }
+      const LoadedFile* const program = scopes_.files().data();
+      if (scopes_.definition_before_guard(program, reference.name, reference.version)) return {};
+    }
+    // One that is bound to a trampoline or a hook has been seen to.
+    void* const exported = scopes_.guard().definition(reference.name);
+    if (exported == nullptr || !(is_unbound || bound == exported)) return {};
+    // The common case, which needs no search of scopes.
+    if (!reference.is_weak && sole_definition_in_driver(reference) != nullptr) return {};
+
+    void* const real = global != nullptr
+                           ? global
+                           : scopes_.local_definition(file_, reference.name, reference.version);
+    if (real != nullptr && !scopes_.leads_to_driver(real)) return real;
+    if (real == nullptr && reference.is_weak && reference.kind == Reference::Kind::address) {
+      return nullptr;
+    }
+    return {};
+  }
+
+  /// An interposer's calls are on their way from the guard already.
+  std::optional<void*> in_place_of_driver(const Reference& reference, void* real) {
+    if (!is_interposer_) is_interposer_ = scopes_.is_interposer(file_);
+    if (*is_interposer_) return {};
+    return guarded(reference.name, real);
+  }
+
+  [[nodiscard]] void* sole_definition_in_driver(const Reference& reference) const {
+    void* const found = scopes_.drivers_definition(reference.name);
+    if (found == nullptr) return nullptr;
+    const LoadedFile& guard = scopes_.guard();
+    const auto has_another = [&](const LoadedFile& file) {
+      return file.definition(reference.name) != nullptr && file != guard && !file.is_driver();
+    };
+    return std::ranges::none_of(scopes_.files(), has_another) ? found : nullptr;
+  }
+
+  const Scopes& scopes_;
+  const LoadedFile& file_;
+  std::optional<bool> is_interposer_;
+};
+
+/// False if files came or went meanwhile.
+bool try_rebinding() {
+  std::pair<unsigned long long, unsigned long long> counts;
+  std::vector<std::pair<LoadedFile, std::vector<Reference>>> files;
+  std::map<Name, void*> globals;
+  Scopes::with_loader_held([&](const dl_phdr_info& loader) {
+    counts = {loader.dlpi_adds, loader.dlpi_subs};
+    unsigned long long loads = loader.dlpi_adds - loads_done;
+    if (loads == 0) return;
+    // A call that an older file has not made yet may now be one to the driver.
+    for_last_files(loads, [&](const LoadedFile& file) {
+      if (file.is_driver()) loads = loader.dlpi_adds;
+    });
+    for_last_files(loads, [&](const LoadedFile& file) {
+      if (file.is_driver()) return;
+      std::vector<Reference> references = file.references(matters);
+      for (const Reference& reference : references) globals[name_of(reference)] = nullptr;
+      if (!references.empty()) files.emplace_back(file, std::move(references));
+    });
+    if (files.empty()) loads_done = loader.dlpi_adds;
+  });
+  if (files.empty()) return true;
+
+  // These also wait for any other thread that is still relocating one of the files.
+  for (auto& [name, address] : globals) {
+    const auto& [symbol, version] = name;
+    if (!version.empty()) address = dlvsym(RTLD_NEXT, symbol.c_str(), version.c_str());
+    if (address == nullptr) address = next_symbol(symbol.c_str());
+    dlerror();
+  }
+
+  bool is_current = false;
+  Scopes::with_loader_held([&](const dl_phdr_info& loader) {
+    is_current = counts == std::pair{loader.dlpi_adds, loader.dlpi_subs};
+    if (!is_current) return;
+    const Scopes scopes;
+    for (const auto& [file, references] : files) {
+      Rebinder rebinder{scopes, *std::ranges::find(scopes.files(), file)};
+      for (const Reference& each : references) rebinder.rebind(each, globals.at(name_of(each)));
+    }
+    loads_done = loader.dlpi_adds;
+  });
+  return is_current;
+}
+
+void rebind_new_files() {
+  quietly([] {
+    while (!try_rebinding()) {
+    }
+  });
+}
+
+[[gnu::constructor]] void watch_for_forks() {
+  pthread_atfork(nullptr, nullptr, [] { may_hold_loader = false; });
+}
+
+}  // namespace
+
+void rebind_unannounced_files() noexcept {
+  if (may_hold_loader) rebind_new_files();
+}
+
+}  // namespace moorage::guard
+
+/// The start files that go into each program and library call this, if anyone defines it, before
+/// that file's constructors. It is meant for gprof, whose programs have their own.
+// NOLINTNEXTLINE(bugprone-reserved-identifier): the name is the C library's.
+MOORAGE_INTERPOSE void __gmon_start__() {
+  moorage::guard::may_hold_loader = true;
+  moorage::guard::rebind_new_files();
+}

@@ -1,0 +1,218 @@
+"""Symbols that are named like the driver's: each program must print the same alone and wrapped."""
+
+import pytest
+from guard_support import DGX_UUIDS, GUARD, SIMULATED_DRIVER, Workshop
+
+WITH_DRIVER = ["-Wl,--no-as-needed", SIMULATED_DRIVER]
+LINKINGS = {
+    "lazy": ["-Wl,-z,lazy"],
+    "now": ["-Wl,-z,relro,-z,now", "-fno-plt"],
+    "old hash": ["-Wl,--hash-style=sysv"],
+}
+
+
+@pytest.fixture
+def shop(cli, tmp_path):
+    return Workshop(cli, tmp_path)
+
+
+def same(shop, *command):
+    alone = shop.cli("simulate", "dgx-1", *command, env=shop.env)
+    wrapped = shop.moorage("wrap", *command)
+    assert (wrapped.stdout, wrapped.stderr) == (alone.stdout, alone.stderr)
+    return alone.stdout
+
+
+DECLARATIONS = """
+    #include <dlfcn.h>
+    #include <stdio.h>
+    struct Wide { long words[20]; };
+    double cuLaunch(double speed);
+    struct Wide cuMemcpy(struct Wide wide, float factor);
+    extern long cuMemAlloc_v2[3];
+"""
+OWN = """
+    double cuLaunch(double speed) { return 2 * speed; }
+    struct Wide cuMemcpy(struct Wide wide, float factor) { wide.words[19] *= factor; return wide; }
+    long cuMemAlloc_v2[3] = {4, 5, 6};
+"""
+USES = r"""
+    static double (*kept)(double) = cuLaunch;
+    static long* third = &cuMemAlloc_v2[2];
+    __attribute__((constructor)) static void use() {
+      double (*found)(double) = dlsym(RTLD_DEFAULT, "cuLaunch");
+      printf("%g %g %d %ld ", cuLaunch(21), kept(4), found == kept,
+             cuMemcpy((struct Wide){.words[19] = 7}, 3).words[19]);
+      printf("%ld %ld %d\n", cuMemAlloc_v2[1], *third,
+             dlsym(RTLD_DEFAULT, "cuMemAlloc_v2") == cuMemAlloc_v2);
+    }
+"""
+USED = "42 8 1 21 5 6 1\n"
+
+OPENS = """
+    #include <dlfcn.h>
+    int main(int count, char** paths) {
+      for (int at = 1; at < count; ++at) {
+        int is_global = *paths[at] == '+';
+        void* library = dlopen(paths[at] + is_global, RTLD_LAZY | (is_global ? RTLD_GLOBAL : 0));
+        void (*run)() = dlsym(library, "run");
+        if (!library) return 1;
+        if (run) run();
+      }
+    }
+"""
+
+
+@pytest.mark.parametrize("linking", LINKINGS)
+@pytest.mark.parametrize("driver", [[], WITH_DRIVER], ids=["no driver", "driver"])
+def test_a_linked_library_keeps_its_functions_and_variables(shop, linking, driver):
+    flags = LINKINGS[linking]
+    library = shop.compile("libown.so", DECLARATIONS + OWN + USES, *flags)
+    program = shop.compile("uses", DECLARATIONS + USES + "int main() {}", library, *flags, *driver)
+    assert same(shop, program) == USED * 2
+
+
+@pytest.mark.parametrize("linking", LINKINGS)
+def test_so_does_a_plug_in_and_what_it_needs(shop, linking):
+    flags = LINKINGS[linking]
+    library = shop.compile("libown.so", DECLARATIONS + OWN + USES, *flags)
+    plug_in = shop.compile("plug_in.so", DECLARATIONS + USES, library, *flags)
+    opens = shop.compile("opens", OPENS)
+    assert same(shop, opens, plug_in) == USED * 2
+    assert same(shop, opens, SIMULATED_DRIVER, plug_in) == USED * 2
+
+
+def test_two_plug_ins_each_keep_their_own(shop):
+    code = 'int cuInit() { return ANSWER; } void run() { printf("%d ", cuInit()); }'
+    both = [shop.compile(f"{n}.so", code, f"-DANSWER={n}") for n in (7, 8)]
+    opens = shop.compile("opens", OPENS)
+    assert same(shop, opens, *both) == "7 8 "
+    assert same(shop, opens, f"+{both[0]}", both[1]) == "7 7 "
+
+
+def test_a_function_may_arrive_after_its_caller(shop):
+    caller = shop.compile("caller.so", DECLARATIONS + "double twice() { return cuLaunch(21); }")
+    late = DECLARATIONS + OWN + 'double twice(); void run() { printf("%g", twice()); }'
+    libraries = [f"+{caller}", f"+{shop.compile('late.so', late)}"]
+    assert same(shop, shop.compile("opens", OPENS), *libraries) == "42"
+
+
+def test_each_version_of_a_function_is_found(shop):
+    versions = shop.write("versions", "ONE { global: *; }; TWO { global: cuLaunch; } ONE;")
+    code = """
+        double first(double x) { return x + 1; }
+        double second(double x) { return x + 2; }
+        __asm__(".symver first, cuLaunch@ONE; .symver second, cuLaunch@@TWO");
+    """
+    library = shop.compile("libown.so", code, f"-Wl,--version-script={versions}")
+    uses = """
+        #include <dlfcn.h>
+        #include <stdio.h>
+        double cuLaunch(double), old(double);
+        __asm__(".symver old, cuLaunch@ONE");
+        void run() {
+          double (*found)(double) = dlvsym(RTLD_DEFAULT, "cuLaunch", "ONE");
+          printf("%g %g %g", old(10), cuLaunch(10), found(10));
+        }
+    """
+    program = shop.compile("uses", uses + "int main() { run(); }", library)
+    plug_in = shop.compile("plug_in.so", uses, library)
+    assert same(shop, program) == same(shop, shop.compile("opens", OPENS), plug_in) == "11 12 11"
+
+
+def test_a_preloaded_library_keeps_its_own_too(shop):
+    library = shop.compile("libown.so", DECLARATIONS + OWN)
+    program = shop.compile("uses", DECLARATIONS + USES + "int main() {}", library)
+    for order in f"{GUARD}:{library}", f"{library}:{GUARD}":
+        assert shop.moorage("wrap", "env", f"LD_PRELOAD={order}", program).stdout == USED
+
+
+def test_the_guard_never_takes_a_programs_function_for_the_drivers(shop):
+    library = shop.compile("libown.so", "int cuDeviceGetUuid_v2() { abort(); }")
+    main = "int main() { void* made; return cuInit(0) || cuDevicePrimaryCtxRetain(&made, 1); }"
+    program = shop.compile("both", main, "-Wl,--no-as-needed", library, SIMULATED_DRIVER)
+    assert shop.doctor([program])["processes"][0]["contexts"][0]["uuid"] == DGX_UUIDS[1]
+
+
+PROBE = r"""
+    #include <dlfcn.h>
+    #include <stdio.h>
+    int cuInit(unsigned) __attribute__((weak));
+    void run() {
+      printf("%d%d%d ", cuInit != 0, dlsym(RTLD_DEFAULT, "cuInit") != 0,
+             dlsym(RTLD_NEXT, "cuInit") != 0);
+    }
+"""
+EARLY = "__attribute__((constructor)) static void early() { run(); }"
+
+
+def test_a_weak_reference_is_null_in_the_earliest_constructor(shop):
+    library = shop.compile("libearly.so", PROBE + EARLY)
+    program = shop.compile("links", "int main() {}", "-Wl,--no-as-needed", library)
+    assert same(shop, program) == "000 "
+    assert same(shop, shop.compile("probes", PROBE + EARLY + "int main() {}")) == "000 "
+
+
+def test_a_plug_in_finds_only_a_driver_that_is_in_its_scope(shop):
+    opens, plug_in = shop.compile("opens", OPENS), shop.compile("plug_in.so", PROBE + EARLY)
+    assert same(shop, opens, plug_in) == "000 000 "
+    assert same(shop, opens, SIMULATED_DRIVER, plug_in) == "000 000 "
+    assert same(shop, opens, f"+{SIMULATED_DRIVER}", plug_in) == "110 110 "
+    linked = shop.compile("linked.so", PROBE + EARLY, *WITH_DRIVER)
+    assert same(shop, opens, linked) == "111 111 "
+
+
+def test_so_does_one_without_the_start_files(shop):
+    plug_in = shop.compile("plug_in.so", PROBE, "-nostartfiles")
+    assert same(shop, shop.compile("opens", OPENS), plug_in) == "000 "
+
+
+def test_threads_open_and_close_plug_ins_at_once(shop):
+    code = "int cuInit() __attribute__((weak)); int cuLaunch() { return 5; }\n"
+    code += "int run() { return cuInit ? 0 : cuLaunch(); }"
+    plug_ins = [shop.compile(f"{n}.so", code, "-Wl,-z,relro,-z,now") for n in range(3)]
+    main = """
+        #include <dlfcn.h>
+        #include <pthread.h>
+        void* cycle(void* path) {
+          for (int round = 0; round < 200; ++round) {
+            void* library = dlopen(path, RTLD_NOW);
+            if (((int (*)())dlsym(library, "run"))() != 5) abort();
+            dlclose(library);
+          }
+        }
+        int main(int count, char** paths) {
+          pthread_t threads[3];
+          for (int n = 0; n < 3; ++n) pthread_create(&threads[n], 0, cycle, paths[n + 1]);
+          for (int n = 0; n < 3; ++n) pthread_join(threads[n], 0);
+        }
+    """
+    same(shop, shop.compile("cycles", main, "-pthread"), *plug_ins)
+
+
+OPENS_CONTEXT = "void run() { void* made; cuInit(0); cuDevicePrimaryCtxRetain(&made, 3); }"
+
+
+def contexts_seen(shop, *command):
+    (process,) = shop.doctor(command)["processes"]
+    return [context["uuid"] for context in process["contexts"]]
+
+
+@pytest.mark.parametrize("linking", ["lazy", "now"])
+def test_a_library_that_binds_deeply_is_seen(shop, linking):
+    library = shop.compile("deep.so", OPENS_CONTEXT, SIMULATED_DRIVER, *LINKINGS[linking])
+    opens = shop.compile("opens", OPENS.replace("RTLD_LAZY", "RTLD_LAZY | RTLD_DEEPBIND"))
+    assert contexts_seen(shop, opens, library) == [DGX_UUIDS[3]]
+
+
+def test_so_are_the_calls_that_a_linked_wrapper_passes_on(shop):
+    code = """
+        #include <dlfcn.h>
+        int cuDevicePrimaryCtxRetain(void** made, int device) {
+          return ((int (*)())dlsym(RTLD_NEXT, "cuDevicePrimaryCtxRetain"))(made, device + 1);
+        }
+    """
+    wrapper = shop.compile("libwrapper.so", code)
+    main = OPENS_CONTEXT + "int main() { run(); }"
+    program = shop.compile("wrapped", main, wrapper, SIMULATED_DRIVER)
+    assert contexts_seen(shop, program) == [DGX_UUIDS[4]]
