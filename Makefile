@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV := .venv
 PACKAGES := g++ cmake ninja-build pkg-config python3-dev python3-venv libhwloc-dev libcli11-dev \
-  libfmt-dev nlohmann-json3-dev liblzma-dev libgtest-dev libgmock-dev
+  libfmt-dev nlohmann-json3-dev liblzma-dev libtomlplusplus-dev libgtest-dev libgmock-dev
 
 .PHONY: demo test setup test-setup install wheel fuzz lint format newest-torch sanitize release \
   newest-torch-test oldest-dask soak gpu-test bench docs clean

@@ -50,7 +50,8 @@ else()
 endif()
 
 # The notices of what is compiled in, as Debian and Ubuntu ship them.
-foreach(package libhwloc-dev libfmt-dev libcli11-dev nlohmann-json3-dev liblzma-dev)
+foreach(package libhwloc-dev libfmt-dev libcli11-dev nlohmann-json3-dev liblzma-dev
+                libtomlplusplus-dev)
   install(FILES /usr/share/doc/${package}/copyright OPTIONAL
           DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME ${package})
 endforeach()

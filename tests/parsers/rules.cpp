@@ -252,10 +252,12 @@ bool try_config(std::string_view input) {
   };
   std::string windows = "\xEF\xBB\xBF";
   for (const char letter : input) windows += letter == '\n' ? "\r\n" : std::string{letter};
-  const auto settings = read(std::string{input});
-  require(input.starts_with('\xEF') || windows.size() > 64_KiB || read(windows) == settings,
+  const auto config = read(std::string{input});
+  require(input.starts_with('\xEF') || windows.size() > 64_KiB || read(windows) == config,
           "a file from Windows reads the same");
-  return are_usable(settings);
+  if (!config) return false;
+  for (const std::string& warning : config->warnings) require_printable(warning);
+  return are_usable(config->settings);
 }
 
 bool try_options_variable(std::string_view input) {
@@ -468,7 +470,8 @@ const std::vector<ParserRules>& parser_rules() {
       {"config",
        try_config,
        {"# Ours\npool_limit = '24 GiB'  # each\ndevices = [0, 1]\n",
-        "share = [\n \"torch\",\n]\nlog-dir = \"a#b\"\nlog-allocations = true"}},
+        "share = [\n \"torch\",\n]\nlog-dir = \"a#b\"\nlog-allocations = true",
+        "pool-limit = 80%\nshare = [torch, jax]\nlog-dir = données\npool-size = 1.0"}},
       {"options_variable",
        try_options_variable,
        {"--pool-limit='24 GiB' --workers 2", "--config a.toml --log-allocations --guard=off"}},

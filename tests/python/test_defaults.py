@@ -1,5 +1,6 @@
 """Defaults from a file or a variable, mistyped options, help and completion."""
 
+import json
 import re
 
 import pytest
@@ -46,6 +47,34 @@ def test_a_file_gives_the_plan_of_the_same_flags(cli, config, text):
     assert plan == cli.plan("dgx-1", *FLAGS)
 
 
+@pytest.mark.parametrize(
+    ("line", "value", "mended"),
+    [
+        ("pool-limit = 1.0", "1.0", None),
+        ("pool-limit = 2e9", "2e9", None),
+        ("pool-limit = 2_000_000_000", "2000000000", None),
+        ("share = []", "none", None),
+        ("lines = true", "true", None),
+        ("log-dir = 1.10", "1.10", None),
+        ("log-dir = 2026_01_31", "2026_01_31", None),
+        ("log-dir = 2026-01-31", "2026-01-31", None),
+        ("log-dir = 'C:\\temp #1'", "C:\\temp #1", None),
+        ("pool-limit = 80%  # most", "80%", 'pool-limit = "80%"  # most'),
+        ("pool_limit=4GiB", "4GiB", 'pool_limit="4GiB"'),
+        ("lines = True", "True", 'lines = "True"'),
+        ("cpus = [0-19, 40]", "0-19,40", 'cpus = ["0-19", "40"]'),
+        ("share = [\n torch,\n 'jax'\n]", "torch,jax", '"torch",'),
+        ("master-addr = 10.0.0.1", "10.0.0.1", 'master-addr = "10.0.0.1"'),
+        ("log-dir = données/1", "données/1", 'log-dir = "données/1"'),
+    ],
+)
+def test_what_version_1_read_keeps_its_value(cli, config, line, value, mended):
+    done = cli("plan", "--machine=dgx-1", "--json", "--config", config(line))
+    (origin,) = json.loads(done.stdout)["origins"].values()
+    assert origin["value"] == value
+    assert f"write: {mended}\n" in done.stderr if mended else "TOML" not in done.stderr
+
+
 def test_the_command_line_beats_the_variable_and_that_beats_the_file(cli, config):
     env = {"MOORAGE_OPTIONS": f"--config '{config()}' --pool-limit='8 GiB' --devices 4"}
     (worker,) = cli.plan("dgx-1", "--devices", "5", env=env)["workers"]
@@ -85,16 +114,21 @@ def test_attach_in_a_worker_does_not_undo_the_command_line(cli):
         ("pool-limt = 5", "did you mean pool-limit?"),
         ("colour = 5", "moorage run --help"),
         ('pool-limit = "lots"', "such as 24GiB"),
-        ("pool-limit = 24 GiB", "put it in quotes"),
-        ("pool-limit", "write it so"),
+        ("pool-limit = 24 GiB  # of 32", 'put it in quotes: pool-limit = "24 GiB"'),
+        ("devices = 0,1", 'put it in quotes: devices = "0,1"'),
+        ("pool-limit", "like `pool-limit"),
         ("pool-limit =", "remove the line"),
-        ('log-dir = "logs', 'add "'),
-        ('log-dir = "a\\tb"', "single quotes"),
-        ("devices = [1,", "add ]"),
+        ('log-dir = "logs', "is not TOML"),
+        ("devices = [1,", "is not TOML"),
         ("devices = [1] workers = 1", "a line of its own"),
+        ("devices = [[1]]", "a list of them"),
+        ("[=é", "is not TOML"),
+        ("guard = 'off'", "redefine"),
+        ("a." * 30_000 + "a = 1", "over 1024 dots"),
         ("[run]", "begins a table"),
         ("GUARD = 'off'", "also set at"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_a_fault_in_the_file_is_given_its_line_and_remedy(cli, config, line, remedy):
     path = config(f"guard = 'warn'\n\n{line}\n")
