@@ -43,7 +43,7 @@ MachineChecks check_machine() {
   }
   for (Check& check : check_variables(found)) checks.push_back(std::move(check));
   checks.push_back(check_state_directory());
-  checks.push_back(check_torch_bridge());
+  for (Check& check : check_bridges()) checks.push_back(std::move(check));
   return {found.inventory.name, found.inventory.simulated, std::move(checks)};
 }
 

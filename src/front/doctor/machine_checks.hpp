@@ -37,6 +37,6 @@ struct MachineChecks {
 // Each is in a file of its own.
 [[nodiscard]] Checks check_gpus(const Survey& found);
 [[nodiscard]] Checks check_variables(const Survey& found);
-[[nodiscard]] Check check_torch_bridge();
+[[nodiscard]] Checks check_bridges();
 
 }  // namespace moorage::doctor

@@ -1,4 +1,4 @@
-// Whether the allocator for PyTorch compiles against the installed version.
+// Whether the bridges to PyTorch and RMM compile against the installed versions.
 
 #include <fmt/core.h>
 #include <sys/wait.h>
@@ -15,8 +15,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int torch_is_absent = 3;
-constexpr int python_is_absent = 127;
+constexpr int kLibraryIsAbsent = 3;
+constexpr int kPythonIsAbsent = 127;
 
 std::string shell_word(std::string_view text) {
   std::string word = "'";
@@ -31,17 +31,19 @@ std::string python() {
   return fs::exists(beside, absent) ? beside.string() : "python3";
 }
 
-}  // namespace
-
-Check check_torch_bridge() {
-  // From the root, so that the working directory's own modules are not imported.
+/// `module` is a script of moorage.adapters that builds the library's bridge.
+Check check_bridge(const std::string& library, std::string_view module) {
+  // Not -m, which would let the working directory's own modules be imported.
+  const std::string script = fmt::format(
+      "import sys; sys.path[:] = filter(None, sys.path); "
+      "from moorage.adapters.{} import main; sys.exit(main())",
+      module);
   const std::string command = fmt::format(
-      "cd / && PYTHONPATH=${{PYTHONPATH:+$PYTHONPATH:}}{} {} -m moorage.adapters.torch_bridge "
-      "2>&1 </dev/null",
-      shell_word(home().parent_path().string()), shell_word(python()));
-  // NOLINTNEXTLINE(bugprone-command-processor): both of the words put in are quoted.
+      "PYTHONPATH=${{PYTHONPATH:+$PYTHONPATH:}}{} {} -c {} 2>&1 </dev/null",
+      shell_word(home().parent_path().string()), shell_word(python()), shell_word(script));
+  // NOLINTNEXTLINE(bugprone-command-processor): all of the words put in are quoted.
   FILE* output = popen(command.c_str(), "re");
-  if (output == nullptr) return {Check::Level::note, "PyTorch", "unknown: cannot start a shell"};
+  if (output == nullptr) return {Check::Level::note, library, "unknown: cannot start a shell"};
   std::string text;
   std::array<char, 4096> chunk{};
   while (std::fgets(chunk.data(), chunk.size(), output) != nullptr) text += chunk.data();
@@ -50,12 +52,18 @@ Check check_torch_bridge() {
 
   std::vector<std::string> lines;
   for (const std::string_view line : split(trim(text), '\n')) lines.emplace_back(trim(line));
-  if (status == python_is_absent) return {Check::Level::note, "PyTorch", "there is no python3"};
-  if (status == 0) return {Check::Level::ok, "PyTorch", lines.back()};
-  if (status == torch_is_absent) return {Check::Level::note, "PyTorch", lines.back()};
+  if (status == kPythonIsAbsent) return {Check::Level::note, library, "there is no python3"};
+  if (status == 0) return {Check::Level::ok, library, lines.back()};
+  if (status == kLibraryIsAbsent) return {Check::Level::note, library, lines.back()};
   // A compiler's complaint begins with what matters, and a traceback ends with it.
   if (lines.size() > 4) lines = {lines[0], lines[1], "...", lines.back()};
-  return {Check::Level::problem, "PyTorch", join(lines, " ")};
+  return {Check::Level::problem, library, join(lines, " ")};
+}
+
+}  // namespace
+
+Checks check_bridges() {
+  return {check_bridge("PyTorch", "torch_bridge"), check_bridge("RMM", "rmm_bridge")};
 }
 
 }  // namespace moorage::doctor
