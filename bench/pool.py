@@ -51,7 +51,7 @@ def measure(contender: str, requests: dict[str, str]) -> dict[str, Any]:
 
 
 def unpacked(folder: Path, scratch: Path) -> dict[str, Path]:
-    """By name. The build may lack liblzma, and this way each log is unpacked only once."""
+    """By name. This way each log is unpacked only once."""
     traces = {}
     for path in sorted(folder.glob("*.csv*")):
         name = path.name.split(".csv")[0]

@@ -119,3 +119,16 @@ def test_each_kind_of_log_refuses_the_others_options(cli):
     assert "allocations-*.csv" in cli("replay", ACCESSES, "--find-limit", status=2).stderr
     assert "accesses-*.txt" in cli("replay", RMM_LOG, "--link-rate", "9GB", status=2).stderr
     assert "as in 24GB" in cli("replay", ACCESSES, "--link-rate", "24", status=2).stderr
+
+
+def test_several_logs_are_each_replayed_and_the_worst_status_counts(replay, tmp_path):
+    (small := tmp_path / "small.csv").write_text("Action,Pointer,Size\nallocate,0x10,512\n")
+    done = replay(RMM_LOG, small, "--pool-limit", "64MiB", "--json", status=1)
+    results = map(json.loads, done.stdout.splitlines())
+    assert [(one["log"], one["fits"]) for one in results] == [
+        (str(RMM_LOG), False),
+        (str(small), True),
+    ]
+    done = replay(tmp_path / "missing.csv", ACCESSES, small, status=2)
+    assert f"{ACCESSES}:\n30 launches" in done.stdout and f"{small}:\noperations" in done.stdout
+    assert "missing.csv: cannot read it" in done.stderr

@@ -24,6 +24,7 @@ struct Arguments {
   std::vector<options::Setting> defaults;  ///< Those of `options` that were not typed.
   std::string operand;
   std::string second_operand;
+  std::vector<std::string> operands;  ///< Instead of `operand`, if that repeats.
   std::vector<std::string> command;
 
   [[nodiscard]] bool has(std::string_view flag) const { return flags.contains(flag); }
@@ -40,6 +41,7 @@ struct Subcommand {
   std::string_view summary;
   std::string_view example;
   std::optional<Flag> operand;  ///< A required argument without dashes.
+  bool repeats_operand = false;
   std::optional<Flag> second_operand;
   std::vector<Flag> flags;
   std::optional<Scope> options;  ///< Which of the request's options it takes.

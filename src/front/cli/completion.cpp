@@ -119,7 +119,7 @@ Offers offers_in(const Subcommand& subcommand, Words typed, const std::string& w
     return values_for(*flag, word.substr(0, equals + 1));
   }
   if (!word.starts_with('-')) {
-    if (wants_operand) return values_for(*subcommand.operand);
+    if (wants_operand || subcommand.repeats_operand) return values_for(*subcommand.operand);
     if (subcommand.command == TakesCommand::verbatim) return std::vector<Offer>{};
     if (takes_command && !word.empty()) return std::nullopt;
   }

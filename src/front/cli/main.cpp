@@ -84,10 +84,13 @@ void describe(CLI::App& parser, const Subcommand& subcommand, Arguments& argumen
        {std::tie(subcommand.operand, arguments.operand),
         std::tie(subcommand.second_operand, arguments.second_operand)}) {
     if (!operand) continue;
-    usage += fmt::format(" {}", operand->value);
-    parser.add_option(std::string{operand->value}, value, std::string{operand->help})
-        ->option_text(" ")
-        ->required();
+    const std::string name{operand->value};
+    const std::string help{operand->help};
+    usage += fmt::format(" {}{}", name, subcommand.repeats_operand ? "..." : "");
+    CLI::Option* option = subcommand.repeats_operand
+                              ? parser.add_option(name, arguments.operands, help)
+                              : parser.add_option(name, value, help);
+    option->option_text(" ")->required();
   }
   if (subcommand.command == TakesCommand::optional) usage += " [-- CMD...]";
   if (subcommand.command == TakesCommand::required) usage += " -- CMD...";

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 #include <filesystem>
 
@@ -18,6 +20,7 @@
 #include "front/replay/access_reader.hpp"
 #include "front/replay/log_file.hpp"
 #include "job/machine/discover/survey.hpp"
+#include "records/journal.hpp"
 
 namespace moorage::cli {
 namespace {
@@ -50,16 +53,16 @@ std::string with_ratio(std::uint64_t bytes, const Replayed& result) {
                      static_cast<double>(bytes) / static_cast<double>(result.peak_live_bytes));
 }
 
-void print(const Replayed& result, std::optional<std::uint64_t> smallest, bool simulated,
-           bool json) {
+void print(const std::string& path, const Replayed& result, std::optional<std::uint64_t> smallest,
+           bool simulated, bool json) {
   if (json) {
-    fmt::print(
-        R"({{"operations": {}, "peak_live_bytes": {}, "peak_held_bytes": {}, "ns_per_operation": {:.1f}, )"
-        R"("remapped_bytes": {}, "fits": {}, "smallest_limit_bytes": {}, "simulated": {}}})"
-        "\n",
-        result.operations, result.peak_live_bytes, result.peak_held_bytes, result.ns_per_operation,
-        result.remapped_bytes, !result.shortage, smallest ? std::to_string(*smallest) : "null",
-        simulated);
+    fmt::print(R"({{"log": {}, "operations": {}, "peak_live_bytes": {}, "peak_held_bytes": {}, )"
+               R"("ns_per_operation": {:.1f}, )"
+               R"("remapped_bytes": {}, "fits": {}, "smallest_limit_bytes": {}, "simulated": {}}})"
+               "\n",
+               status::json_string(path), result.operations, result.peak_live_bytes,
+               result.peak_held_bytes, result.ns_per_operation, result.remapped_bytes,
+               !result.shortage, smallest ? std::to_string(*smallest) : "null", simulated);
     return;
   }
   const auto line = [](std::string_view name, const std::string& value) {
@@ -74,8 +77,7 @@ void print(const Replayed& result, std::optional<std::uint64_t> smallest, bool s
   if (smallest) line("smallest limit", with_ratio(*smallest, result));
 }
 
-int run(const Arguments& arguments) {
-  const std::string& path = arguments.operand;
+int replay_log(const std::string& path, const Arguments& arguments) {
   std::optional<Size> size;
   if (const auto text = arguments.value("pool-limit")) size = Size::parse(*text);
   std::error_code reported_on_opening;
@@ -95,7 +97,7 @@ int run(const Arguments& arguments) {
     progress.emplace("reading");
     const AccessLog accesses = reading(path, [&] { return read_accesses(std::move(log)); });
     progress.reset();
-    return replay_accesses(accesses, arguments);
+    return replay_accesses(path, accesses, arguments);
   }
   if (arguments.has("link-rate")) {
     throw RequestError{"--link-rate is for an access log; leave it out, or name an accesses-*.txt"};
@@ -117,9 +119,29 @@ int run(const Arguments& arguments) {
         result, [&](std::uint64_t limit) { return !pass(reading(path, open), limit).shortage; });
   }
   warn(result.warnings);
-  print(result, smallest, simulated, arguments.has("json"));
+  print(path, result, smallest, simulated, arguments.has("json"));
   if (result.shortage) say(fmt::format("{} does not fit: {}", printable(path), *result.shortage));
   return result.shortage ? 1 : 0;
+}
+
+/// A job leaves a log for each process and GPU. Each has a pool and a limit of its own, so each is
+/// replayed alone. The status is the worst of theirs.
+int run(const Arguments& arguments) {
+  const std::vector<std::string>& paths = arguments.operands;
+  int status = 0;
+  for (const std::string& path : paths) {
+    if (paths.size() > 1 && !arguments.has("json")) {
+      fmt::print("{}{}:\n", &path == paths.data() ? "" : "\n", printable(path));
+    }
+    std::fflush(stdout);  // So that a log's warnings come after its name.
+    try {
+      status = std::max(status, replay_log(path, arguments));
+    } catch (const RequestError& error) {
+      say(error.what());
+      status = 2;
+    }
+  }
+  return status;
 }
 
 }  // namespace
@@ -128,8 +150,9 @@ Subcommand replay_command() {
   return {.name = "replay",
           .summary = "Run an allocation log through the pool, or predict what paging costs",
           .example = "moorage replay rmm_log.dev0.csv --find-limit",
-          .operand = Flag{"trace", "TRACE",
-                          "A log in RMM's CSV format, or an access log; it may be in xz"},
+          .operand =
+              Flag{"trace", "TRACE", "Logs in RMM's CSV format, or access logs; they may be in xz"},
+          .repeats_operand = true,
           .flags = {{"pool-limit", "SIZE",
                      "Cap on the pool; the status is 1 if allocations do not fit"},
                     {"find-limit", "", "Also find the smallest limit that fits"},

@@ -11,6 +11,7 @@
 #include "front/cli/progress.hpp"
 #include "front/replay/prediction.hpp"
 #include "memory/paging/tuning.hpp"
+#include "records/journal.hpp"
 
 namespace moorage::cli {
 namespace {
@@ -48,16 +49,27 @@ double link_rate_of(const Arguments& arguments) {
 }
 
 Forecast forecast(const AccessLog& log, std::uint64_t limit, double link_rate) {
-  Progress progress{"replaying under " + format_bytes(limit)};
   const Rehearsal rehearsal = rehearse(log, limit, link_rate);
-  return {
-      limit, least_traffic(rehearsal),
-      predict(rehearsal, paging::Mode::overflow, [&](double share) { progress.show(share / 2); }),
-      predict(rehearsal, paging::Mode::paged,
-              [&](double share) { progress.show((1 + share) / 2); })};
+  Forecast result{limit, least_traffic(rehearsal)};
+  {
+    Progress progress{"replaying under " + format_bytes(limit)};
+    result.overflow =
+        predict(rehearsal, paging::Mode::overflow, [&](double share) { progress.show(share / 2); });
+    result.paged = predict(rehearsal, paging::Mode::paged,
+                           [&](double share) { progress.show((1 + share) / 2); });
+  }
+  const bool has_skipped = result.overflow.has_skipped_plans || result.paged.has_skipped_plans;
+  if (rehearsal.has_larger_pages || has_skipped) {
+    warn({fmt::format(
+        "under {} the job has so many pages that the prediction is rougher: it uses pages of {}{}",
+        format_bytes(limit), format_bytes(rehearsal.page_bytes),
+        has_skipped ? ", and plans less often than the pool would" : "")});
+  }
+  return result;
 }
 
-void print_json(const AccessLog& log, double link_rate, const std::vector<Forecast>& forecasts) {
+void print_json(const std::string& path, const AccessLog& log, double link_rate,
+                const std::vector<Forecast>& forecasts) {
   const auto mode = [](const Prediction& one) {
     return fmt::format(R"({{"paged_in_bytes": {}, "paged_out_bytes": {}, "in_place_bytes": {}, )"
                        R"("predicted_slowdown": {:.3f}, "predicted_warm_slowdown": {:.3f}}})",
@@ -69,9 +81,11 @@ void print_json(const AccessLog& log, double link_rate, const std::vector<Foreca
     return fmt::format(R"({{"limit_bytes": {}, "least_bytes": {}, "overflow": {}, "paged": {}}})",
                        one.limit_bytes, one.least_bytes, mode(one.overflow), mode(one.paged));
   });
-  fmt::print(R"({{"launches": {}, "peak_live_bytes": {}, "link_rate": {:.0f}, "limits": [{}]}})"
-             "\n",
-             log.works.size(), log.peak_live_bytes, link_rate, join(limits, ", "));
+  fmt::print(
+      R"({{"log": {}, "launches": {}, "peak_live_bytes": {}, "link_rate": {:.0f}, "limits": [{}]}})"
+      "\n",
+      status::json_string(path), log.works.size(), log.peak_live_bytes, link_rate,
+      join(limits, ", "));
 }
 
 void print_table(const AccessLog& log, double link_rate, const std::vector<Forecast>& forecasts) {
@@ -96,7 +110,7 @@ void print_table(const AccessLog& log, double link_rate, const std::vector<Forec
 
 }  // namespace
 
-int replay_accesses(const AccessLog& log, const Arguments& arguments) {
+int replay_accesses(const std::string& path, const AccessLog& log, const Arguments& arguments) {
   if (arguments.has("find-limit")) {
     throw RequestError{
         "with paging a job fits under any limit; give --find-limit the allocations-*.csv beside "
@@ -111,7 +125,11 @@ int replay_accesses(const AccessLog& log, const Arguments& arguments) {
   for (const std::uint64_t limit : limits_to_play(arguments, log)) {
     forecasts.push_back(forecast(log, limit, link_rate));
   }
-  (arguments.has("json") ? print_json : print_table)(log, link_rate, forecasts);
+  if (arguments.has("json")) {
+    print_json(path, log, link_rate, forecasts);
+  } else {
+    print_table(log, link_rate, forecasts);
+  }
   return 0;
 }
 

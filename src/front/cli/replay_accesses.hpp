@@ -6,6 +6,6 @@
 namespace moorage::cli {
 
 /// `moorage replay` for an access log. Returns the exit status.
-int replay_accesses(const AccessLog& log, const Arguments& arguments);
+int replay_accesses(const std::string& path, const AccessLog& log, const Arguments& arguments);
 
 }  // namespace moorage::cli

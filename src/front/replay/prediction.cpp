@@ -20,6 +20,9 @@ constexpr double kRemapSecondsPerByte = 0.010 / 1_GiB;
 constexpr double kHostPageSecondsPerByte = 0.35 / 1_GiB;
 constexpr double kDrainSeconds = 50e-6;
 
+/// Once plans ahead have taken this many looks at a page without a move, they grow ever rarer.
+constexpr std::uint64_t kMostFutileLooks = 1 << 20;
+
 /// A GPU with one stream and one link, and a pager that sees each launch as it starts.
 class PagingModel {
  public:
@@ -28,11 +31,13 @@ class PagingModel {
         page_bytes_{rehearsal.page_bytes},
         link_rate_{rehearsal.link_rate},
         room_{rehearsal.limit_bytes / page_bytes_},
+        looks_per_step_{rehearsal.looks_per_step},
         history_{page_bytes_} {}
 
   void play(const Step& step) {
     const LoggedWork& work = *step.work;
-    work_ahead(now_ + step.idle_seconds, {});
+    looks_left_ += looks_per_step_;
+    work_ahead(now_ + step.idle_seconds, false);
     for (const paging::Extent& block : work.freed) {
       each_page(block,
                 [](PageId /*id*/, Page& page, std::uint64_t bytes) { page.live_bytes -= bytes; });
@@ -43,11 +48,12 @@ class PagingModel {
     const paging::Kind kind =
         work.function == 0 ? 0 : kinds_.of(work.function, work.grid_blocks, touches);
     history_.add(kind, touches);
-    if (wants_pages(step)) fetch();
+    if (wants_pages(step) && can_survey()) fetch();
     if (work.is_opaque) now_ = std::max(now_, link_busy_until_);
     for (const paging::Extent& claim : step.footprint.claims) {
-      each_page(claim, [this](PageId /*id*/, const Page& page, std::uint64_t /*bytes*/) {
+      each_page(claim, [this](PageId /*id*/, Page& page, std::uint64_t /*bytes*/) {
         now_ = std::max(now_, page.lands_at);
+        page.claimed_by = history_.now();
       });
     }
     run(step, kind);
@@ -61,6 +67,7 @@ class PagingModel {
     std::uint64_t live_bytes = 0;
     bool is_on_host = false;
     double lands_at = 0;
+    std::uint64_t claimed_by = 0;  ///< The latest step that did.
   };
 
   /// Calls `visit(id, page, bytes of the extent in it)`. Its block has been placed.
@@ -96,11 +103,21 @@ class PagingModel {
     return all;
   }
 
+  /// Takes one look at every page from the budget, if it has that many.
+  bool can_survey() {
+    if (looks_left_ < pages_.size()) {
+      traffic_.has_skipped_plans = true;
+      return false;
+    }
+    looks_left_ -= pages_.size();
+    return true;
+  }
+
   /// The pager's quick guess at whether a plan would bring in any of the step's pages.
   bool wants_pages(const Step& step) {
     if (!has_host_pages_) return false;
     const paging::Outlook ahead = outlook();
-    if (history_.now() >= horizon_until_) {
+    if (history_.now() >= horizon_until_ && can_survey()) {
       horizon_ = 0;
       for (const PageId id : placement().on_device)
         horizon_ = std::max(horizon_, ahead.distance(id));
@@ -141,7 +158,7 @@ class PagingModel {
     if (step.work->is_opaque) {
       now_ += sample.seconds;
     } else {
-      work_ahead(now_ + sample.seconds, step.footprint.claims);
+      work_ahead(now_ + sample.seconds, !step.footprint.claims.empty());
     }
     if (sample.host_bytes >= paging::kFewestBytesToTime && kinds_.begin_sample(kind)) {
       kinds_.learn(sample, link_rate_);
@@ -149,22 +166,21 @@ class PagingModel {
   }
 
   /// Lets time pass. In `paged`, the pager's thread meanwhile moves what is not claimed.
-  void work_ahead(double until, std::span<const paging::Extent> claims) {
+  void work_ahead(double until, bool has_claims) {
     const auto is_unclaimed = [&](PageId id) {
-      return std::ranges::none_of(claims, [&](const paging::Extent& claim) {
-        return claim.start < id + page_bytes_ && id < claim.end;
-      });
+      return !has_claims || pages_.at(id).claimed_by != history_.now();
     };
     while (mode_ == paging::Mode::paged && has_host_pages_) {
       const double begin = std::max({now_, link_busy_until_, next_plan_at_});
-      if (begin >= until) break;
+      if (begin >= until || history_.now() < rests_until_ || !can_survey()) break;
       const paging::Moves moves = paging::plan(outlook(), placement(),
-                                               {.lag = claims.empty() ? 0U : 1U,
+                                               {.lag = has_claims ? 1U : 0U,
                                                 .batch = paging::kPagesPerBatch,
                                                 .works_ahead = true,
                                                 .may_move = is_unclaimed});
       if (moves.in.empty()) {
         next_plan_at_ = begin + std::chrono::duration<double>{paging::kPlanPeriod}.count();
+        rests_until_ = history_.now() + excess(++futile_plans_, kMostFutileLooks / pages_.size());
         break;
       }
       start(moves, begin);
@@ -189,6 +205,7 @@ class PagingModel {
       in.lands_at = out.lands_at = time;
     }
     link_busy_until_ = time;
+    futile_plans_ = rests_until_ = 0;
   }
 
   paging::Mode mode_;
@@ -197,6 +214,11 @@ class PagingModel {
   std::uint64_t room_;  ///< In pages. The pool keeps its free ones, so this never grows.
   std::map<PageId, Page> pages_;
   bool has_host_pages_ = false;
+
+  std::uint64_t looks_per_step_;
+  std::uint64_t looks_left_ = Rehearsal::kFreeLooks;
+  std::uint64_t futile_plans_ = 0;  ///< Since the last move.
+  std::uint64_t rests_until_ = 0;   ///< A step.
 
   paging::History history_;
   paging::Kinds kinds_;

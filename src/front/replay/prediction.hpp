@@ -16,6 +16,8 @@ struct Prediction {
   /// job has set itself up and the policy has learnt.
   double slowdown = 1;
   double warm_slowdown = 1;
+  /// The model's pager planned less often than the real one would, to stay within its budget.
+  bool has_skipped_plans = false;
 };
 
 /// `progress` is told the share played so far.

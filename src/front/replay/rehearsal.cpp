@@ -46,7 +46,8 @@ float passes_in(double seconds, double bytes, double link_rate) {
   return static_cast<float>(std::min(kCacheOverMemory * at_least, kMostPasses));
 }
 
-void refuse_too_many_pages(const AccessLog& log, const Rehearsal& rehearsal) {
+/// Throws `RequestError` if they are too many.
+std::uint64_t count_pages(const AccessLog& log, const Rehearsal& rehearsal) {
   const std::uint64_t page_bytes = rehearsal.page_bytes;
   pool::ExtentSet pages;
   for (const LoggedWork& work : log.works) {
@@ -62,6 +63,44 @@ void refuse_too_many_pages(const AccessLog& log, const Rehearsal& rehearsal) {
         fmt::format("under {} the job would have more than {} pages; try a higher limit",
                     format_bytes(rehearsal.limit_bytes), kMostPagesToPlay)};
   }
+  return pages.bytes() / page_bytes;
+}
+
+/// Doubles the size of a page until the model can play the steps within its budget.
+void fit_to_budget(const AccessLog& log, Rehearsal& rehearsal) {
+  // With fewer in the limit, a prediction would say little about the pool's own pages.
+  constexpr std::uint64_t kFewestPagesInLimit = 8;
+  // Each plan looks at every page. This leaves room for one in so many steps.
+  constexpr std::uint64_t kStepsPerPlan = 4;
+
+  std::uint64_t rows = 0;
+  double bytes = 0;  // Each page of these is looked at.
+  for (const Rehearsal::Step& step : rehearsal.steps) {
+    const LoggedWork& work = *step.work;
+    rows +=
+        1 + work.allocated.size() + work.freed.size() + work.mentions.size() + work.spans.size();
+    for (const auto* extents : {&work.allocated, &work.freed, &step.footprint.claims}) {
+      for (const paging::Extent& extent : *extents) bytes += static_cast<double>(extent.size());
+    }
+    for (const paging::Touch& touch : step.footprint.touches) {
+      bytes += static_cast<double>(touch.extent.size());
+    }
+  }
+  const std::uint64_t steps = std::max<std::uint64_t>(rehearsal.steps.size(), 1);
+  rehearsal.looks_per_step = Rehearsal::kLooksPerRow * rows / steps;
+  const std::uint64_t budget = Rehearsal::kFreeLooks + Rehearsal::kLooksPerRow * rows;
+  const auto can_follow = [&] {
+    return bytes / static_cast<double>(rehearsal.page_bytes) <= static_cast<double>(budget);
+  };
+  while (rehearsal.limit_bytes / rehearsal.page_bytes >= 2 * kFewestPagesInLimit &&
+         (!can_follow() || count_pages(log, rehearsal) * steps / kStepsPerPlan > budget)) {
+    rehearsal.page_bytes *= 2;
+    rehearsal.has_larger_pages = true;
+  }
+  if (can_follow()) return;
+  throw RequestError{
+      fmt::format("the log's launches each use many times the limit of {}; try a higher limit",
+                  format_bytes(rehearsal.limit_bytes))};
 }
 
 /// When each part of the live blocks was last used.
@@ -104,7 +143,7 @@ Rehearsal rehearse(const AccessLog& log, std::uint64_t limit_bytes, double link_
         fmt::format("a limit of {} is less than one page of {}; give a unit, as in 24GiB",
                     format_bytes(limit_bytes), format_bytes(rehearsal.page_bytes))};
   }
-  refuse_too_many_pages(log, rehearsal);
+  count_pages(log, rehearsal);
 
   paging::Census census{rehearsal.page_bytes, limit_bytes};
   paging::Kinds kinds;
@@ -131,6 +170,8 @@ Rehearsal rehearse(const AccessLog& log, std::uint64_t limit_bytes, double link_
     Quickest& best = quickest.try_emplace(kind, now).first->second;
     if (now.seconds * best.bytes < best.seconds * now.bytes) best = now;
   }
+
+  fit_to_budget(log, rehearsal);
 
   // All streams are played as one.
   double busy_until = log.works.empty() ? 0 : log.works.front().queued_at;

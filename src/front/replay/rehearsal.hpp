@@ -24,10 +24,17 @@ struct Rehearsal {
   std::uint64_t page_bytes = 0;
   double link_rate = 0;  ///< In bytes a second.
   std::vector<Step> steps;
+
+  // The time that a prediction takes must follow the log's length, however many pages its blocks
+  // have. So the model has a budget, counted in looks at one page.
+  static constexpr std::uint64_t kFreeLooks = 1 << 23;
+  static constexpr std::uint64_t kLooksPerRow = 256;
+  std::uint64_t looks_per_step = 0;  ///< Beyond the free ones.
+  bool has_larger_pages = false;     ///< Than the pool would use, to stay within that budget.
 };
 
 /// The log must outlive the result. Throws `RequestError` if the limit is less than one page, or
-/// if the job's addresses would take too many.
+/// if the job's addresses, or its launches, would take too many.
 [[nodiscard]] Rehearsal rehearse(const AccessLog& log, std::uint64_t limit_bytes, double link_rate);
 
 /// The fewest bytes that must cross the link towards the GPU, moved or read in place, for a policy

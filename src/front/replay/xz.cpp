@@ -1,13 +1,11 @@
 #include "front/replay/xz.hpp"
 
-#include "base/error.hpp"
-
-#ifdef MOORAGE_HAS_XZ
 #include <lzma.h>
 
 #include <array>
 
 #include "base/bytes.hpp"
+#include "base/error.hpp"
 
 namespace moorage {
 namespace {
@@ -58,8 +56,3 @@ ByteSource decompressed(ByteSource source) {
 }
 
 }  // namespace moorage
-#else
-moorage::ByteSource moorage::decompressed(ByteSource /*source*/) {
-  throw RequestError{"this build cannot read xz; unpack the file with `xz -dk` first"};
-}
-#endif

@@ -4,8 +4,7 @@
 
 namespace moorage {
 
-/// The contents of an xz stream. Throws `RequestError` if it is damaged, or this build lacks
-/// liblzma.
+/// The contents of an xz stream. Throws `RequestError` if it is damaged.
 [[nodiscard]] ByteSource decompressed(ByteSource source);
 
 }  // namespace moorage

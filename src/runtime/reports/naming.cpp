@@ -12,9 +12,7 @@
 #include <cstdlib>
 #include <memory>
 
-#ifdef MOORAGE_BACKTRACE_HEADER
 #include MOORAGE_BACKTRACE_HEADER
-#endif
 
 namespace moorage::lines {
 namespace {
@@ -118,9 +116,8 @@ std::string demangled(const char* symbol) {
 }
 
 /// The frames at an address, innermost first: inlining makes several of one call.
-std::vector<Frame> frames_from_debug_info([[maybe_unused]] std::uintptr_t address) {
+std::vector<Frame> frames_from_debug_info(std::uintptr_t address) {
   std::vector<Frame> frames;
-#ifdef MOORAGE_BACKTRACE_HEADER
   const auto ignore = [](void* /*data*/, const char* /*message*/, int /*code*/) {};
   static backtrace_state* const state = backtrace_create_state(nullptr, 1, ignore, nullptr);
   if (state == nullptr) return frames;
@@ -137,7 +134,6 @@ std::vector<Frame> frames_from_debug_info([[maybe_unused]] std::uintptr_t addres
     static_cast<std::vector<Frame>*>(all)->push_back({.function = demangled(name)});
   };
   if (frames.empty()) backtrace_syminfo(state, address, add_name, ignore, &frames);
-#endif
   return frames;
 }
 

@@ -170,6 +170,27 @@ TEST(Prediction, NoRandomJobBeatsTheLeastPossible) {
   }
 }
 
+TEST(Prediction, ALongLogOfManyPagesIsPlayedWithLargerOnes) {
+  LoggedJob job{100};
+  job.rounds(30, 100, 130);
+  const AccessLog log = job.read();
+  const Rehearsal rehearsal = rehearse(log, kBlock / 2, kLink);
+  EXPECT_TRUE(rehearsal.has_larger_pages);
+  EXPECT_FALSE(rehearse(log, 50 * kBlock, kLink).has_larger_pages);
+  // Next to nothing stays on the GPU, so each launch reads its block over the link.
+  const Prediction cost = predict(rehearsal, Mode::overflow);
+  EXPECT_NEAR(static_cast<double>(cost.in_place_bytes + cost.paged_in_bytes) / kBlock, 3000, 30);
+}
+
+TEST(Prediction, LaunchesThatEachDwarfTheLimitAreRefused) {
+  LoggedJob job{0};
+  job.text += fmt::format("allocate {} {}\n", 1024_GiB, 100_GiB);
+  job.rounds(1000, 1, 130);
+  const AccessLog log = job.read();
+  EXPECT_THAT([&] { static_cast<void>(rehearse(log, 32_MiB, kLink)); },
+              ::testing::ThrowsMessage<RequestError>(HasSubstr("many times the limit")));
+}
+
 TEST(Prediction, ALimitThatWouldTakeTooManyPagesIsRefused) {
   LoggedJob job{1024};
   job.launch(0, 1);
