@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <iterator>
 #include <limits>
+#include <map>
 
 #include "base/error.hpp"
 #include "base/text.hpp"
@@ -21,21 +22,30 @@ IdSet::IdSet(std::initializer_list<unsigned> ids) {
 }
 
 IdSet IdSet::parse(std::string_view text) {
-  // Marked in a mask, so that the cost does not grow with the square of overlapping ranges.
-  std::vector<unsigned long> words;
-  for (const std::string& entry : split_list(text)) {
-    const std::vector<std::string_view> ends = split(entry, '-');
-    const auto first = parse_unsigned(trim(ends.front()));
-    const auto last = parse_unsigned(trim(ends.back()));
-    if (ends.size() > 2 || !first || !last || *first > *last || *last > max_id) {
+  // In order, so that each id costs one step however many ranges hold it.
+  std::map<unsigned, unsigned> last_by_first;
+  for (const std::string_view piece : split(text, ',')) {
+    const std::string_view entry = trim(piece);
+    if (entry.empty()) continue;
+    const std::size_t dash = entry.find('-');
+    const auto first = parse_unsigned(trim(entry.substr(0, dash)));
+    const auto last = parse_unsigned(trim(entry.substr(dash + 1)));
+    if (!first || !last || *first > *last || *last > max_id) {
       throw RequestError{fmt::format(
           "{} is not a number or a rising range up to {}; write a list such as 0-19,40-59",
           quote(entry), max_id)};
     }
-    words.resize(std::max(words.size(), *last / word_bits + 1));
-    for (auto id = *first; id <= *last; ++id) words[id / word_bits] |= 1UL << (id % word_bits);
+    unsigned& furthest = last_by_first[static_cast<unsigned>(*first)];
+    furthest = std::max(furthest, static_cast<unsigned>(*last));
   }
-  return from_mask(words);
+  IdSet set;
+  for (const auto& [first, last] : last_by_first) {
+    for (unsigned id = set.empty() ? first : std::max(first, set.ids_.back() + 1); id <= last;
+         ++id) {
+      set.ids_.push_back(id);
+    }
+  }
+  return set;
 }
 
 std::string IdSet::str() const {

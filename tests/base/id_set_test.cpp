@@ -11,6 +11,12 @@ TEST(IdSet, IsWrittenInItsShortestForm) {
   EXPECT_EQ(IdSet::parse("").str(), "");
 }
 
+TEST(IdSet, TakesRangesThatOverlapAnyNumberOfTimes) {
+  std::string text = "9-16383,3-5,4,2-4";
+  for (int repeat = 0; repeat < 50'000; ++repeat) text += ",10-16383";
+  EXPECT_EQ(IdSet::parse(text).str(), "2-5,9-16383");
+}
+
 TEST(IdSet, MasksHoldSixtyFourToAWord) {
   const IdSet set{0, 63, 130};
   EXPECT_EQ(set.mask(), (std::vector<unsigned long>{1UL | 1UL << 63, 0, 4}));

@@ -233,3 +233,11 @@ print(stats._repr_html_())
     page = Page(site.cli.python("dgx-1", python(code)[-1], env=site.env).stdout)
     assert "<img/src=x>3.00 MiB" in page.text and page.tags.count("table") == 2
     assert "img" not in page.tags
+
+
+def test_long_lists_in_a_run_directory_are_read_or_refused(cli, sample):
+    plan = json.loads((sample / "plan.json").read_text())
+    (sample / "plan.json").write_text(json.dumps(plan | {"unknown": [{}] * 200_000}))
+    assert cli("report", sample).stderr == ""
+    (sample / "plan.json").write_text(json.dumps(plan | {"workers": [{}] * 1025}))
+    assert "over 1024 workers" in cli("report", sample).stderr

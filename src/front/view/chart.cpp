@@ -179,9 +179,12 @@ class Chart {
 }  // namespace
 
 Palette::Palette(const Run& run) : libraries_{known_libraries.begin(), known_libraries.end()} {
+  // Every chart goes through them all. Any more are named in the legends, but not drawn.
+  constexpr std::size_t kMostLibraries = 256;
   for (const Timeline& timeline : run.timelines) {
     for (const auto& [ordinal, series] : timeline.pools) {
       for (const auto& [name, bytes] : series.libraries()) {
+        if (libraries_.size() >= kMostLibraries) return;
         if (std::ranges::count(libraries_, name) == 0) libraries_.push_back(name);
       }
     }

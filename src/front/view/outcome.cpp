@@ -12,13 +12,6 @@
 namespace moorage::view {
 namespace {
 
-std::uint64_t last_attempt(const Run& run) {
-  std::uint64_t restarts = 0;
-  for (const WorkerExit& exit : run.exits) restarts = std::max(restarts, exit.restarts);
-  for (const Timeline& timeline : run.timelines) restarts = std::max(restarts, timeline.restarts);
-  return restarts;
-}
-
 /// A process that placed itself or was wrapped has no rank of its own, and is the plan's one
 /// worker.
 std::optional<std::uint64_t> rank_of(const Run& run, const Timeline& timeline) {
@@ -38,7 +31,7 @@ std::string last_word(const Run& run) {
 /// The latest refusal in a rank that failed.
 const Shortage* fatal_shortage(const Run& run) {
   const Shortage* latest = nullptr;
-  const std::uint64_t attempt = last_attempt(run);
+  const std::uint64_t attempt = run.last_attempt;
   for (const Timeline& timeline : run.timelines) {
     if (timeline.restarts != attempt || fate_of(run, timeline).kind != Fate::Kind::failed) continue;
     for (const auto& [ordinal, series] : timeline.pools) {
@@ -154,16 +147,15 @@ std::string peak_bar(const Series& series, std::uint64_t room, const Palette& pa
 
 Fate fate_of(const Run& run, std::uint64_t rank, std::uint64_t restarts) {
   using enum Fate::Kind;
-  const auto exit = std::ranges::find_if(run.exits, [&](const WorkerExit& each) {
-    return each.rank == rank && each.restarts == restarts;
-  });
-  if (exit != run.exits.end()) {
+  const std::pair key{rank, restarts};
+  const auto exit = std::ranges::lower_bound(run.exits, key, {}, &WorkerExit::key);
+  if (exit != run.exits.end() && exit->key() == key) {
     if (exit->stopped) return {stopped, "stopped by moorage"};
     if (exit->status == 0) return {succeeded, "succeeded"};
     return {failed, fmt::format("failed with status {}", exit->status)};
   }
   // Some run directories have no row for each worker's exit, but their cause names the first.
-  if (!run.status || !run.exits.empty() || restarts != last_attempt(run)) return {unknown, "–"};
+  if (!run.status || !run.exits.empty() || restarts != run.last_attempt) return {unknown, "–"};
   if (*run.status == 0) return {succeeded, "succeeded"};
   if (last_word(run).starts_with(fmt::format("rank {} ", rank))) {
     return {failed, fmt::format("failed with status {}", *run.status)};
@@ -202,7 +194,7 @@ std::string outcome_section(const Run& run) {
 }
 
 std::string overview_section(const Run& run, const Palette& palette) {
-  const std::uint64_t attempt = last_attempt(run);
+  const std::uint64_t attempt = run.last_attempt;
   std::string rows;
   for (const char* name : {"Rank", "GPU", "End", "Out of memory", "Peak", "", "Limit or GPU"}) {
     rows += element("th", name);

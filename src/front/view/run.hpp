@@ -96,6 +96,8 @@ struct WorkerExit {
   std::uint64_t restarts = 0;
   std::uint64_t status = 0;  ///< As a shell gives it.
   bool stopped = false;      ///< The launcher had told it to stop.
+
+  [[nodiscard]] std::pair<std::uint64_t, std::uint64_t> key() const { return {rank, restarts}; }
 };
 
 struct Message {
@@ -110,8 +112,9 @@ struct Run {
   double duration = 0;
   std::optional<std::uint64_t> status;  ///< None if the launcher was killed, or is still running.
   std::string cause;
-  bool supervised = true;  ///< False if the process placed itself, with `attach`.
-  std::vector<WorkerExit> exits;
+  bool supervised = true;          ///< False if the process placed itself, with `attach`.
+  std::vector<WorkerExit> exits;   ///< By key.
+  std::uint64_t last_attempt = 0;  ///< The restarts before it.
 
   std::string machine;
   bool simulated = false;

@@ -7,11 +7,11 @@
 #include <fstream>
 #include <functional>
 #include <limits>
-#include <nlohmann/json.hpp>
 
 #include "base/bytes.hpp"
 #include "base/error.hpp"
 #include "base/files.hpp"
+#include "base/json.hpp"
 #include "base/text.hpp"
 #include "records/journal.hpp"
 
@@ -23,7 +23,7 @@ using Json = nlohmann::json;
 
 constexpr std::size_t largest_document = 16_MiB;
 constexpr std::size_t longest_line = 1_MiB;
-constexpr int deepest_nesting = 16;
+constexpr std::size_t kMostWorkers = 1024;
 constexpr std::size_t most_messages = 1000;
 constexpr std::size_t most_exits = 100'000;
 constexpr std::size_t most_pools = 128;
@@ -34,10 +34,7 @@ constexpr double latest_time = 1e11;
 /// Each of these readers throws `Error` or `Json::exception` for what it cannot use.
 Json parse(std::string_view text) {
   // The library passes over a byte-order mark.
-  Json json = Json::parse(text, [](int depth, Json::parse_event_t /*event*/, Json& /*parsed*/) {
-    if (depth > deepest_nesting) throw Error{"it is nested too deeply"};
-    return true;
-  });
+  Json json = parse_json(text);
   if (!json.is_object()) throw Error{"it is not a JSON object"};
   return json;
 }
@@ -158,6 +155,10 @@ class RunReader {
       if (name.starts_with("timeline-") && name.ends_with(".jsonl")) read_timeline(name);
     }
     std::ranges::stable_sort(run_.timelines, {}, &Timeline::rank);
+    std::ranges::stable_sort(run_.exits, {}, &WorkerExit::key);
+    std::uint64_t& last = run_.last_attempt;
+    for (const WorkerExit& exit : run_.exits) last = std::max(last, exit.restarts);
+    for (const Timeline& timeline : run_.timelines) last = std::max(last, timeline.restarts);
     return std::move(run_);
   }
 
@@ -192,6 +193,9 @@ class RunReader {
       const Json plan = read_document(folder_ / "plan.json");
       run_.simulated = plan.at("simulated");
       run_.machine = plan.at("machine");
+      if (plan.at("workers").size() > kMostWorkers) {
+        throw Error{fmt::format("it has over {} workers", kMostWorkers)};
+      }
       for (const Json& worker : plan.at("workers")) {
         run_.workers.push_back(placed_worker(worker));
         run_.guarded = run_.supervised && worker.at("env").value("MOORAGE_GUARD", "") != "off";

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "base/error.hpp"
+#include "base/json.hpp"
 #include "base/text.hpp"
 #include "job/machine/machine_file.hpp"
 
@@ -15,7 +16,9 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr int deepest_nesting = 16;
+/// Many times what the largest machine has: each GPU, slice, node and network card is one.
+constexpr std::size_t kMostObjects = 20'000;
+constexpr std::size_t kMostNearPairs = 8192;
 constexpr std::size_t most_fields = 256;
 constexpr std::size_t most_gpus = 1024;
 constexpr std::size_t most_slices = 64;
@@ -84,7 +87,7 @@ class Field {
   [[nodiscard]] IdSet ids() const {
     if (value_->is_string()) {
       try {
-        return IdSet::parse(text());
+        return IdSet::parse(value_->get_ref<const std::string&>());
       } catch (const RequestError& error) {
         throw RequestError{fmt::format("in {}, {}", path_, error.what())};
       }
@@ -121,27 +124,38 @@ class Field {
   std::string path_;
 };
 
+class ShapeCheck final : public JsonNestingCheck {
+ public:
+  bool start_object(std::size_t size) override {
+    if (++objects_ > kMostObjects) {
+      throw RequestError{fmt::format("it has over {} objects; remove some", kMostObjects)};
+    }
+    open_objects_.emplace_back();
+    return JsonNestingCheck::start_object(size);
+  }
+  bool end_object() override {
+    open_objects_.pop_back();
+    return JsonNestingCheck::end_object();
+  }
+  bool key(std::string& name) override {
+    if (!open_objects_.back().insert(lower(trim(name))).second) {
+      throw RequestError{fmt::format("an object has {} twice; remove one", quote(name))};
+    }
+    if (open_objects_.back().size() <= most_fields) return true;
+    throw RequestError{fmt::format("an object has over {} fields; remove some", most_fields)};
+  }
+
+ private:
+  std::vector<std::set<std::string>> open_objects_;  ///< The keys of each so far.
+  std::size_t objects_ = 0;
+};
+
 Json parse_document(std::string_view text) {
-  std::vector<std::set<std::string>> open_objects;
-  const auto check = [&](int depth, Json::parse_event_t event, const Json& parsed) {
-    if (depth > deepest_nesting) {
-      throw RequestError{fmt::format("it nests over {} deep; flatten it", deepest_nesting)};
-    }
-    if (event == Json::parse_event_t::object_start) open_objects.emplace_back();
-    if (event == Json::parse_event_t::object_end) open_objects.pop_back();
-    if (event == Json::parse_event_t::key) {
-      const auto key = parsed.get<std::string>();
-      if (!open_objects.back().insert(lower(trim(key))).second) {
-        throw RequestError{fmt::format("an object has {} twice; remove one", quote(key))};
-      }
-      if (open_objects.back().size() > most_fields) {
-        throw RequestError{fmt::format("an object has over {} fields; remove some", most_fields)};
-      }
-    }
-    return true;
-  };
   try {
-    return Json::parse(text, check, true, /*ignore_comments=*/true);
+    ShapeCheck check;
+    nlohmann::json::sax_parse(text, &check, Json::input_format_t::json, /*strict=*/true,
+                              /*ignore_comments=*/true);
+    return Json::parse(text, nullptr, true, /*ignore_comments=*/true);
   } catch (const Json::exception& error) {
     const std::string_view what = error.what();  // "[json.exception.parse_error.101] ..."
     throw RequestError{fmt::format("{}; correct it, or write one with `moorage devices --json`",
@@ -166,7 +180,9 @@ std::vector<IdSet> regular_cores(const IdSet& cpus, std::optional<unsigned> sibl
 
 IdSet read_cpus(const Field& field, const IdSet& among) {
   IdSet cpus = field.ids();
-  if (!(cpus - among).empty()) field.refuse(fmt::format("within CPUs {}", among.str()));
+  if (cpus != among &&
+      !std::ranges::all_of(cpus, [&](unsigned cpu) { return among.contains(cpu); }))
+    field.refuse(fmt::format("within CPUs {}", among.str()));
   return cpus;
 }
 
@@ -303,18 +319,25 @@ Inventory machine_from_json(std::string_view text) {
 
   if (!root["gpus"]) root["gpus"].refuse("a list, which may be empty");
   std::set<std::string> uuids;
+  std::size_t slices = 0;
   for (const Field& gpu : root["gpus"].items(most_gpus)) {
     machine.gpus.push_back(read_gpu(gpu, machine, uuids));
+    slices += machine.gpus.back().mig.size();
+    if (slices > most_gpus) gpu["mig"].refuse(fmt::format("within {} slices in all", most_gpus));
   }
   std::ranges::sort(machine.gpus, {}, &Gpu::index);
   for (const Field& index : root["inaccessible_gpus"].items(most_gpus)) {
     machine.inaccessible_gpus.push_back(GpuIndex{index.id()});
   }
+  std::size_t pairs = 0;
   for (const Field& field : root["nics"].items(1024)) {
     Nic nic{field["name"].text(), field["pci"].pci(), read_node(field["numa_node"], machine)};
-    for (const unsigned index : field["nearest_gpus"].ids()) {
-      nic.nearest_gpus.push_back(GpuIndex{index});
+    const IdSet nearest = field["nearest_gpus"].ids();
+    pairs += nearest.size();
+    if (pairs > kMostNearPairs) {
+      field["nearest_gpus"].refuse(fmt::format("within {} GPUs for all cards", kMostNearPairs));
     }
+    for (const unsigned index : nearest) nic.nearest_gpus.push_back(GpuIndex{index});
     machine.nics.push_back(std::move(nic));
   }
   return machine;
@@ -326,9 +349,11 @@ std::string to_json(const Inventory& inventory) {
             {"cpus", inventory.cpus.str()},
             {"host_memory_bytes", or_null(inventory.host_memory_bytes)},
             {"numa_nodes", Json::array()}};
+  IdSet first_threads;
+  for (const IdSet& core : inventory.cores) first_threads.insert(*core.begin());
   for (const NumaNode& node : inventory.numa_nodes) {
-    const auto cores = std::ranges::count_if(
-        inventory.cores, [&](const IdSet& core) { return node.cpus.contains(*core.begin()); });
+    const auto cores =
+        std::ranges::count_if(node.cpus, [&](unsigned cpu) { return first_threads.contains(cpu); });
     json["numa_nodes"].push_back({{"id", node.id},
                                   {"cpus", node.cpus.str()},
                                   {"cores", cores},

@@ -41,7 +41,8 @@ std::optional<IdSet> cpus_near(const Gpu& gpu, const Inventory& inventory) {
 IdSet nodes_of(const IdSet& cpus, const Inventory& inventory) {
   IdSet nodes;
   for (const NumaNode& node : inventory.numa_nodes) {
-    if (node.memory_bytes != 0U && !(node.cpus & cpus).empty()) nodes.insert(node.id);
+    const auto is_given = [&](unsigned cpu) { return cpus.contains(cpu); };
+    if (node.memory_bytes != 0U && std::ranges::any_of(node.cpus, is_given)) nodes.insert(node.id);
   }
   return nodes;
 }
@@ -50,25 +51,33 @@ void bind_to_nodes(Plan& plan, const Inventory& inventory, const Constraints& co
                    const IdSet& allowed, std::optional<unsigned> only) {
   IdSet without_cpus;
   IdSet without_memory;
+  // Neighbouring GPUs are near the same CPUs, so those are looked at once for each run of them.
+  std::optional<IdSet> near;
+  IdSet usable;
+  IdSet nodes;
   for (Worker& worker : plan.workers) {
     const bool warns = !only || only == worker.local_rank;
     IdSet cpus;
+    IdSet own_nodes;
     bool all_are_near = true;
     for (const Device& device : worker.devices) {
-      const std::optional<IdSet> near = cpus_near(device.gpu, inventory);
+      if (auto next = cpus_near(device.gpu, inventory); next != near) {
+        near = std::move(next);
+        usable = near.value_or(IdSet{}) & allowed;
+        nodes = nodes_of(usable, inventory);
+      }
       const auto index = static_cast<unsigned>(device.gpu.index);
-      const IdSet usable = near.value_or(IdSet{}) & allowed;
-      const IdSet nodes = nodes_of(usable, inventory);
       if (warns && near && usable.empty()) without_cpus.insert(index);
       if (warns && !nodes.empty() && (nodes & constraints.memory_nodes).empty()) {
         without_memory.insert(index);
       }
       all_are_near = all_are_near && !usable.empty();
-      cpus = cpus | usable;
+      cpus = cpus.empty() ? usable : cpus | usable;
+      own_nodes = own_nodes | nodes;
     }
     if (!all_are_near || cpus.empty()) continue;
     worker.cpus = cpus;
-    worker.memory_nodes = nodes_of(cpus, inventory) & constraints.memory_nodes;
+    worker.memory_nodes = own_nodes & constraints.memory_nodes;
   }
   if (!without_cpus.empty()) {
     plan.warnings.push_back(fmt::format(
@@ -164,7 +173,11 @@ void bind_workers(Plan& plan, const Inventory& inventory, const Constraints& con
   }
   std::vector<Cores> hands;
   hands.reserve(plan.workers.size());
-  for (const Worker& worker : plan.workers) hands.push_back(cores_within(worker.cpus, cores));
+  for (std::size_t at = 0; at < plan.workers.size(); ++at) {
+    const IdSet& cpus = plan.workers[at].cpus;
+    const bool is_repeat = at > 0 && cpus == plan.workers[at - 1].cpus;
+    hands.push_back(is_repeat ? hands.back() : cores_within(cpus, cores));
+  }
 
   if (request.bind == Bind::cores) {
     hands = deal(hands, cores.size());
@@ -176,7 +189,9 @@ void bind_workers(Plan& plan, const Inventory& inventory, const Constraints& con
             worker.cpus.str(), worker.rank)};
       }
       worker.cpus = {};
-      for (const std::size_t core : hands[at]) worker.cpus = worker.cpus | cores[core];
+      for (const std::size_t core : hands[at]) {
+        for (const unsigned cpu : cores[core]) worker.cpus.insert(cpu);
+      }
       worker.memory_nodes = worker.memory_nodes & nodes_of(worker.cpus, inventory);
     }
   }

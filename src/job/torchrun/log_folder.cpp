@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
-#include <nlohmann/json.hpp>
 
 #include "base/bytes.hpp"
 #include "base/files.hpp"
+#include "base/json.hpp"
 #include "base/text.hpp"
 
 namespace moorage::torchrun {
@@ -100,11 +100,9 @@ std::string LogFolder::explain_failure(const JobWorker& worker) {
                                        : "; its errors are in " + printable(worker.err.log);
 }
 
-std::string describe_error(std::string_view error_file) {
+std::string describe_error(std::string_view error_file) try {
   using Json = nlohmann::json;
-  constexpr int deepest = 8;
-  const auto shallow = [](int depth, auto /*event*/, Json& /*parsed*/) { return depth < deepest; };
-  const Json json = Json::parse(error_file, shallow, false);
+  const Json json = parse_json(error_file);
   for (const char* place : {"/message/extraInfo/py_callstack", "/message/message", "/message"}) {
     const Json::json_pointer pointer{place};
     if (!json.contains(pointer) || !json[pointer].is_string()) continue;
@@ -115,6 +113,10 @@ std::string describe_error(std::string_view error_file) {
     }
     return lines;
   }
+  return "";
+} catch (const nlohmann::json::exception&) {
+  return "";
+} catch (const RequestError&) {
   return "";
 }
 
