@@ -179,6 +179,11 @@ void Monitor::missed(std::string why) {
   report();
 }
 
+void Monitor::keep_record() {
+  const std::lock_guard lock{mutex_};
+  if (reporter_) reporter_->restore(self_);
+}
+
 void Monitor::exiting() {
   // Only tried: exit may have been called from a signal handler that interrupted the holder.
   const std::unique_lock lock{mutex_, std::try_to_lock};

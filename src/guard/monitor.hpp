@@ -34,6 +34,8 @@ class Monitor {
   void used_after_fork(const Site& start, const Site& fork);
   void missed(std::string why);
   void exiting();
+  /// Throws `Error` if the record has been removed and cannot be published again yet.
+  void keep_record();
 
   Ledger ledger;
 

@@ -94,6 +94,12 @@ void Reporter::report(const status::Process& self) {
   if (judges_) judge_alone(self);
 }
 
+void Reporter::restore(const status::Process& self) {
+  for (Outlet& outlet : outlets_) {
+    if (outlet.publisher && !outlet.publisher->is_intact()) outlet.publisher->publish(self);
+  }
+}
+
 void Reporter::judge_alone(const status::Process& self) {
   std::vector<status::Process> processes{self};
   if (!job_folder_.empty()) {

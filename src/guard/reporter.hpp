@@ -18,6 +18,8 @@ class Reporter {
   /// With no supervisor, or none that the record can reach, this prints new findings and fails the
   /// process for those that fail a job.
   void report(const status::Process& self);
+  /// Publishes the record again wherever it has been removed. Throws `Error`.
+  void restore(const status::Process& self);
 
  private:
   /// A watcher's folder, or that of the job's colleagues.

@@ -55,6 +55,9 @@ struct GuardLink {
   std::size_t (*outside_use)(int device, OutsideUse* entries, std::size_t capacity) noexcept;
   /// The listener first hears of the access that has been enabled so far.
   void (*set_peer_listener)(PeerListener listener) noexcept;
+  /// Publishes the guard's record again if a cleaner of /tmp has removed it. The guard has no
+  /// thread of its own to notice that.
+  void (*keep_record)() noexcept;
 
   /// The listener first hears of all that is open now. Only a process's first listener is heard.
   void (*listen)(const ContextListener* listener) noexcept;

@@ -8,6 +8,12 @@ namespace {
 [[gnu::constructor]] void on_load() { moorage::guard::note_load(); }
 [[gnu::destructor]] void on_unload() { moorage::guard::note_exit(); }
 
+void keep_record() noexcept {
+  if (moorage::guard::Monitor* monitor = moorage::guard::working_monitor()) {
+    moorage::guard::quietly([&] { monitor->keep_record(); });
+  }
+}
+
 }  // namespace
 
 extern "C" {
@@ -18,6 +24,7 @@ const moorage::GuardLink moorage_guard_link{.build = MOORAGE_LINK_BUILD,
                                             .mark_pool_thread = moorage::guard::mark_pool_thread,
                                             .outside_use = moorage::guard::outside_use,
                                             .set_peer_listener = moorage::guard::set_peer_listener,
+                                            .keep_record = keep_record,
                                             .listen = moorage::guard::listen,
                                             .serve_with = moorage::guard::serve_with,
                                             .watch = moorage::guard::watch_work,
