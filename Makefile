@@ -23,7 +23,7 @@ setup:
 
 test-setup: setup
 	@tools/apt.sh default-jre-headless openssl tmux zsh fish
-	@$(MAKE) --no-print-directory -s $(VENV)/.can-test
+	@$(MAKE) --no-print-directory -s $(VENV)/.can-test build/newest-cuda/.installed
 
 $(VENV)/.can-build: tools/requirements-build.txt
 	$(PYTHON) -m venv $(VENV)
@@ -33,6 +33,12 @@ $(VENV)/.can-build: tools/requirements-build.txt
 $(VENV)/.can-test: tools/requirements.txt
 	@echo "Installing the libraries that the tests use (several gigabytes)"
 	$(VENV)/bin/pip install -q --no-compile -r tools/requirements-build.txt -r $<
+	touch $@
+
+# The table of entry points is held to these headers and this runtime. PyTorch needs older ones.
+build/newest-cuda/.installed: tools/requirements-newest-cuda.txt
+	rm -rf $(@D)
+	$(VENV)/bin/pip install -q --no-deps --target $(@D) -r $<
 	touch $@
 
 install: setup
