@@ -61,6 +61,7 @@ def test_a_file_gives_the_plan_of_the_same_flags(cli, config, text):
         ("log-dir = 'C:\\temp #1'", "C:\\temp #1", None),
         ("pool-limit = 80%  # most", "80%", 'pool-limit = "80%"  # most'),
         ("pool_limit=4GiB", "4GiB", 'pool_limit="4GiB"'),
+        ('pool-limit =\xa0"4\xa0GiB"', "4 GiB", 'pool-limit = "4 GiB"'),
         ("lines = True", "True", 'lines = "True"'),
         ("cpus = [0-19, 40]", "0-19,40", 'cpus = ["0-19", "40"]'),
         ("share = [\n torch,\n 'jax'\n]", "torch,jax", '"torch",'),
@@ -68,7 +69,9 @@ def test_a_file_gives_the_plan_of_the_same_flags(cli, config, text):
         ("log-dir = données/1", "données/1", 'log-dir = "données/1"'),
     ],
 )
-def test_what_version_1_read_keeps_its_value(cli, config, line, value, mended):
+def test_what_release_0_1_read_and_what_people_paste_keeps_its_value(
+    cli, config, line, value, mended
+):
     done = cli("plan", "--machine=dgx-1", "--json", "--config", config(line))
     (origin,) = json.loads(done.stdout)["origins"].values()
     assert origin["value"] == value

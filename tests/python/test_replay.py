@@ -129,6 +129,7 @@ def test_several_logs_are_each_replayed_and_the_worst_status_counts(replay, tmp_
         (str(RMM_LOG), False),
         (str(small), True),
     ]
-    done = replay(tmp_path / "missing.csv", ACCESSES, small, status=2)
+    (tmp_path / "empty.csv").touch()
+    done = replay(tmp_path / "empty.csv", ACCESSES, small, status=2)
     assert f"{ACCESSES}:\n30 launches" in done.stdout and f"{small}:\noperations" in done.stdout
-    assert "missing.csv: cannot read it" in done.stderr
+    assert "empty.csv: it is empty" in done.stderr

@@ -82,6 +82,7 @@ LogReader::LogReader(ByteSource source) : lines_{std::move(source)} {
     if (!line) break;
     if (take_header(*line)) return;
   }
+  if (lines_.number() == 0) throw RequestError{"it is empty; record the job again"};
   throw RequestError{fmt::format(
       "no header names Action, Pointer and Size in the first {} lines; an allocation log starts "
       "with Thread,Time,Action,Pointer,Size,Stream",

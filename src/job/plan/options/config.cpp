@@ -20,6 +20,17 @@ constexpr std::size_t kLongestList = 2048;
 /// The library follows the dots of a key by recursion, with no limit of its own.
 constexpr std::ptrdiff_t kMostDots = 1024;
 
+/// Text that was copied from a web page has them, and no message could show one.
+std::string without_no_break_spaces(std::string_view text) {
+  constexpr std::string_view kNoBreakSpace = "\xc2\xa0";
+  std::string plain;
+  for (std::size_t at = 0; (at = text.find(kNoBreakSpace)) != std::string_view::npos;) {
+    plain.append(text.substr(0, at)) += ' ';
+    text.remove_prefix(at + kNoBreakSpace.size());
+  }
+  return plain += text;
+}
+
 std::string in_quotes(std::string_view text) {
   return fmt::format("{1}{0}{1}", text, text.find('\\') == std::string_view::npos ? '"' : '\'');
 }
@@ -82,13 +93,14 @@ class ConfigReader {
         const auto number = std::clamp<std::size_t>(error.source().begin.line, 1, lines_.size());
         std::string& line = lines_[number - 1];
         if (line == written[number - 1]) first_fault_ = error.description();
-        const std::string mended = with_words_quoted(line);
+        const std::string mended = with_words_quoted(without_no_break_spaces(line));
         if (mended == line || config_.warnings.size() == kMostMendedLines) {
           refuse_line(number, written[number - 1]);
         }
         line = mended;
-        config_.warnings.push_back(fmt::format("{}: TOML needs quotes around text; write: {}",
-                                               origin(number), printable(trim(line))));
+        config_.warnings.push_back(
+            fmt::format("{}: TOML needs quotes around text, and plain spaces; write: {}",
+                        origin(number), printable(trim(line))));
       }
     }
   }
@@ -116,7 +128,10 @@ class ConfigReader {
 
   /// A number is taken as it was written: 1.0 is not 1 to a size, nor 1.10 the folder 1.1.
   [[nodiscard]] std::string text_of(const toml::node& value, const Option& option) const {
-    if (const auto* text = value.as_string()) return std::string{trim(text->get())};
+    const bool is_path = option.value == "DIR";
+    if (const auto* text = value.as_string()) {
+      return std::string{trim(is_path ? text->get() : without_no_break_spaces(text->get()))};
+    }
     const toml::source_position start = value.source().begin;
     if (!value.is_value()) {
       refuse(origin(start.line),
@@ -129,7 +144,7 @@ class ConfigReader {
       while (!rest.empty() && (rest.front() & 0xc0) == 0x80) rest.remove_prefix(1);
     }
     std::string word{rest.substr(0, rest.find_first_of(kEndsOfWord))};
-    if (option.value != "DIR") std::erase(word, '_');
+    if (!is_path) std::erase(word, '_');
     return word;
   }
 
