@@ -30,8 +30,8 @@ std::optional<std::string> read_regular_file(const std::string& path, std::size_
     const std::size_t had = text.size();
     text.resize(std::min(most, had + chunk));
     const ssize_t got = read(file.get(), text.data() + had, text.size() - had);
-    if (got < 0) return {};
-    text.resize(had + static_cast<std::size_t>(got));
+    if (got < 0 && errno != EINTR) return {};
+    text.resize(had + static_cast<std::size_t>(std::max<ssize_t>(got, 0)));
     if (got == 0) break;
   }
   return text;

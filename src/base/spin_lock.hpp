@@ -4,6 +4,8 @@
 #include <chrono>
 #include <thread>
 
+#include "base/shield.hpp"
+
 namespace moorage {
 
 /// A lock that costs one atomic exchange when uncontended, half of what a mutex costs. Nothing
@@ -19,6 +21,7 @@ class SpinLock {
 
  private:
   [[gnu::noinline]] void wait() {
+    const Shield shield;  // Sleeping is a cancellation point.
     for (unsigned tries = 0;; ++tries) {
       if (!locked_.load(std::memory_order_relaxed) &&
           !locked_.exchange(true, std::memory_order_acquire)) {

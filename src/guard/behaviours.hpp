@@ -35,6 +35,8 @@ CUresult create_green_context(Real<CUcontext*, CUdevResourceDesc, CUdevice, unsi
                               CUcontext* context, CUdevResourceDesc resources, CUdevice device,
                               unsigned flags);
 CUresult destroy_context(Real<CUcontext> real, CUcontext context);
+CUresult attach_context(Real<CUcontext*, unsigned> real, CUcontext* context, unsigned flags);
+CUresult detach_context(Real<CUcontext> real, CUcontext context);
 
 /// Only notices that CUDA is being used after a fork.
 template <typename... Arguments>

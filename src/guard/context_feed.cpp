@@ -13,6 +13,7 @@ struct OpenContext {
   CUcontext handle;
   CUdevice device;
   bool is_green;
+  int users = 1;
 };
 
 struct OpenCapture {
@@ -68,7 +69,7 @@ void listen(const ContextListener* listener) noexcept {
   const auto replay = [&](Feed& state) {
     if (state.listener != nullptr) return;
     state.listener = listener;
-    for (const auto [handle, device, is_green] : state.contexts) {
+    for (const auto [handle, device, is_green, users] : state.contexts) {
       listener->opened(handle, device, is_green);
     }
     for (std::size_t i = 0; i < state.captures.size(); ++i) listener->capture_begins();
@@ -80,6 +81,26 @@ void listen(const ContextListener* listener) noexcept {
 void feed_opened(CUcontext context, CUdevice device, bool is_green) noexcept {
   update([&](Feed& state) { state.contexts.push_back({context, device, is_green}); },
          [&](const ContextListener& listener) { listener.opened(context, device, is_green); });
+}
+
+CUdevice device_if_green(CUcontext context) noexcept {
+  CUdevice device = -1;
+  const auto look = [&](Feed& state) {
+    const auto entry = std::ranges::find(state.contexts, context, &OpenContext::handle);
+    if (entry != state.contexts.end() && entry->is_green) device = entry->device;
+  };
+  update(look, tell_nothing);
+  return device;
+}
+
+int count_users(CUcontext context, int change) noexcept {
+  int users = 0;
+  const auto count = [&](Feed& state) {
+    const auto entry = std::ranges::find(state.contexts, context, &OpenContext::handle);
+    if (entry != state.contexts.end() && !entry->is_green) users = entry->users += change;
+  };
+  update(count, tell_nothing);
+  return users;
 }
 
 const ContextListener* feed_closing(CUcontext context) noexcept {

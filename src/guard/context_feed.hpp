@@ -16,6 +16,11 @@ namespace moorage::guard {
 void listen(const ContextListener* listener) noexcept;
 
 void feed_opened(CUcontext context, CUdevice device, bool is_green) noexcept;
+/// -1 unless it is a green context.
+[[nodiscard]] CUdevice device_if_green(CUcontext context) noexcept;
+/// Adds `change` to a created context's count of users, which begins at one, and gives the sum.
+/// Zero for any other context.
+int count_users(CUcontext context, int change) noexcept;
 /// Call the second, with the result of the first, once the driver has answered.
 [[nodiscard]] const ContextListener* feed_closing(CUcontext context) noexcept;
 void feed_closed(const ContextListener* told, CUcontext context, bool is_gone) noexcept;

@@ -1,6 +1,7 @@
 #include <cstdlib>
 
 #include "base/bytes.hpp"
+#include "base/shield.hpp"
 #include "guard/behaviours.hpp"
 #include "guard/primary_lock.hpp"
 
@@ -38,12 +39,35 @@ CUresult open_context(CUdevice device, Real<CUcontext*, Arguments...> real, CUco
   return result;
 }
 
-/// Whether the device's primary context has gone.
-bool note_if_closed(CUdevice device) {
-  if (!primary_context_is_closed(device)) return false;
+void note_if_closed(CUdevice device) {
+  if (!primary_context_is_closed(device)) return;
   if (Monitor* watching = working_monitor()) quietly([&] { watching->primary_closed(device); });
   feed_primary_reset(device);
-  return true;
+}
+
+/// Makes `call()`, which may close the device's primary context.
+template <typename Call>
+CUresult may_close_primary(CUdevice device, bool is_reset, Call call) {
+  const PrimaryLock lock{device, PrimaryLock::To::close};
+  const auto call_and_note = [&] {
+    const CUresult result = call();
+    if (result == CUDA_SUCCESS) note_if_closed(device);
+    return result;
+  };
+  const PrimaryCall offered{
+      .is_reset = is_reset,
+      .invoke = [](const void* it) { return (*static_cast<decltype(&call_and_note)>(it))(); },
+      .closure = &call_and_note};
+  const CUresult result = ask<&MemoryServer::close_primary>(server_to_ask(), device, &offered);
+  return result != kNotServed ? result : call_and_note();
+}
+
+CUresult destroy_and_feed(Real<CUcontext> real, CUcontext context) {
+  const Shield shield;  // The listener must hear of the end of what it has heard begin.
+  const ContextListener* told = feed_closing(context);
+  const CUresult result = pass_on(real, context);
+  feed_closed(told, context, result == CUDA_SUCCESS);
+  return result;
 }
 
 CUresult report_opened(CUresult result, const CUcontext* context, CUdevice device,
@@ -80,22 +104,11 @@ CUresult retain_primary(Real<CUcontext*, CUdevice> real, CUcontext* context, CUd
 }
 
 CUresult release_primary(Real<CUdevice> real, CUdevice device) {
-  const PrimaryLock lock{device, PrimaryLock::To::close};
-  const CUresult result = pass_on(real, device);
-  if (result == CUDA_SUCCESS && !note_if_closed(device) && lock.is_held()) {
-    ask<&MemoryServer::primary_released>(server_to_ask(), device);
-  }
-  return result;
+  return may_close_primary(device, false, [&] { return pass_on(real, device); });
 }
 
 CUresult reset_primary(Real<CUdevice> real, CUdevice device) {
-  const PrimaryLock lock{device, PrimaryLock::To::close};
-  ask<&MemoryServer::primary_resetting>(server_to_ask(), device);
-  const CUresult result = pass_on(real, device);
-  if (result == CUDA_SUCCESS && note_if_closed(device)) {
-    ask<&MemoryServer::primary_reset>(server_to_ask(), device);
-  }
-  return result;
+  return may_close_primary(device, true, [&] { return pass_on(real, device); });
 }
 
 CUresult create_context(Real<CUcontext*, unsigned, CUdevice> real, CUcontext* context,
@@ -125,12 +138,27 @@ CUresult create_green_context(Real<CUcontext*, CUdevResourceDesc, CUdevice, unsi
 }
 
 CUresult destroy_context(Real<CUcontext> real, CUcontext context) {
-  const ContextListener* told = feed_closing(context);
-  const CUresult result = pass_on(real, context);
-  feed_closed(told, context, result == CUDA_SUCCESS);
+  const auto destroy = [&] { return destroy_and_feed(real, context); };
+  // A green context has a reference to the primary one.
+  const CUdevice green_on = device_if_green(context);
+  const CUresult result = green_on >= 0 ? may_close_primary(green_on, false, destroy) : destroy();
   if (result != CUDA_SUCCESS) return result;
   if (Monitor* watching = working_monitor()) quietly([&] { watching->closed(context); });
   ask<&MemoryServer::context_closed>(server_to_ask(), context);
+  return result;
+}
+
+CUresult attach_context(Real<CUcontext*, unsigned> real, CUcontext* context, unsigned flags) {
+  const CUresult result = pass_on(real, context, flags);
+  if (result == CUDA_SUCCESS) count_users(*context, 1);
+  return result;
+}
+
+/// PyCUDA ends its contexts so.
+CUresult detach_context(Real<CUcontext> real, CUcontext context) {
+  if (count_users(context, 0) == 1) return destroy_context(real, context);
+  const CUresult result = pass_on(real, context);
+  if (result == CUDA_SUCCESS) count_users(context, -1);
   return result;
 }
 

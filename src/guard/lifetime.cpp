@@ -44,6 +44,10 @@ void after_fork_in_child() {
   fork_is_settled = false;
 }
 
+void tell_that_driver_ends() {
+  if (const MemoryServer* server = memory_server) server->driver_ends();
+}
+
 }  // namespace
 
 Monitor& monitor() {
@@ -60,6 +64,8 @@ bool has_started() noexcept { return started_here; }
 void note_start(bool usable) noexcept {
   if (started_here || is_broken_by_fork()) return;
   quietly([&] {
+    // The driver has just registered the handler in which it shuts down, so this runs right before.
+    if (usable) std::atexit(tell_that_driver_ends);
     auto site = std::make_unique<const Site>(call_site());
     monitor().started(*site);
     if (started_here.exchange(true) || !usable) return;

@@ -53,16 +53,15 @@ std::string json_members(const PoolFigures& pool) {
       pool.asleep, json_object(pool.libraries), json_object(pool.outside));
 }
 
-Journal::Journal(std::string path)
-    : path_{std::move(path)},
-      file_{open(path_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666)} {
-  if (!file_) throw_errno("cannot write " + quote(path_));
+Journal::Journal(std::string path) : path_{std::move(path)} {
+  if (!file_.open(path_, O_CREAT, 0666)) throw_errno("cannot write " + quote(path_));
 }
 
 void Journal::add(std::string_view event, std::uint64_t time, std::string_view members) const {
   const std::string line = fmt::format("{{\"event\":\"{}\",\"time\":{}{}{}}}\n", event,
                                        json_seconds(time), members.empty() ? "" : ",", members);
-  if (append_within(file_.get(), line, longest_journal) != 0) {
+  const std::lock_guard lock{mutex_};
+  if (append_within(file_.descriptor(), line, longest_journal) != 0) {
     throw_errno("cannot write " + quote(path_));
   }
 }

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <mutex>
 #include <string>
 #include <string_view>
 
-#include "base/descriptor.hpp"
+#include "base/kept_file.hpp"
 #include "records/pool_figures.hpp"
 
 // The writing side of a run directory; docs/reference/formats.md gives the format.
@@ -34,7 +35,8 @@ class Journal {
 
  private:
   std::string path_;
-  Descriptor file_;
+  mutable std::mutex mutex_;  ///< Guards the file.
+  mutable KeptFile file_;
 };
 
 }  // namespace moorage::status

@@ -1,6 +1,9 @@
 #include "driver/gpu/closing_gate.hpp"
 
+#include <algorithm>
 #include <condition_variable>
+
+#include "base/quiet_thread.hpp"
 
 namespace moorage::gpu {
 namespace {
@@ -9,7 +12,7 @@ struct ClosingGate {
   std::mutex mutex;  ///< Nothing is locked under it.
   std::condition_variable changed;
   int passes = 0;
-  std::map<int, std::chrono::steady_clock::time_point> closed_until;  ///< By ordinal.
+  std::list<std::chrono::steady_clock::time_point> deadlines;  ///< One for each closing.
 };
 
 /// Never destroyed.
@@ -18,45 +21,66 @@ ClosingGate& closing_gate() {
   return *instance;
 }
 
+constinit std::atomic<bool> are_peers_expected{false};
+/// A closing counts as one, so that its thread does not wait for itself.
 constinit thread_local int nested_passes = 0;
 
 }  // namespace
 
-void PrimaryPass::take() {
+PrimaryPass::PrimaryPass() {
   if (nested_passes++ > 0) return;
+  shield_.emplace();
+  is_counted_ = OtherContexts::exist() || are_peers_expected.load(std::memory_order_relaxed);
+  if (!is_counted_) return;
   ClosingGate& gate = closing_gate();
   std::unique_lock lock{gate.mutex};
-  while (!gate.closed_until.empty()) {
-    const auto [ordinal, deadline] = *gate.closed_until.begin();
-    if (std::chrono::steady_clock::now() < deadline) {
-      gate.changed.wait_until(lock, deadline);
-    } else {
-      gate.closed_until.erase(ordinal);
-    }
+  while (!gate.deadlines.empty()) {
+    const auto deadline = std::ranges::max(gate.deadlines);
+    if (std::chrono::steady_clock::now() >= deadline) break;
+    gate.changed.wait_until(lock, deadline);
   }
   ++gate.passes;
 }
 
-void PrimaryPass::give_up() {
-  if (--nested_passes > 0) return;
+PrimaryPass::~PrimaryPass() {
+  --nested_passes;
+  if (!is_counted_) return;
   ClosingGate& gate = closing_gate();
   const std::lock_guard lock{gate.mutex};
-  if (--gate.passes == 0 && !gate.closed_until.empty()) gate.changed.notify_all();
+  if (--gate.passes == 0 && !gate.deadlines.empty()) gate.changed.notify_all();
 }
 
-bool primary_may_close(int ordinal, std::chrono::milliseconds patience,
-                       std::chrono::milliseconds longest) {
+void PrimaryPass::expect_peers() { are_peers_expected = true; }
+
+bool is_guest_thread() { return nested_passes > 0 || QuietThread::is_this_one(); }
+
+PrimaryClosing::PrimaryClosing(std::chrono::milliseconds longest) {
+  ClosingGate& gate = closing_gate();
+  const std::lock_guard lock{gate.mutex};
+  deadline_ =
+      gate.deadlines.insert(gate.deadlines.end(), std::chrono::steady_clock::now() + longest);
+  ++nested_passes;
+}
+
+PrimaryClosing::~PrimaryClosing() {
+  --nested_passes;
+  ClosingGate& gate = closing_gate();
+  const std::lock_guard lock{gate.mutex};
+  gate.deadlines.erase(deadline_);
+  gate.changed.notify_all();
+}
+
+bool PrimaryClosing::wait_for_passes(std::chrono::milliseconds patience) {
   ClosingGate& gate = closing_gate();
   std::unique_lock lock{gate.mutex};
-  gate.closed_until[ordinal] = std::chrono::steady_clock::now() + patience + longest;
   return gate.changed.wait_for(lock, patience, [&] { return gate.passes == 0; });
 }
 
-void primary_has_settled(int ordinal) {
-  ClosingGate& gate = closing_gate();
-  const std::lock_guard lock{gate.mutex};
-  gate.closed_until.erase(ordinal);
-  gate.changed.notify_all();
+bool has_driver_shut_down() noexcept try {
+  CUcontext context = nullptr;
+  return cuda().cuCtxGetCurrent(&context) == CUDA_ERROR_DEINITIALIZED;
+} catch (const std::exception&) {
+  return true;
 }
 
 }  // namespace moorage::gpu

@@ -3,8 +3,10 @@
 #include <fmt/core.h>
 
 #include <array>
+#include <map>
 
 #include "driver/gpu/capture_gate.hpp"
+#include "driver/gpu/closing_gate.hpp"
 
 namespace moorage::gpu {
 namespace {
@@ -12,6 +14,25 @@ namespace {
 constinit std::array<std::atomic<std::uint64_t>, kMostDevices> resets{};
 
 constinit std::atomic<bool (*)(bool) noexcept> thread_marker{nullptr};
+
+/// Never destroyed. Nothing is locked under the mutex.
+struct Primaries {
+  std::mutex mutex;
+  std::multimap<int, std::weak_ptr<Context>> by_ordinal;
+};
+Primaries& primaries() {
+  static auto* const instance = new Primaries;
+  return *instance;
+}
+
+CUcontext retain_primary(int ordinal) {
+  CUcontext handle = nullptr;
+  const CUresult result = cuda().cuDevicePrimaryCtxRetain(&handle, ordinal);
+  if (result != CUDA_SUCCESS) {
+    cuda().fail(result, fmt::format("opening a context on GPU {}", ordinal));
+  }
+  return handle;
+}
 
 unsigned long long id_of(CUcontext context) {
   unsigned long long id = 0;
@@ -33,12 +54,33 @@ bool has_gone(const Context::Witness& witness) {
 
 std::shared_ptr<Context> Context::primary(int ordinal) {
   auto context = std::make_shared<Context>(nullptr, ordinal, Witness{});
-  cuda().check(cuda().cuDevicePrimaryCtxRetain(&context->handle_, ordinal),
-               fmt::format("opening a context on GPU {}", ordinal));
-  context->is_primary_ = context->is_retained_ = true;
-  context->resets_ = resets_of(ordinal);
-  context->id_ = id_of(context->handle_);
+  context->is_primary_ = true;
+  context->is_guest_ = is_guest_thread();
+  {
+    const std::lock_guard lock{primaries().mutex};
+    auto& all = primaries().by_ordinal;
+    std::erase_if(all, [](const auto& entry) { return entry.second.expired(); });
+    all.emplace(ordinal, context);
+    if (context->is_guest_ && all.count(ordinal) < all.size()) PrimaryPass::expect_peers();
+  }
+  if (context->is_guest_ && !other_contexts().on(ordinal).empty()) {
+    context->join();
+  } else {
+    // Not as our own call: the guard may forbid this GPU, or make room for the context.
+    CUcontext handle = retain_primary(ordinal);
+    const std::lock_guard lock{context->spares_mutex_};
+    context->note_opened(handle);
+  }
   return context;
+}
+
+std::vector<std::shared_ptr<Context>> Context::primaries_of(int ordinal) {
+  std::vector<std::shared_ptr<Context>> found;
+  const std::lock_guard lock{primaries().mutex};
+  for (auto [entry, end] = primaries().by_ordinal.equal_range(ordinal); entry != end; ++entry) {
+    if (auto context = entry->second.lock()) found.push_back(std::move(context));
+  }
+  return found;
 }
 
 bool is_primary_context_open(int ordinal) {
@@ -57,38 +99,51 @@ std::uint64_t Context::resets_of(int ordinal) {
 
 bool Context::was_reset() const {
   if (!is_primary_) return false;
-  if (resets_ != resets_of(ordinal_)) return true;
+  if (is_known_closed()) return true;
   // Without the guard we have to ask.
   return !capture_gate().is_informed() &&
          (!is_primary_context_open(ordinal_) || id_of(handle_) != id_);
 }
 
-void Context::reopen() {
+void Context::open() {
   if (!was_reset()) return;
   const std::lock_guard lock{spares_mutex_};
   if (!was_reset()) return;
   const OwnCalls own;
+  note_opened(retain_primary(ordinal_));
+}
+
+bool Context::join() {
+  if (!was_reset()) return true;
+  if (!is_primary_context_open(ordinal_)) return false;
+  open();
+  return true;
+}
+
+/// It has just been retained for us. Needs `spares_mutex_`.
+void Context::note_opened(CUcontext handle) {
   // A reset keeps the references, but only a new one opens the context.
-  CUcontext same = nullptr;
-  cuda().check(cuda().cuDevicePrimaryCtxRetain(&same, ordinal_), "opening the GPU's context again");
   if (is_retained_.exchange(true)) cuda().cuDevicePrimaryCtxRelease(ordinal_);
+  handle_ = handle;
   spares_ = {};
   ++life_;
-  id_ = id_of(handle_);
+  id_ = id_of(handle);
   resets_ = resets_of(ordinal_);
 }
 
-bool Context::release_if_last() {
+bool Context::give_up_reference() {
   // No lock: if the context closes, the guard tells the pools from inside this release.
   if (!is_retained_.exchange(false)) return false;
-  if (cuda().cuDevicePrimaryCtxRelease(ordinal_) == CUDA_SUCCESS) {
-    if (resets_ != resets_of(ordinal_)) return true;  // The guard has seen it go.
-    CUcontext same = nullptr;
-    if (cuda().cuDevicePrimaryCtxRetain(&same, ordinal_) != CUDA_SUCCESS) return false;
-  }
-  // `reopen` may have taken a reference meanwhile.
+  const OwnCalls own;
+  cuda().cuDevicePrimaryCtxRelease(ordinal_);
+  return true;
+}
+
+void Context::take_reference() {
+  const OwnCalls own;
+  retain_primary(ordinal_);
+  // `open` may have taken one meanwhile.
   if (is_retained_.exchange(true)) cuda().cuDevicePrimaryCtxRelease(ordinal_);
-  return false;
 }
 
 Context::Context(CUcontext handle, int ordinal, Witness witness)
@@ -103,23 +158,31 @@ Context::~Context() {
       for (CUevent event : events) cuda().cuEventDestroy(event);
     }
   });
-  const OwnCalls own;
-  if (is_retained_) cuda().cuDevicePrimaryCtxRelease(ordinal_);
+  if_possible([this] { give_up_reference(); });
 }
 
 Context::Lease Context::lease() {
-  if (was_reset()) {
-    if (!is_primary_context_open(ordinal_)) return {};
-    reopen();
-  }
+  if (!join()) return {};
   Lease lease{lifetime_};
   if (!is_gone_ && has_gone(witness_)) is_gone_ = true;
   if (is_gone_) lease.unlock();
   return lease;
 }
 
+bool Context::try_enter() {
+  ++entered_;
+  if (!is_closing_ && !is_gone_) return true;
+  leave();
+  return false;
+}
+
+void Context::leave() {
+  if (--entered_ == 0 && is_closing_) entered_.notify_all();
+}
+
 void Context::begin_closing() {
   is_closing_ = true;
+  for (int entered = entered_; entered > 0; entered = entered_) entered_.wait(entered);
   lifetime_.lock();
 }
 
@@ -147,6 +210,7 @@ OwnCalls::~OwnCalls() {
 void OwnCalls::mark_threads_with(bool (*mark)(bool) noexcept) { thread_marker = mark; }
 
 Current::Current(CUcontext context) {
+  if (context == nullptr) return;
   CUcontext current = nullptr;
   if (cuda().cuCtxGetCurrent(&current) == CUDA_SUCCESS && current == context) return;
   cuda().check(cuda().cuCtxPushCurrent(context), "entering the GPU's context");
@@ -194,6 +258,7 @@ Context::Lease Event::lease() const {
 }
 
 void Event::record_on(CUstream stream) {
+  if (handle_ == nullptr) cuda().fail(CUDA_ERROR_CONTEXT_IS_DESTROYED, "marking a stream");
   const Current current{context_->handle()};
   cuda().check(cuda().cuEventRecord(handle_, stream), "marking the end of a stream");
 }

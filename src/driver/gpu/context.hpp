@@ -27,8 +27,11 @@ void if_possible(Action action) noexcept {
 /// A CUDA context in which work on the pool's memory may be queued, and our spare events there.
 class Context {
  public:
-  /// Keeps the primary context of a GPU open, and opens it if need be.
+  /// Holds a reference to a GPU's primary context whenever that is open. It opens the context now,
+  /// unless this is a guest thread (see closing_gate.hpp) and the program has another on the GPU.
   [[nodiscard]] static std::shared_ptr<Context> primary(int ordinal);
+  /// Every object that stands for a GPU's primary context. Each has a reference of its own.
+  [[nodiscard]] static std::vector<std::shared_ptr<Context>> primaries_of(int ordinal);
 
   /// Pinned memory that goes when its context does. Without the guard, nothing else can tell us.
   struct Witness {
@@ -45,6 +48,10 @@ class Context {
   /// Delays the context's destruction. It is empty if the context has gone, and then neither the
   /// handle nor any event of it may be shown to the driver.
   [[nodiscard]] Lease lease();
+  /// As a lease, for a thread that makes a created context current and may then take any lock. It
+  /// does not wait, and is false if the context is closing.
+  [[nodiscard]] bool try_enter();
+  void leave();
   /// One thread calls these two around the program's cuCtxDestroy.
   void begin_closing();
   void end_closing(bool is_gone);
@@ -55,32 +62,61 @@ class Context {
   /// handle serves again when it is next opened.
   static void note_reset(int ordinal);
   [[nodiscard]] static std::uint64_t resets_of(int ordinal);
-  /// Opens a primary context again if it has been reset.
-  void reopen();
-  /// Gives up our reference to a primary context if it is the last one. True if it was.
-  bool release_if_last();
+  /// Opens a primary context if it is closed.
+  void open();
+  /// Takes a reference to a primary context if somebody else has opened it. True if it is open.
+  bool join();
+
+  // These are for the program's release or reset of a primary context, during which nobody else
+  // opens it. The driver must count only the program's references, or it would close too late.
+  /// Whether a guest thread made this object, so that its reference stands for nobody's.
+  [[nodiscard]] bool is_guest() const { return is_guest_; }
+  [[nodiscard]] bool has_reference() const { return is_retained_; }
+  /// False if it had none.
+  bool give_up_reference();
+  /// The context has stayed open.
+  void take_reference();
+  /// The program has released it in our place.
+  void forget_reference() { is_retained_ = false; }
 
   /// Waits for all its work, and ruins any capture in it.
   void synchronize();
 
-  [[nodiscard]] CUcontext handle() const { return handle_; }
+  /// Null for a primary context that the guard has seen close, or that we have not joined yet.
+  [[nodiscard]] CUcontext handle() const { return is_known_closed() ? nullptr : handle_.load(); }
+  /// Also true of the handle that a closed primary context had, and will have again.
+  [[nodiscard]] bool is(CUcontext handle) const { return handle != nullptr && handle == handle_; }
+  /// Whether it is open, and current in this thread.
+  [[nodiscard]] bool is_current() const {
+    CUcontext current = nullptr;
+    return cuda().cuCtxGetCurrent(&current) == CUDA_SUCCESS && is(current) && !is_known_closed();
+  }
+  /// Changes whenever a primary context has lost its streams and events.
+  [[nodiscard]] std::uint64_t life() const { return life_; }
   [[nodiscard]] int ordinal() const { return ordinal_; }
+  [[nodiscard]] bool is_primary() const { return is_primary_; }
 
  private:
   friend class Event;
 
+  [[nodiscard]] bool is_known_closed() const {
+    return is_primary_ && resets_ != resets_of(ordinal_);
+  }
   [[nodiscard]] bool was_reset() const;
+  void note_opened(CUcontext handle);
 
-  CUcontext handle_;
+  std::atomic<CUcontext> handle_;
   int ordinal_;
   Witness witness_;
   bool is_primary_ = false;
+  bool is_guest_ = false;
   std::atomic<bool> is_retained_{false};
   // As they were when we last opened it.
-  std::atomic<std::uint64_t> resets_{0};
+  std::atomic<std::uint64_t> resets_{UINT64_MAX};
   std::atomic<unsigned long long> id_{0};
   std::atomic<std::uint64_t> life_{0};  ///< Counts the openings. An event is good for one.
   std::shared_mutex lifetime_;
+  std::atomic<int> entered_{0};
   std::atomic<bool> is_closing_{false};
   std::atomic<bool> is_gone_{false};
   std::mutex spares_mutex_;  ///< Also for reopening. Nothing of ours is locked under it.
@@ -107,7 +143,7 @@ class OwnCalls {
   bool was_marked_ = false;
 };
 
-/// Makes a context current, if it is not.
+/// Makes a context current, if it is not. With null it does nothing.
 class Current {
  public:
   explicit Current(CUcontext context);

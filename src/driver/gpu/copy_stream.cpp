@@ -1,15 +1,22 @@
 #include "driver/gpu/copy_stream.hpp"
 
+#include "driver/gpu/device.hpp"
+
 namespace moorage::gpu {
 
 CUstream CopyStream::handle() {
-  const std::uint64_t resets = Context::resets_of(context_->ordinal());
-  if (handle_ == nullptr || resets_ != resets) {
-    handle_ = nullptr;
-    cuda().check(cuda().cuStreamCreate(&handle_, CU_STREAM_NON_BLOCKING), "making a stream");
-    resets_ = resets;
+  const std::shared_ptr<Context>& context = Device::Scope::context();
+  for (const Made& made : made_) {
+    if (made.context.lock() == context && made.life == context->life()) return made.handle;
   }
-  return handle_;
+  if (context->handle() == nullptr) cuda().fail(CUDA_ERROR_INVALID_CONTEXT, "making a stream");
+  std::erase_if(made_, [&](const Made& made) {
+    return made.context.expired() || made.context.lock() == context;
+  });
+  CUstream handle = nullptr;
+  cuda().check(cuda().cuStreamCreate(&handle, CU_STREAM_NON_BLOCKING), "making a stream");
+  made_.push_back({context, context->life(), handle});
+  return handle;
 }
 
 void CopyStream::copy(std::uint64_t to, std::uint64_t from, std::uint64_t bytes) {

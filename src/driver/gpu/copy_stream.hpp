@@ -2,17 +2,16 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "driver/gpu/context.hpp"
 
 namespace moorage::gpu {
 
-/// A stream of our own, which neither waits for the program's streams nor holds them up. It lasts
-/// as long as its context, and is made again after a reset. Every call needs a Device::Scope.
+/// A stream of our own, which neither waits for the program's streams nor holds them up. Every call
+/// needs a Device::Scope, and uses a stream that lasts as long as that Scope's context.
 class CopyStream {
  public:
-  explicit CopyStream(std::shared_ptr<Context> context) : context_{std::move(context)} {}
-
   /// Queues a copy between two mapped addresses.
   void copy(std::uint64_t to, std::uint64_t from, std::uint64_t bytes);
   /// Throws if any work in the context has failed. It does not wait.
@@ -20,9 +19,12 @@ class CopyStream {
   [[nodiscard]] CUstream handle();
 
  private:
-  std::shared_ptr<Context> context_;
-  CUstream handle_ = nullptr;
-  std::uint64_t resets_ = 0;
+  struct Made {
+    std::weak_ptr<Context> context;
+    std::uint64_t life = 0;
+    CUstream handle = nullptr;
+  };
+  std::vector<Made> made_;
 };
 
 /// Whether the error is that of work which touched an address with no page behind it.

@@ -7,6 +7,7 @@
 #include "base/system_files.hpp"
 #include "base/text.hpp"
 #include "driver/gpu/capture_gate.hpp"
+#include "driver/gpu/closing_gate.hpp"
 #include "driver/gpu/other_contexts.hpp"
 
 namespace moorage::gpu {
@@ -55,6 +56,22 @@ Device::Device(int ordinal) {
   context_ = Context::primary(ordinal);
 }
 
+Device::Workplace::Workplace(const Device& device) : context{&device.context_}, outer_{innermost} {
+  if (outer_ != nullptr && (*outer_->context)->ordinal() == device.ordinal() &&
+      !(*outer_->context)->is_primary()) {
+    context = outer_->context;  // The primary one may have opened since.
+  } else if (device.context_->handle() == nullptr && !device.context_->join()) {
+    entered_ = other_contexts().enter_any(device.ordinal());
+    if (entered_) context = &entered_;
+  }
+  innermost = this;
+}
+
+Device::Workplace::~Workplace() {
+  innermost = outer_;
+  if (entered_) entered_->leave();
+}
+
 void Device::adopt_thread() const {
   CUcontext current = nullptr;
   if (ordinal() == 0 && cuda().cuCtxGetCurrent(&current) == CUDA_SUCCESS && current == nullptr) {
@@ -66,7 +83,7 @@ CUcontext Device::other_current_context() const {
   constexpr auto operation = "asking for the current context";
   CUcontext current = nullptr;
   cuda().check(cuda().cuCtxGetCurrent(&current), operation);
-  if (current == nullptr || current == context_->handle()) return nullptr;
+  if (current == nullptr || context_->is(current)) return nullptr;
   CUdevice device = 0;
   const CUresult result = cuda().cuCtxGetDevice(&device);
   // A context stays current in a thread after another thread has destroyed it.
@@ -76,7 +93,11 @@ CUcontext Device::other_current_context() const {
 }
 
 void Device::prepare() const {
-  context_->reopen();
+  if (is_guest_thread()) {
+    context_->join();
+  } else {
+    context_->open();
+  }
   if (capture_gate().is_informed()) return;
   if (CUcontext other = other_current_context()) other_contexts().notice_current(other, ordinal());
 }

@@ -8,19 +8,42 @@
 
 namespace moorage::gpu {
 
-/// A GPU and a reference to its primary context. Constructing one starts CUDA.
+/// A GPU and its primary context, as `Context::primary` gives it. Constructing one starts CUDA.
 class Device {
+  /// Chooses the context for a Scope, and keeps a created one from being destroyed.
+  class Workplace {
+   public:
+    explicit Workplace(const Device& device);
+    Workplace(const Workplace&) = delete;
+    Workplace& operator=(const Workplace&) = delete;
+    ~Workplace();
+
+    static inline constinit thread_local const Workplace* innermost = nullptr;
+    const std::shared_ptr<Context>* context;
+
+   private:
+    const Workplace* outer_;
+    std::shared_ptr<Context> entered_;
+  };
+
  public:
   explicit Device(int ordinal);
 
-  /// While it lives, this thread may call the driver for the pool: the primary context is current,
-  /// the capture mode is relaxed, and the guard leaves the calls alone.
+  /// While it lives, this thread may call the driver for the pool: the capture mode is relaxed, the
+  /// guard leaves the calls alone, and the primary context is current. If that is closed, one that
+  /// the program has created is current instead; with none, only pages can be mapped and unmapped.
   class Scope {
    public:
-    explicit Scope(const Device& device) : current_{device.context_->handle()} {}
+    explicit Scope(const Device& device) : place_{device}, current_{context()->handle()} {}
+
+    /// That of this thread's innermost Scope, for streams and events of our own.
+    [[nodiscard]] static const std::shared_ptr<Context>& context() {
+      return *Workplace::innermost->context;
+    }
 
    private:
     OwnCalls own_;
+    Workplace place_;
     Current current_;
     Relaxed relaxed_;
   };
@@ -29,8 +52,9 @@ class Device {
   /// driver, and without one cudaGetDevice is many times slower. Only GPU 0 does so, since that is
   /// the runtime's device in such a thread, and another's context would change it. Not in a Scope.
   void adopt_thread() const;
-  /// Opens the primary context again if it was reset. Without the guard, this is also how we learn
-  /// of the contexts that the program made, so call it before a Scope hides the current one.
+  /// Opens the primary context if it is closed, unless this is a guest thread. Without the guard,
+  /// this is also how we learn of the contexts that the program made, so call it before a Scope
+  /// hides the current one.
   void prepare() const;
 
   [[nodiscard]] int ordinal() const { return context_->ordinal(); }

@@ -1,5 +1,6 @@
 #include "driver/gpu/other_contexts.hpp"
 
+#include <algorithm>
 #include <utility>
 
 namespace moorage::gpu {
@@ -87,6 +88,15 @@ std::vector<std::shared_ptr<Context>> OtherContexts::on(int ordinal) {
   add(reported_);
   add(noticed_);
   return found;
+}
+
+std::shared_ptr<Context> OtherContexts::enter_any(int ordinal) {
+  CUcontext current = nullptr;
+  cuda().cuCtxGetCurrent(&current);
+  std::vector<std::shared_ptr<Context>> all = on(ordinal);
+  std::ranges::partition(all, [&](const auto& context) { return context->is(current); });
+  const auto entered = std::ranges::find_if(all, &Context::try_enter);
+  return entered != all.end() ? *entered : nullptr;
 }
 
 }  // namespace moorage::gpu

@@ -29,6 +29,8 @@ class OtherContexts {
   [[nodiscard]] std::shared_ptr<Context> find(CUcontext handle);
   /// Those of a GPU whose work its primary context does not cover: all but the green ones.
   [[nodiscard]] std::vector<std::shared_ptr<Context>> on(int ordinal);
+  /// One of those, the current one if possible, for which `try_enter` has succeeded; or null.
+  [[nodiscard]] std::shared_ptr<Context> enter_any(int ordinal);
 
  private:
   static inline constinit std::atomic<bool> exist_{false};

@@ -9,6 +9,14 @@ namespace moorage {
 /// The answer of a `MemoryServer` that leaves a call to the driver.
 inline constexpr auto kNotServed = static_cast<CUresult>(CUDA_ERROR_UNKNOWN + 1);
 
+/// The program's call that may close a primary context: a release, a reset, or the end of a green
+/// context. `invoke(closure)` makes it, and tells the pool's listener if the context has closed.
+struct PrimaryCall {
+  bool is_reset;
+  CUresult (*invoke)(const void* closure);
+  const void* closure;
+};
+
 /// The driver's memory functions as the pool answers them. The guard asks it before the driver,
 /// except about the calls that the server or a pool makes itself, and never in a forked child.
 ///
@@ -47,14 +55,15 @@ struct MemoryServer {
   CUresult (*get_handle)(CUipcMemHandle* handle, CUdeviceptr address) noexcept;
   CUresult (*open_handle)(CUdeviceptr* address, CUipcMemHandle handle, unsigned flags) noexcept;
   CUresult (*close_handle)(CUdeviceptr address) noexcept;
+  /// Makes the call, unless it answers kNotServed. Nobody else opens the context meanwhile.
+  CUresult (*close_primary)(CUdevice device, const PrimaryCall* call) noexcept;
 
   // News, whose result is ignored.
   /// A stream is about to go, or a device has another current mempool.
   CUresult (*routes_changed)() noexcept;
   CUresult (*context_closed)(CUcontext context) noexcept;
-  CUresult (*primary_released)(CUdevice device) noexcept;
-  CUresult (*primary_resetting)(CUdevice device) noexcept;
-  CUresult (*primary_reset)(CUdevice device) noexcept;
+  /// The process is exiting, and the driver is about to shut down.
+  void (*driver_ends)() noexcept;
 };
 
 }  // namespace moorage

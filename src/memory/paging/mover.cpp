@@ -140,7 +140,7 @@ class Mover::Batch {
     const auto source = mapper_.second_address(flight.from.handle);
     const auto target = mapper_.second_address(flight.to.handle);
     if (!source || !target) return false;
-    auto copied = std::make_unique<gpu::Event>(mover_.pool_.device().context());
+    auto copied = std::make_unique<gpu::Event>(gpu::Device::Scope::context());
     gpu::CopyStream& stream = *mover_.streams_[flight.to.tier];
     CUstream handle = stream.handle();
     gpu::unmap_page(flight.address, bytes_);
@@ -244,8 +244,7 @@ class Mover::Batch {
 };
 
 Mover::Mover(pool::Pool& pool) : pool_{pool} {
-  for (auto& stream : streams_.values)
-    stream = std::make_unique<gpu::CopyStream>(pool.device().context());
+  for (auto& stream : streams_.values) stream = std::make_unique<gpu::CopyStream>();
 }
 
 Outcome Mover::move(pool::Pool::Pages& pages, const Moves& moves, const Orders& orders) {
@@ -259,8 +258,8 @@ double Mover::measure_link(pool::Pool::Pages& pages) {
   if (on_device.empty()) return 0;
   gpu::CopyStream& stream = *streams_[Tier::host];
   CUstream handle = stream.handle();  // A full GPU may refuse it, and then nothing must have begun.
-  gpu::Event start{pool_.device().context(), gpu::Event::Clock::with};
-  auto end = std::make_unique<gpu::Event>(pool_.device().context(), gpu::Event::Clock::with);
+  gpu::Event start{gpu::Device::Scope::context(), gpu::Event::Clock::with};
+  auto end = std::make_unique<gpu::Event>(gpu::Device::Scope::context(), gpu::Event::Clock::with);
   const pool::Page from = pages.store.table().at(on_device.front());
   const auto source = mapper.second_address(from.handle);
   const auto spare = source ? mapper.take_spare(Tier::host) : std::nullopt;

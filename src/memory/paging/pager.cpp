@@ -29,7 +29,6 @@ Placement Pager::placement() const {
 
 void Pager::prepare(const Work& work, const Sighting& sighting, Call& call) {
   if (call.step == 0) record(work, sighting, call);
-  if (call.is_ours) end_closing();  // Nobody reports a reset that has failed.
   if (call.step == 0 || phase_ >= Phase::closing) return;
   change(Phase::resting, Phase::working);
   if (is_displaced_) wake();
@@ -66,8 +65,7 @@ void Pager::record(const Work& work, const Sighting& sighting, Call& call) {
   for (const auto& [pool, span] : sighting.spans) {
     if (pool == &pool_) touches.push_back({span});
   }
-  const auto* const current = gpu::current_context();
-  call.is_ours = current == pool_.device().context()->handle();
+  call.is_ours = pool_.device().context()->is_current();
   const bool may_use_pool = call.is_ours || !mentions.empty() || !touches.empty() ||
                             pool_.fences().covers_peers() || gpu::OtherContexts::exist();
   if (!may_use_pool) return;

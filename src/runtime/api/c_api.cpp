@@ -49,6 +49,12 @@ moorage_status fail(const std::exception& error) noexcept try {
 
 template <typename Action>
 [[gnu::noinline]] moorage_status to_status(Action action) noexcept {
+  const moorage::Shield shield;
+  if (process_state() == ProcessState::abandoned) {
+    return fail(MOORAGE_FAILED,
+                "a signal handler has called exit during a call to the pool; have the handler set "
+                "a flag instead");
+  }
   if (process_state() == ProcessState::forked) {
     return fail(MOORAGE_FAILED,
                 "CUDA cannot be used in a child forked after it started; start children with "
@@ -88,7 +94,7 @@ moorage_status starting_cuda(Action action) noexcept {
 /// For calls that destructors make: harmless when the driver is out of reach.
 template <typename Action>
 moorage_status unless_too_late(Action action) noexcept {
-  return process_state() == ProcessState::running ? to_status(action) : MOORAGE_OK;
+  return can_use_pools() ? to_status(action) : MOORAGE_OK;
 }
 
 template <typename T>
@@ -146,11 +152,11 @@ void moorage_on_shortage(void (*relieve)()) noexcept { shortage_handler = reliev
 
 // NOLINTNEXTLINE(bugprone-exception-escape)
 moorage_status moorage_free(void* pointer, moorage_stream stream) noexcept {
-  if (process_state() != ProcessState::running || Pool::try_free(address_of(pointer), stream) ||
+  if ((process_state() == ProcessState::running && Pool::try_free(address_of(pointer), stream)) ||
       pointer == nullptr) [[likely]] {
     return MOORAGE_OK;
   }
-  return to_status([=] { Pool::free(address_of(pointer), stream); });
+  return unless_too_late([=] { Pool::free(address_of(pointer), stream); });
 }
 
 moorage_status moorage_record_stream(void* pointer, moorage_stream stream) noexcept {
@@ -237,6 +243,7 @@ moorage_status moorage_arena_allocate(moorage_client* client, moorage_arena aren
                                       moorage_stream stream, void** pointer) noexcept {
   const auto allocate = [=] {
     required(pointer) = nullptr;
+    if (has_driver_ended()) throw moorage::Error{"the CUDA driver has shut down"};
     const Client& self = unwrap(client);
     const auto [address, entered_driver] = self.pool->allocate(self, bytes, stream, {arena});
     *pointer = reinterpret_cast<void*>(address);
@@ -246,6 +253,7 @@ moorage_status moorage_arena_allocate(moorage_client* client, moorage_arena aren
   const moorage_status status = to_status(allocate);
   const auto relieve = shortage_handler.load();
   if (status != MOORAGE_OUT_OF_MEMORY || relieve == nullptr) return status;
+  const moorage::Shield shield;
   relieve();
   return to_status(allocate);
 }

@@ -2,6 +2,7 @@
 
 #include "driver/gpu/allocations.hpp"
 #include "runtime/native/answer.hpp"
+#include "runtime/native/contexts.hpp"
 #include "runtime/native/libraries.hpp"
 #include "runtime/native/returner.hpp"
 #include "runtime/native/routes.hpp"
@@ -49,8 +50,8 @@ bool is_captured(gpu::Stream stream) {
 template <typename Free>
 CUresult free_served(CUdeviceptr address, Free free) {
   pool::Lane* lane = pool::lane_directory.find(address);
-  // Static objects free during exit too, when the driver would not know the address.
-  if (lane != nullptr && runtime::process_state() != runtime::ProcessState::running) {
+  // The driver would not know the address.
+  if (lane != nullptr && runtime::process_state() == runtime::ProcessState::abandoned) {
     return CUDA_SUCCESS;
   }
   return answer([&] {
@@ -68,6 +69,9 @@ CUresult free_served(CUdeviceptr address, Free free) {
   return free_served(address, [&](Origin& /*origin*/, Pool& pool) {
     // The driver frees only a graph's own memory in a capture.
     if (is_captured(stream)) return CUDA_ERROR_INVALID_VALUE;
+    if (gpu::is_default(stream) && is_current_context_gone()) {
+      return CUDA_ERROR_CONTEXT_IS_DESTROYED;
+    }
     const std::optional<int> device = gpu::device_of(stream);
     if (!device)
       return gpu::is_default(stream) ? CUDA_ERROR_INVALID_CONTEXT : CUDA_ERROR_INVALID_HANDLE;
@@ -108,12 +112,8 @@ CUresult allocate_in_order(const char* library, CUdeviceptr* address, std::size_
 }
 
 CUresult free(CUdeviceptr address) noexcept {
-  if (runtime::process_state() == runtime::ProcessState::exiting &&
-      pool::lane_directory.find(address) != nullptr) {
-    // The block stays, but an exit handler may count on the wait.
-    gpu::if_possible([] { static_cast<void>(gpu::wait_as_a_free_does()); });
-  }
   return free_served(address, [&](Origin& origin, Pool& /*pool*/) {
+    if (is_current_context_gone()) return CUDA_ERROR_CONTEXT_IS_DESTROYED;
     if (origin.source().mempool != nullptr) {
       Pool::free(address, MOORAGE_STREAM_ORIGIN);  // The driver does not wait for this kind.
     } else {
@@ -128,10 +128,9 @@ CUresult free_in_order(CUdeviceptr address, CUstream stream) noexcept {
   stream = gpu::normalised(stream);
   pool::Lane* lane = pool::lane_directory.find(address);
   // A null stream is that of the current context, which may be another GPU's.
-  const bool is_simple =
-      lane != nullptr && gpu::CaptureGate::is_surely_open() &&
-      runtime::process_state() == runtime::ProcessState::running &&
-      (stream != nullptr || gpu::current_context() == lane->pool().device().context()->handle());
+  const bool is_simple = lane != nullptr && gpu::CaptureGate::is_surely_open() &&
+                         runtime::process_state() == runtime::ProcessState::running &&
+                         (stream != nullptr || lane->pool().device().context()->is_current());
   pool::RangeView block;
   if (!is_simple || !lane->try_free(address, stream, &block, true)) {
     return free_in_order_slowly(address, stream);
@@ -143,7 +142,7 @@ CUresult free_in_order(CUdeviceptr address, CUstream stream) noexcept {
 CUresult get_info(std::size_t* free, std::size_t* total) noexcept {
   return answer([&] {
     const std::optional<int> device = gpu::device_of(nullptr);
-    if (!device || free == nullptr) return kNotServed;
+    if (!device || free == nullptr || is_current_context_gone()) return kNotServed;
     Pool* pool = serves_all() ? &runtime::shared_pool(*device) : runtime::find_shared_pool(*device);
     if (pool == nullptr) return kNotServed;
     std::size_t capacity = 0;

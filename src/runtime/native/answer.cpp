@@ -22,6 +22,7 @@ void tell_once(std::atomic<bool>& was_told, const std::exception& error) {
 }  // namespace
 
 CUresult result_of(const std::exception& error) noexcept try {
+  const Shield shield;
   static constinit std::atomic<bool> told_of_limit{false};
   static constinit std::atomic<bool> told_of_failure{false};
   if (const auto* refusal = dynamic_cast<const CudaError*>(&error)) return refusal->result();

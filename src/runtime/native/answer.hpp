@@ -11,11 +11,12 @@ namespace moorage::native {
 /// The result that the driver would give. The user is told, once, of causes that are moorage's own.
 [[nodiscard]] CUresult result_of(const std::exception& error) noexcept;
 
-/// The frame of each function that the guard calls. During exit it leaves all to the driver. Only
-/// what closes a primary context, or makes no call in one, uses this form directly.
+/// The frame of each function that the guard calls. Once the driver has shut down, it leaves all
+/// to the driver. Only what closes a primary context, or is the common path, uses this form
+/// directly.
 template <typename Action>
 [[gnu::always_inline]] inline CUresult answer_without_pass(Action action) noexcept {
-  if (runtime::process_state() != runtime::ProcessState::running) return kNotServed;
+  if (!runtime::can_use_pools()) return kNotServed;
   try {
     return action();
   } catch (const std::exception& error) {

@@ -1,24 +1,28 @@
 #include "runtime/native/contexts.hpp"
 
 #include <algorithm>
+#include <optional>
 
 #include "runtime/native/answer.hpp"
 #include "runtime/native/libraries.hpp"
 #include "runtime/native/returner.hpp"
 #include "runtime/native/routes.hpp"
+#include "runtime/process/errand_pause.hpp"
 #include "runtime/process/paging_connection.hpp"
 #include "runtime/process/pools.hpp"
-#include "runtime/process/sharer.hpp"
 
 namespace moorage::native {
 namespace {
 
 using pool::Pool;
 
-/// We hear nothing of a reset that fails.
-constexpr std::chrono::seconds kLongestReset{5};
+/// Other threads are kept out of the pool for this long at most.
+constexpr std::chrono::seconds kLongestClosing{10};
+constexpr std::chrono::seconds kPatienceAtReset{5};
 /// A call in another context may be waiting for work that in turn waits for the releasing thread.
 constexpr std::chrono::milliseconds kPatienceAtRelease{100};
+
+constinit std::atomic<bool> has_any_context_gone{false};
 
 Pool* started_pool(int device) {
   Pool* pool = runtime::find_shared_pool(device);
@@ -30,14 +34,16 @@ bool outlives_primary(const Origin& origin) {
   return origin.source().mempool != nullptr || origin.source().context != nullptr;
 }
 
-bool has_blocks_that_outlive_primary(int device) {
+/// Whether the GPU has live blocks that outlive its primary context, or else ones that do not.
+bool has_blocks(int device, bool that_outlive) {
   const std::lock_guard lock{origins().mutex};
   return std::ranges::any_of(origins().all(), [&](const Origin& origin) {
-    return origin.source().device == device && outlives_primary(origin) && origin.used() > 0;
+    return origin.source().device == device && outlives_primary(origin) == that_outlive &&
+           origin.used() > 0;
   });
 }
 
-/// The thread that returns memory would open the context again, or call the driver as it ends.
+/// All that was free there has just been returned.
 void keep_nothing_on(int device) {
   forgive_debt(device);
   const std::lock_guard lock{origins().mutex};
@@ -50,7 +56,6 @@ void keep_nothing_on(int device) {
 
 /// Needs `pause_returning`.
 void start_afresh(Pool& pool) {
-  ++routes_edition;
   const bool maps_pages = pool.maps_pages();
   const bool has_survivors =
       pool.start_afresh([](pool::Tag tag) { return outlives_primary(origins()[tag]); });
@@ -65,6 +70,60 @@ void start_afresh(Pool& pool) {
   keep_nothing_on(pool.ordinal());
 }
 
+/// Keeps our threads, and the program's threads in other contexts, out of a primary context.
+class Evacuation {
+ public:
+  Evacuation(int device, std::chrono::milliseconds patience)
+      : device_{device},
+        is_complete_{runtime::ErrandPause::wait_for_errands(patience) &&
+                     gpu::PrimaryClosing::wait_for_passes(patience)} {}
+  Evacuation(const Evacuation&) = delete;
+  Evacuation& operator=(const Evacuation&) = delete;
+  ~Evacuation() {
+    if (returning_) runtime::resume_pager(device_);
+  }
+
+  /// False if an errand or a call of the program is still using the pool.
+  [[nodiscard]] bool is_complete() const { return is_complete_; }
+  /// Also waits for the thread that returns memory, and for the pager.
+  void finish() {
+    if (returning_) return;
+    returning_ = pause_returning();
+    runtime::rest_pager(device_);
+  }
+
+ private:
+  int device_;
+  runtime::ErrandPause errands_;
+  gpu::PrimaryClosing closing_{kLongestClosing};
+  bool is_complete_;
+  std::unique_lock<std::mutex> returning_;
+};
+
+/// Whether a reference of ours stands for one that somebody would have held without us.
+bool is_needed(const gpu::Context& context) {
+  if (!context.has_reference()) return false;
+  Pool* pool = started_pool(context.ordinal());
+  if (pool == nullptr || pool->device().context().get() != &context) return !context.is_guest();
+  // Chunks go with the context.
+  return !has_only_native_clients(*pool) ||
+         (!pool->maps_pages() && has_blocks(context.ordinal(), true));
+}
+
+/// Needs a finished `Evacuation`.
+void clear_up_after_primary(int device) {
+  has_any_context_gone = true;
+  ++routes_edition;
+  for (const auto& context : gpu::Context::primaries_of(device)) context->forget_reference();
+  Pool* pool = started_pool(device);
+  if (pool == nullptr) return;
+  // Starting afresh waits for the work of the other contexts, which the driver would not.
+  const bool is_unaffected = pool->maps_pages() && has_only_native_clients(*pool) &&
+                             !has_blocks(device, false) &&
+                             !gpu::other_contexts().on(device).empty();
+  if (!is_unaffected) start_afresh(*pool);
+}
+
 }  // namespace
 
 CUresult routes_changed() noexcept {
@@ -73,6 +132,7 @@ CUresult routes_changed() noexcept {
 }
 
 CUresult context_closed(CUcontext context) noexcept {
+  has_any_context_gone = true;
   routes_changed();
   return answer([&] {
     std::unique_lock lock{origins().mutex};
@@ -93,56 +153,56 @@ CUresult context_closed(CUcontext context) noexcept {
     lock.lock();
     origin.forget_blocks();
     origin.close();
+    lock.unlock();
+    if (!gpu::is_primary_context_open(pool.ordinal()) &&
+        gpu::other_contexts().on(pool.ordinal()).empty()) {
+      static_cast<void>(pool.give_back(UINT64_MAX));  // The program has left the GPU.
+    }
     return CUDA_SUCCESS;
   });
 }
 
-CUresult primary_released(CUdevice device) noexcept {
-  const CUresult result = answer_without_pass([&] {
-    // Without us, the program's last release would have closed the context. A client of the C API
-    // may count on our reference instead.
-    Pool* pool = started_pool(device);
-    if (pool == nullptr || !has_only_native_clients(*pool)) return CUDA_SUCCESS;
-    // Chunks go with the context, and another context can be given part of one at any moment.
-    if (!pool->maps_pages() &&
-        (has_blocks_that_outlive_primary(device) || !gpu::other_contexts().on(device).empty())) {
-      return CUDA_SUCCESS;
+CUresult close_primary(CUdevice device, const PrimaryCall* call) noexcept {
+  CUresult result = kNotServed;
+  answer_without_pass([&] {
+    const Shield shield;
+    const auto is_open = [device] { return gpu::is_primary_context_open(device); };
+    unsigned flags = 0;
+    int was_open = 0;
+    cuda().cuDevicePrimaryCtxGetState(device, &flags, &was_open);
+    if (was_open == 0) return CUDA_SUCCESS;
+    std::optional<Evacuation> evacuation;
+    std::vector<std::shared_ptr<gpu::Context>> let_go;
+    const auto is_wanted = [](const auto& context) { return is_needed(*context); };
+    if (call->is_reset || std::ranges::none_of(gpu::Context::primaries_of(device), is_wanted)) {
+      evacuation.emplace(device, call->is_reset ? kPatienceAtReset : kPatienceAtRelease);
+      // Otherwise our references stay, and keep the context open for whoever is using it.
+      if (call->is_reset || evacuation->is_complete()) {
+        evacuation->finish();
+        let_go = gpu::Context::primaries_of(device);
+        if (!call->is_reset && std::ranges::any_of(let_go, is_wanted)) let_go.clear();
+        std::erase_if(let_go, [](const auto& context) { return !context->give_up_reference(); });
+      }
     }
-    if (runtime::suspend_errands(kLongestReset, kPatienceAtRelease) &&
-        gpu::primary_may_close(device, kPatienceAtRelease, kLongestReset)) {
-      const auto paused = pause_returning();
-      runtime::rest_pager(device);
-      if (pool->device().context()->release_if_last()) start_afresh(*pool);
-      runtime::resume_pager(device);
+    result = call->invoke(call->closure);
+    if (is_open()) {
+      for (const auto& context : let_go) context->take_reference();
+    } else {
+      if (!evacuation) evacuation.emplace(device, kPatienceAtRelease);
+      evacuation->finish();
+      clear_up_after_primary(device);
     }
-    runtime::resume_errands();
     return CUDA_SUCCESS;
   });
-  gpu::primary_has_settled(device);
   return result;
 }
 
-CUresult primary_resetting(CUdevice device) noexcept {
-  return answer_without_pass([&] {
-    runtime::suspend_errands(kLongestReset);
-    gpu::primary_may_close(device, kLongestReset, kLongestReset);
-    const auto paused = pause_returning();
-    runtime::rest_pager(device);
-    keep_nothing_on(device);
-    return CUDA_SUCCESS;
-  });
-}
-
-CUresult primary_reset(CUdevice device) noexcept {
-  const CUresult result = answer_without_pass([&] {
-    const auto paused = pause_returning();
-    if (Pool* pool = started_pool(device)) start_afresh(*pool);
-    runtime::resume_pager(device);
-    runtime::resume_errands();
-    return CUDA_SUCCESS;
-  });
-  gpu::primary_has_settled(device);
-  return result;
+bool is_current_context_gone() {
+  if (!has_any_context_gone.load(std::memory_order_relaxed)) return false;
+  CUcontext current = gpu::current_context();
+  if (current == nullptr || gpu::other_contexts().find(current)) return false;
+  CUdevice device = 0;
+  return cuda().cuCtxGetDevice(&device) != CUDA_SUCCESS || !gpu::is_primary_context_open(device);
 }
 
 }  // namespace moorage::native

@@ -3,6 +3,7 @@
 #include "runtime/ipc/exports.hpp"
 #include "runtime/native/answer.hpp"
 #include "runtime/native/apparent.hpp"
+#include "runtime/native/contexts.hpp"
 #include "runtime/process/guard_connection.hpp"
 
 namespace moorage::native {
@@ -24,6 +25,7 @@ CUresult get_handle(CUipcMemHandle* handle, CUdeviceptr address) noexcept {
   return answer([&] {
     const std::optional<Apparent> allocation = Apparent::around(address);
     if (!allocation || handle == nullptr || gpu::current_context() == nullptr) return kNotServed;
+    if (is_current_context_gone()) return CUDA_ERROR_CONTEXT_IS_DESTROYED;
     const std::optional<pool::Region>& region = allocation->region();
     if (!region || allocation->mempool() != nullptr) return CUDA_ERROR_INVALID_VALUE;
     *handle = peers::encode(peers::export_region(*region));
@@ -35,6 +37,7 @@ CUresult open_handle(CUdeviceptr* address, CUipcMemHandle handle, unsigned flags
   return answer([&] {
     const std::optional<peers::Handle> ours = peers::decode(handle);
     if (!ours) return kNotServed;
+    if (is_current_context_gone()) return CUDA_ERROR_CONTEXT_IS_DESTROYED;
     const std::optional<int> device = gpu::device_of(nullptr);
     if (!device || peers::is_own(ours->ticket)) return CUDA_ERROR_INVALID_CONTEXT;
     if (address == nullptr || flags > CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) {
@@ -52,10 +55,6 @@ CUresult open_handle(CUdeviceptr* address, CUipcMemHandle handle, unsigned flags
 }
 
 CUresult close_handle(CUdeviceptr address) noexcept {
-  // Static objects close during exit too, when the driver would not know the address.
-  if (runtime::process_state() == runtime::ProcessState::exiting) {
-    return peers::import_around(address) ? CUDA_SUCCESS : kNotServed;
-  }
   return answer([&] {
     const std::optional<peers::Imported> import = peers::import_around(address);
     if (!import || import->extent.start != address) return kNotServed;

@@ -6,6 +6,7 @@
 
 #include "runtime/native/answer.hpp"
 #include "runtime/native/apparent.hpp"
+#include "runtime/native/contexts.hpp"
 
 namespace moorage::native {
 namespace {
@@ -24,6 +25,7 @@ class SyncedContexts {
  public:
   CUresult add(CUcontext context) {
     if (cuda().cuCtxSetFlags == nullptr) return CUDA_ERROR_NOT_SUPPORTED;
+    if (context == nullptr) return CUDA_ERROR_INVALID_VALUE;
     if (has(context)) return CUDA_SUCCESS;
     const gpu::Current current{context};
     unsigned flags = 0;
@@ -63,7 +65,9 @@ SyncedContexts& synced_contexts() {
 
 CUcontext context_that_copies(const Apparent& allocation) {
   CUcontext own = allocation.context();
-  return own != nullptr ? own : allocation.region()->pool->device().context()->handle();
+  if (own != nullptr) return own;
+  // A stream-ordered block belongs to no context.
+  return is_current_context_gone() ? nullptr : gpu::current_context();
 }
 
 /// Free memory is still the GPU's, as it is in PyTorch's and CuPy's own caches: the address of an

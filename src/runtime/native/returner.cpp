@@ -95,9 +95,7 @@ void return_unused_memory() {
 void watch_for_unused_memory(std::uint64_t used_bytes) {
   static constinit std::atomic<bool> has_started{false};
   if (used_bytes < kWorthReturning || has_started.exchange(true)) return;
-  // Newer than the driver's own handler, so the thread is out of the driver before that runs.
-  std::atexit([] {
-    if (runtime::process_state() == runtime::ProcessState::forked) return;
+  runtime::before_driver_ends([] {
     const std::lock_guard lock{working};
     is_stopped = true;
   });

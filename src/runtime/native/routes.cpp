@@ -13,10 +13,17 @@ Route find_route(const Call& call) {
   const gpu::PrimaryPass pass;
   const bool is_in_order = call.stream != MOORAGE_STREAM_ANY;
   const std::optional<int> device = gpu::device_of(is_in_order ? call.stream : nullptr);
-  if (!device) return route;
+  // A closed primary context opens again under the same handle, so this answer is not remembered.
+  if (!device) return {};
 
   // This comes first, because it is what has the guard report the contexts.
   pool::Pool& pool = runtime::shared_pool(*device);
+  const bool has_primary = gpu::is_primary_context_open(*device);
+  if (!has_primary && call.context != nullptr && !gpu::other_contexts().find(call.context)) {
+    return {};
+  }
+  // It joins the primary context, whose blocks these may be.
+  pool.device().prepare();
   Origin::Source source{.device = *device};
   std::uint64_t threshold = 0;
   if (is_in_order) {
@@ -30,7 +37,7 @@ Route find_route(const Call& call) {
   // In a chunk, the driver's handle for another process would lead to the start of the chunk.
   if (!is_in_order && pool.is_plain()) return route;
   // And chunks go with the primary context, which a created one may outlive.
-  if (source.context != nullptr && !pool.maps_pages()) return route;
+  if (!pool.maps_pages() && (source.context != nullptr || !has_primary)) return route;
   const pool::Client& client = client_for(pool, call.library);
 
   const std::lock_guard lock{origins().mutex};

@@ -5,6 +5,7 @@
 #include "runtime/native/legacy_ipc.hpp"
 #include "runtime/native/mempools.hpp"
 #include "runtime/native/pointers.hpp"
+#include "runtime/process/process_state.hpp"
 
 namespace moorage::native {
 namespace {
@@ -30,11 +31,10 @@ constexpr MemoryServer kServer{.allocate = allocate,
                                .get_handle = get_handle,
                                .open_handle = open_handle,
                                .close_handle = close_handle,
+                               .close_primary = close_primary,
                                .routes_changed = routes_changed,
                                .context_closed = context_closed,
-                               .primary_released = primary_released,
-                               .primary_resetting = primary_resetting,
-                               .primary_reset = primary_reset};
+                               .driver_ends = runtime::driver_ends};
 
 [[gnu::constructor]] void offer_to_guard() {
   if (const GuardLink* guard = guard_link()) guard->serve_with(&kServer);

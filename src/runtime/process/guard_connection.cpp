@@ -21,7 +21,7 @@ namespace {
 constexpr std::size_t kMostOutsideLibraries = 32;
 
 std::uint64_t yield(int device, std::uint64_t bytes) noexcept try {
-  if (process_state() != ProcessState::running) return 0;
+  if (!can_use_pools()) return 0;
   const gpu::PrimaryPass pass;
   pool::Pool* pool = find_shared_pool(device);
   std::uint64_t released = 0;
@@ -49,8 +49,14 @@ std::uint64_t yield(int device, std::uint64_t bytes) noexcept try {
 }
 
 void follow_peer(int device, int peer) noexcept try {
-  if (process_state() == ProcessState::running) shared_pool(device).allow_peer(peer);
+  if (!can_use_pools()) return;
+  const Shield shield;
+  std::optional<gpu::PrimaryPass> pass{std::in_place};
+  pool::Pool& pool = shared_pool(device);
+  if (!pool.maps_pages()) pass.reset();  // Chunks need both primary contexts.
+  pool.allow_peer(peer);
 } catch (const std::exception& error) {
+  const Shield shield;
   gpu::if_possible([&] {
     std::fprintf(stderr, "moorage: GPU %d cannot use the pool of GPU %d: %s\n", peer, device,
                  message_of(error).c_str());

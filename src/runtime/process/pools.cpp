@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 
+#include "base/quiet_thread.hpp"
 #include "driver/gpu/capture_gate.hpp"
 #include "runtime/ipc/exports.hpp"
 #include "runtime/process/guard_connection.hpp"
@@ -34,15 +35,18 @@ SeparatePools& separate_pools() {
 bool is_ordinal(int device) { return device >= 0 && device < kMostDevices; }
 
 void flush_logs() {
-  if (process_state() == ProcessState::forked) return;
   for (Pool* pool : shared_pools()) dynamic_cast<ProcessObserver&>(pool->observer()).flush_log();
+}
+
+/// For what exit handlers have added since the first flush.
+[[gnu::destructor]] void flush_logs_again() {
+  if (process_state() == ProcessState::exiting) run_aside(flush_logs, std::chrono::seconds{1});
 }
 
 Pool& find_or_make_shared_pool(int device) {
   const auto no_fork = hold_off_forks();
   connect_to_guard();
-  static std::once_flag once;
-  std::call_once(once, [] { std::atexit(flush_logs); });
+  before_driver_ends(flush_logs);
   std::atomic<Pool*>& slot = shared_by_ordinal[static_cast<std::size_t>(device)];
   Pool* pool = slot.load();
   if (pool == nullptr) {

@@ -87,12 +87,14 @@ void ProcessObserver::release_host(std::uint64_t bytes) {
 
 void ProcessObserver::allocated(const pool::Client& client, std::uint64_t address,
                                 std::uint64_t bytes, gpu::Stream stream) {
+  const Shield shield;  // The common path comes here too.
   if (log_) log_->write("allocate", address, bytes, stream);
   if (AccessLog* accesses = accesses_) accesses->allocated(address, bytes);
   if (lines_) lines_->allocated(address, round_up(bytes, pool::RangeHeap::kUnit), client.name);
 }
 
 void ProcessObserver::freed(std::uint64_t address, std::uint64_t bytes, gpu::Stream stream) {
+  const Shield shield;
   if (log_) log_->write("free", address, bytes, stream);
   if (AccessLog* accesses = accesses_) accesses->freed(address);
   if (lines_) lines_->freed(address);

@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 #include <pthread.h>
-#include <semaphore.h>
 
 #include <algorithm>
 #include <chrono>
@@ -12,6 +11,7 @@
 #include <mutex>
 #include <thread>
 
+#include "base/bell.hpp"
 #include "base/files.hpp"
 #include "base/quiet_thread.hpp"
 #include "records/directory.hpp"
@@ -43,25 +43,6 @@ constexpr Clock::duration kHeartbeat = 5s;
 constexpr Clock::duration kPatienceAtExit = 2s;
 /// A program may probe for a size that fits without end. Past this many, one a second is recorded.
 constexpr std::uint64_t kEagerShortages = 100;
-
-/// Not a condition variable: exit may be called from a signal handler, where no lock is safe.
-class Bell {
- public:
-  Bell() { sem_init(&semaphore_, 0, 0); }
-  void ring() { sem_post(&semaphore_); }
-  /// Whether it rang in time.
-  bool wait(Clock::duration patience) {
-    const std::chrono::nanoseconds end = (Clock::now() + patience).time_since_epoch();
-    const timespec deadline{.tv_sec = end / 1s, .tv_nsec = (end % 1s).count()};
-    while (sem_clockwait(&semaphore_, CLOCK_MONOTONIC, &deadline) != 0) {
-      if (errno != EINTR) return false;
-    }
-    return true;
-  }
-
- private:
-  sem_t semaphore_{};
-};
 
 PoolFigures figures_of(Pool& pool) {
   const auto no_fork = hold_off_forks();

@@ -11,6 +11,7 @@
 #include "base/quiet_thread.hpp"
 #include "records/identity.hpp"
 #include "runtime/process/controls.hpp"
+#include "runtime/process/errand_pause.hpp"
 #include "runtime/process/messages.hpp"
 #include "runtime/process/neighbours.hpp"
 #include "runtime/process/process_state.hpp"
@@ -32,20 +33,16 @@ constexpr auto kTimeBetweenSleeps = 5s;  ///< If one fails.
 /// Each errand has a thread, since one that waits must hold up neither the others nor the card.
 constexpr unsigned kMostCalls = 32;
 
-constinit std::atomic<unsigned> errands_under_way{0};
-constinit std::atomic<peers::Clock::rep> errands_resume_at{0};
-
-/// False if errands are suspended. An error ends the errand, and becomes `fault`.
+/// False if errands are paused. An error ends the errand, and becomes `fault`.
 template <typename Action>
 bool as_errand(Action action, std::string& fault) {
-  ++errands_under_way;
-  const bool may_begin = peers::Clock::now().time_since_epoch().count() >= errands_resume_at;
+  const ErrandUnderWay under_way;
+  const bool may_begin = ErrandUnderWay::may_begin();
   try {
     if (may_begin) action();
   } catch (const std::exception& error) {
     gpu::if_possible([&] { fault = message_of(error); });
   }
-  --errands_under_way;
   return may_begin;
 }
 
@@ -72,18 +69,6 @@ peers::Card card_of(pool::Pool& pool, std::uint64_t pool_size, const SharingSett
 
 }  // namespace
 
-bool suspend_errands(peers::Clock::duration span, peers::Clock::duration patience) {
-  const peers::Clock::time_point now = peers::Clock::now();
-  errands_resume_at = (now + span).time_since_epoch().count();
-  while (errands_under_way > 0) {
-    if (peers::Clock::now() >= now + patience) return false;
-    std::this_thread::sleep_for(1ms);
-  }
-  return true;
-}
-
-void resume_errands() { errands_resume_at = 0; }
-
 Sharer::Sharer(pool::Pool& pool, std::uint64_t pool_size, const SharingSettings& settings)
     : pool_{pool},
       settings_{settings},
@@ -93,11 +78,10 @@ Sharer::Sharer(pool::Pool& pool, std::uint64_t pool_size, const SharingSettings&
   card_.holdings.written_at = card_.holdings.worked_at = peers::ticks_of(Clock::now());
   static_cast<void>(neighbourhood().all());  // This clears away what killed processes have left.
   static_cast<void>(keep_entry());
-  // Newer than the driver's own handler, so our threads are out of the driver before that runs.
+  before_driver_ends(ErrandPause::end_errands);
   on_exit(
       [](int /*status*/, void* self) {
         if (process_state() == ProcessState::forked) return;
-        suspend_errands(24h);
         auto& sharer = *static_cast<Sharer*>(self);
         // Exit may have been called from a signal handler, on a thread that has the mutex.
         const std::unique_lock lock{sharer.mutex_, std::try_to_lock};

@@ -61,10 +61,4 @@ class Sharer {
   bool has_told_of_sleep_ = false;
 };
 
-/// Waits until no errand is using a pool, and lets none begin for `span`. False if one still is
-/// after `patience`. It is for the moments in which the driver or a context goes away.
-bool suspend_errands(peers::Clock::duration span,
-                     peers::Clock::duration patience = std::chrono::seconds{10});
-void resume_errands();
-
 }  // namespace moorage::runtime

@@ -58,7 +58,7 @@ AccessLog::Afterwards AccessLog::sees(const Work& work, const paging::Sighting& 
   const Stopwatch before{delay_ns_};
   const std::string operands = operands_of(work, sighting);
   const std::shared_ptr<gpu::Context>& context = pool_.device().context();
-  const bool is_ours = gpu::current_context() == context->handle();
+  const bool is_ours = context->is_current();
   if (!is_ours && operands.empty()) return {};
   const std::uint64_t number = add_work(work, sighting, operands);
   if (!is_ours || !work.is_stream_known) return {};

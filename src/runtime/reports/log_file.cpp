@@ -20,8 +20,7 @@ LogFile::LogFile(const Kind& kind, const std::string& folder, int device) : kind
   for (int copy = 1; !file_; ++copy) {
     path_ = fmt::format("{}/{}-{}{}.dev{}.{}", folder, kind.stem, getpid(),
                         copy > 1 ? fmt::format("-{}", copy) : "", device, kind.extension);
-    file_.reset(::open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644));
-    if (!file_ && errno != EEXIST) break;
+    if (!file_.open(path_, O_CREAT | O_EXCL, 0644) && errno != EEXIST) break;
   }
   if (!file_) give_up();
 }
@@ -42,7 +41,7 @@ void LogFile::flush() {
 }
 
 void LogFile::flush_locked() {
-  if (file_ && append_within(file_.get(), buffer_, kind_.most_bytes) != 0) give_up();
+  if (file_ && append_within(file_.descriptor(), buffer_, kind_.most_bytes) != 0) give_up();
   buffer_.clear();
 }
 
@@ -50,7 +49,7 @@ void LogFile::give_up() {
   const std::string reason = std::generic_category().message(errno);
   write_quietly(STDERR_FILENO, fmt::format("moorage: the {} {} stops here: {}\n", kind_.title,
                                            printable(path_), reason));
-  file_.reset();
+  file_.close();
 }
 
 }  // namespace moorage::runtime

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "base/descriptor.hpp"
+#include "base/kept_file.hpp"
 
 namespace moorage::runtime {
 
@@ -33,7 +33,7 @@ class LogFile {
   Kind kind_;
   std::mutex mutex_;  ///< Nothing else is locked under it.
   std::string path_;
-  Descriptor file_;
+  KeptFile file_;
   std::string buffer_;
   std::int64_t flushed_second_ = 0;
 };

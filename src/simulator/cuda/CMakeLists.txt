@@ -9,3 +9,5 @@ target_link_options(moorage_simulated_cuda PRIVATE
 set_target_properties(moorage_simulated_cuda PROPERTIES
   OUTPUT_NAME cuda SUFFIX .so.1 UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 moorage_ship(moorage_simulated_cuda lib/simulator)
+# It stands in for deprecated functions too.
+target_compile_definitions(moorage_simulated_cuda PRIVATE CUDA_ENABLE_DEPRECATED)

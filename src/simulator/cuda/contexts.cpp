@@ -1,6 +1,7 @@
 // Contexts, and each thread's stack of them.
 
 #include <algorithm>
+#include <bit>
 
 #include "simulator/cuda/driver.hpp"
 
@@ -100,7 +101,10 @@ CUresult create_context(CUcontext* handle, unsigned flags, CUdevice device) {
 Context& retain_primary(Driver& state, CUdevice ordinal) {
   Device& device = state.device(ordinal);
   if (device.primary == nullptr) device.primary = &new_context(state, ordinal);
-  if (!device.primary->alive) open_context(state, *device.primary);
+  if (!device.primary->alive) {
+    open_context(state, *device.primary);
+    device.primary->flags = std::exchange(device.primary_flags, 0);
+  }
   ++device.primary_references;
   return *device.primary;
 }
@@ -116,6 +120,11 @@ Context& live_context(Driver& state, CUcontext handle) {
   Context& context = state.context(handle);
   if (!context.alive) state.violate(CUDA_ERROR_CONTEXT_IS_DESTROYED, "the context was destroyed");
   return context;
+}
+
+/// Its handle can be made current, and names its device, even while it is closed.
+bool is_primary(Driver& state, const Context& context) {
+  return state.device(context.device).primary == &context;
 }
 
 Context& green_context(Driver& state, CUgreenCtx handle) {
@@ -152,11 +161,21 @@ CUresult cuDevicePrimaryCtxReset(CUdevice ordinal) {
   });
 }
 
+CUresult cuDevicePrimaryCtxSetFlags(CUdevice ordinal, unsigned flags) {
+  return entry(__func__, [&](Driver& state) {
+    Device& device = state.device(ordinal);
+    require((flags & ~unsigned{CU_CTX_FLAGS_MASK}) == 0 &&
+            std::popcount(flags & CU_CTX_SCHED_MASK) <= 1);
+    const bool is_open = device.primary != nullptr && device.primary->alive;
+    (is_open ? device.primary->flags : device.primary_flags) = flags;
+  });
+}
+
 CUresult cuDevicePrimaryCtxGetState(CUdevice ordinal, unsigned* flags, int* active) {
   return entry(__func__, [&](Driver& state) {
     const Context* primary = state.device(ordinal).primary;
-    out(flags) = 0;
     out(active) = primary != nullptr && primary->alive;
+    out(flags) = *active != 0 ? primary->flags : state.device(ordinal).primary_flags;
   });
 }
 
@@ -184,6 +203,28 @@ CUresult cuCtxDestroy(CUcontext handle) {
   });
 }
 
+CUresult cuCtxAttach(CUcontext* handle, unsigned flags) {
+  return entry(__func__, [&](Driver& state) {
+    Context& context = state.current_context();
+    require(flags == 0);
+    out(handle) = handle_of(&context);
+    ++context.attachments;
+  });
+}
+
+CUresult cuCtxDetach(CUcontext handle) {
+  return entry(__func__, [&](Driver& state) {
+    Context& context = state.current_context();
+    require(handle == handle_of(&context), CUDA_ERROR_INVALID_CONTEXT);
+    if (context.attachments > 0) {
+      --context.attachments;
+    } else if (!is_primary(state, context.owner())) {
+      close_context(state, context);
+      leave(context);
+    }
+  });
+}
+
 CUresult cuCtxGetCurrent(CUcontext* handle) {
   return entry(__func__, [&](Driver&) {
     const std::vector<Context*>& stack = this_thread().contexts;
@@ -203,7 +244,9 @@ CUresult cuCtxSetCurrent(CUcontext handle) {
 CUresult cuCtxPushCurrent(CUcontext handle) {
   return entry(__func__, [&](Driver& state) {
     require(handle != nullptr);
-    this_thread().contexts.push_back(&live_context(state, handle));
+    Context& context = state.context(handle);
+    this_thread().contexts.push_back(is_primary(state, context) ? &context
+                                                                : &live_context(state, handle));
   });
 }
 
@@ -217,7 +260,11 @@ CUresult cuCtxPopCurrent(CUcontext* handle) {
 }
 
 CUresult cuCtxGetDevice(CUdevice* device) {
-  return entry(__func__, [&](Driver& state) { out(device) = state.current_context().device; });
+  return entry(__func__, [&](Driver& state) {
+    const std::vector<Context*>& stack = this_thread().contexts;
+    const bool is_in_primary = !stack.empty() && is_primary(state, *stack.back());
+    out(device) = (is_in_primary ? *stack.back() : state.current_context()).device;
+  });
 }
 
 CUresult cuCtxSynchronize() {

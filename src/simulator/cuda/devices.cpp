@@ -12,7 +12,7 @@ namespace {
 constexpr std::uint64_t context_bytes = 520 << 20;
 
 CUresult start(Driver& state) {
-  watch_for_fork();
+  watch_for_fork_and_exit();
   try {
     Hardware hardware = visible_hardware();
     state.numa_nodes = std::move(hardware.numa_nodes);

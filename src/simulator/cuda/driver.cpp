@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <cstdlib>
 
 #include "base/bytes.hpp"
 
@@ -10,6 +11,7 @@ namespace moorage::simulated {
 namespace {
 
 std::atomic<bool> forked{false};
+std::atomic<bool> has_shut_down{false};
 
 /// Work that is queued on the thread's own streams goes on.
 void end_thread(void* data) {
@@ -66,7 +68,8 @@ Driver& driver() {
 
 bool forked_after_init() { return forked.load(std::memory_order_relaxed); }
 
-void watch_for_fork() {
+void watch_for_fork_and_exit() {
+  std::atexit([] { has_shut_down = true; });
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
 }
 
@@ -77,6 +80,7 @@ void Driver::violate(CUresult result, std::string_view what) {
 }
 
 void admit(Driver& state, std::string_view symbol, bool needs_init) {
+  require(!has_shut_down, CUDA_ERROR_DEINITIALIZED);
   this_thread().function = manual_name(symbol);
   const CUresult injected = state.faults.on_call(manual_name(symbol));
   require(injected == CUDA_SUCCESS, injected);

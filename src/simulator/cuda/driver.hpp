@@ -5,6 +5,7 @@
 #include <string>
 #include <type_traits>
 
+#include "base/shield.hpp"
 #include "moorage/simulator.h"
 #include "simulator/cuda/faults.hpp"
 #include "simulator/cuda/hardware.hpp"
@@ -20,6 +21,7 @@ struct Device {
   std::uint64_t allocated_bytes = 0;
   Context* primary = nullptr;
   std::uint64_t primary_references = 0;
+  unsigned primary_flags = 0;  ///< For its next opening.
   CUmemoryPool default_mempool = nullptr;
   CUmemoryPool chosen_mempool = nullptr;
 
@@ -42,6 +44,7 @@ struct Context {
   bool has_faulted = false;  ///< Of an owner: its work met an address that it may not use.
   std::uint64_t id = 0;
   unsigned flags = 0;
+  unsigned attachments = 0;  ///< From cuCtxAttach.
   Context* green_of = nullptr;
   std::shared_ptr<Stream> legacy_stream;
   std::map<std::uint64_t, std::shared_ptr<Stream>> thread_streams;  ///< By `ThreadState::id`.
@@ -245,7 +248,9 @@ struct Driver {
 [[nodiscard]] Driver& driver();
 /// Whether this process was forked from one that had called cuInit.
 [[nodiscard]] bool forked_after_init();
-void watch_for_fork();
+/// From now on a forked child gets no answer, nor does an exit handler that is older than this
+/// call.
+void watch_for_fork_and_exit();
 
 /// Counts the call and throws if it must fail before it starts.
 void admit(Driver& state, std::string_view symbol, bool needs_init);
@@ -255,6 +260,7 @@ template <typename Body>
 CUresult entry(std::string_view symbol, Body body, bool needs_init = true) noexcept {
   // The lock may have been taken at the fork.
   if (forked_after_init()) return CUDA_ERROR_NOT_INITIALIZED;
+  const Shield shield;
   try {
     Driver& state = driver();
     const std::lock_guard lock{state.mutex};

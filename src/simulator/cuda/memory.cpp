@@ -173,6 +173,7 @@ CUresult cuMemAllocManaged(CUdeviceptr* address, size_t bytes, unsigned flags) {
 CUresult cuMemFree(CUdeviceptr address) {
   return entry(__func__, [&](Driver& state) {
     if (address == 0) return;
+    if (!this_thread().contexts.empty()) (void)state.current_context();
     state.check_capture_modes();
     if (const Context* owner = find_allocation(state, address).context) state.drain(*owner);
     leave_mempool(state, address);
