@@ -31,6 +31,9 @@ CUresult create_context_v3(Real<CUcontext*, CUexecAffinityParam*, int, unsigned,
 CUresult create_context_v4(Real<CUcontext*, CUctxCreateParams*, unsigned, CUdevice> real,
                            CUcontext* context, CUctxCreateParams* parameters, unsigned flags,
                            CUdevice device);
+CUresult create_video_context(Real<CUcontext*, unsigned, CUdevice, std::uint32_t, void*> real,
+                              CUcontext* context, unsigned flags, CUdevice device,
+                              std::uint32_t video_device, void* video_functions);
 CUresult create_green_context(Real<CUcontext*, CUdevResourceDesc, CUdevice, unsigned> real,
                               CUcontext* context, CUdevResourceDesc resources, CUdevice device,
                               unsigned flags);

@@ -130,6 +130,14 @@ CUresult create_context_v4(Real<CUcontext*, CUctxCreateParams*, unsigned, CUdevi
                        device);
 }
 
+CUresult create_video_context(Real<CUcontext*, unsigned, CUdevice, std::uint32_t, void*> real,
+                              CUcontext* context, unsigned flags, CUdevice device,
+                              std::uint32_t video_device, void* video_functions) {
+  return report_opened(
+      open_context(device, real, context, flags, device, video_device, video_functions), context,
+      device);
+}
+
 CUresult create_green_context(Real<CUcontext*, CUdevResourceDesc, CUdevice, unsigned> real,
                               CUcontext* context, CUdevResourceDesc resources, CUdevice device,
                               unsigned flags) {

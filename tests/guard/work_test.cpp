@@ -378,6 +378,14 @@ TEST_F(WatchedWork, AForkedChildShowsNothing) {
   EXPECT_EQ(status, 0);
 }
 
+TEST_F(WatchedWork, AnUnknownFunctionMayUseAnythingOnAnyStream) {
+  in_driver = [] { return CUDA_ERROR_NOT_READY; };
+  EXPECT_EQ(Caller<CUresult(CUdeviceptr)>{"cuMemTeleport"}(0x1000), CUDA_ERROR_NOT_READY);
+  EXPECT_THAT(seen.events, ElementsAre("before", "driver", "after 600"));
+  EXPECT_EQ(seen.work.kind, Work::Kind::unknown);
+  EXPECT_FALSE(seen.work.is_stream_known);
+}
+
 TEST_F(WatchedWork, ASecondListenerIsNotHeard) {
   constexpr WorkListener second{};
   watch_work(&second, Watch::nothing);
