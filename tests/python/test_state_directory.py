@@ -112,7 +112,8 @@ def test_a_job_is_found_again_after_a_cleaner(gpu, front, clean):
     one = launch(gpu, gpu.cli.path, front, "--")
     one("take(40), cache(200)")
     clean(gpu.folder / "state")
-    eventually(lambda: [(w["pid"], bool(w["pool"])) for w in workers(gpu)] == [(one.pid, True)])
+    shown = [(one.pid, True, True)]
+    eventually(lambda: [(w["pid"], bool(w["pool"]), w["guarded"]) for w in workers(gpu)] == shown)
     eventually(lambda: gpu.command("wake", one.pid, status=None).returncode == 0)
     gpu.start()("take(150)")
     one.begin("__import__('os')._exit(0)")

@@ -144,7 +144,7 @@ echo $$$$; while :; do sleep 0.05; done"""
 @pytest.mark.parametrize("name", ["TERM", "USR1"])
 def test_a_worker_can_end_the_job_by_signalling_its_parent(shell, name):
     script = f"trap 'echo told; exit 0' {name}; kill -{name} $PPID; sleep 20 & wait"
-    done = shell("--standalone --signals-to-handle SIGTERM,SIGUSR1", script, status=1)
+    done = shell("--standalone --grace 2 --signals-to-handle SIGTERM,SIGUSR1", script, status=1)
     assert done.stdout == "told\n"
 
 

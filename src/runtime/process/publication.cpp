@@ -150,7 +150,10 @@ class Publication {
         const std::lock_guard lock{publishing_mutex_};
         const std::vector<PoolFigures> pools = pools_in_use();
         record(pools, last);
-        if (!last && Clock::now() - compared_ >= kPublishingInterval) publish(pools);
+        if (last || Clock::now() - compared_ < kPublishingInterval) continue;
+        compared_ = Clock::now();
+        publish(pools);
+        if (const GuardLink* guard = guard_link()) guard->keep_record();
       } catch (const std::exception&) {
         continue;  // The state directory is unusable or host memory is short; try again next turn.
       }
@@ -183,7 +186,6 @@ class Publication {
       if (uuid.empty() && process_state() == ProcessState::running) uuid = uuid_of(pool.ordinal);
       pool.uuid = uuid;
     }
-    compared_ = now;
     const bool is_current = pools == self_.pools && now - written_ < kHeartbeat;
     if (is_current && publisher_ && publisher_->is_intact()) return;
     self_.pools = std::move(pools);

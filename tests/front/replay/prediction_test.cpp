@@ -172,14 +172,14 @@ TEST(Prediction, NoRandomJobBeatsTheLeastPossible) {
 
 TEST(Prediction, ALongLogOfManyPagesIsPlayedWithLargerOnes) {
   LoggedJob job{100};
-  job.rounds(30, 100, 130);
+  job.rounds(40, 100, 130);
   const AccessLog log = job.read();
   const Rehearsal rehearsal = rehearse(log, kBlock / 2, kLink);
   EXPECT_TRUE(rehearsal.has_larger_pages);
   EXPECT_FALSE(rehearse(log, 50 * kBlock, kLink).has_larger_pages);
   // Next to nothing stays on the GPU, so each launch reads its block over the link.
   const Prediction cost = predict(rehearsal, Mode::overflow);
-  EXPECT_NEAR(static_cast<double>(cost.in_place_bytes + cost.paged_in_bytes) / kBlock, 3000, 30);
+  EXPECT_NEAR(static_cast<double>(cost.in_place_bytes + cost.paged_in_bytes) / kBlock, 4000, 40);
 }
 
 TEST(Prediction, LaunchesThatEachDwarfTheLimitAreRefused) {
