@@ -61,6 +61,10 @@ class BlockMap {
   /// With every released range free in it.
   [[nodiscard]] RangeHeap& heap(SizeClass size_class);
   [[nodiscard]] std::size_t live_blocks() const { return index_.size(); }
+  /// Apart from the last few small ranges to be released.
+  [[nodiscard]] std::uint64_t free_bytes() const {
+    return heaps_.front().free_bytes() + heaps_.back().free_bytes();
+  }
 
  private:
   /// With more live blocks than this, a range's neighbours are seldom in the CPU's cache.

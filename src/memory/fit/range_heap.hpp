@@ -30,7 +30,10 @@ struct alignas(64) Range {
     std::uint64_t epoch;      ///< If free: the newest epoch in which a part of it was freed.
     std::uint64_t requested;  ///< Otherwise: the bytes asked for.
   };
-  std::uint16_t bin;
+  union {
+    std::uint16_t bin;      ///< If free.
+    std::uint16_t tenancy;  ///< Otherwise: left to whoever has taken the range.
+  };
   State state;
   // The heap leaves the rest to whoever has taken the range.
   std::uint8_t heap;
@@ -69,6 +72,12 @@ class RangeHeap {
 
   /// Also looks at up to `tries` ranges that are too close in size for `take` to judge.
   Range* take_searching(std::uint64_t size, std::size_t tries);
+  /// Whether `take_searching` could find a range.
+  [[nodiscard]] bool has_room(std::uint64_t size) const {
+    const Range* range = bins_[bin_of(size)];
+    while (range != nullptr && range->size < size) range = range->next;
+    return range != nullptr || first_above(bin_of(size)) != nullptr;
+  }
   /// Null unless all of `extent` is free. Linear in the number of ranges in its span.
   Range* take_exactly(Extent extent);
 

@@ -51,6 +51,8 @@ std::uint64_t Budget::room(Tier tier, std::uint64_t unit) const {
 
 std::uint64_t Budget::room_in(std::uint64_t free_bytes, std::uint64_t unit) const {
   if (stands_back) return 0;
+  // On an integrated GPU the figure is an estimate, which may not have seen our own pages.
+  free_bytes = std::min(free_bytes, excess(device_->total_bytes(), taken(Tier::device)));
   return round_down(
       std::min(excess(limit(Tier::device), taken(Tier::device)), excess(free_bytes, headroom_)),
       unit);

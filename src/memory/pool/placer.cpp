@@ -4,6 +4,7 @@
 
 #include "memory/fit/window.hpp"
 #include "memory/pool/order/lane_directory.hpp"
+#include "memory/pool/vigil.hpp"
 
 namespace moorage::pool {
 namespace {
@@ -15,6 +16,8 @@ constexpr std::size_t kNearFits = 16;
 constexpr std::uint64_t kSmallBlocksReserve = 64_MiB;
 /// Other threads may take what a wait has freed, or free more that needs another wait.
 constexpr int kMostWaits = 16;
+/// For memory whose stream-ordered free is queued, which the driver would give without a wait.
+constexpr std::chrono::minutes kPatienceWithStreams{1};
 /// How long a full GPU is believed to stay full, as far as other programs are concerned.
 constexpr std::chrono::seconds kRoomIsFresh{1};
 /// A busy lender may have a little more to give each time, and never enough.
@@ -142,6 +145,7 @@ std::uint64_t Placer::device_bytes_in_use() {
 
 Lane& Placer::lane_for(const LaneKey& key, const Request& request) {
   if (request.arena && lanes_.find(key) == nullptr) reclaimer_.dissolve_closed_arenas();
+  adopter_.welcome(key, request.stream, request.is_capturing);
   return lanes_.get(key, request.stream, request.arena);
 }
 
@@ -168,7 +172,13 @@ Grant Placer::place_in(const LaneKey& key, Reach reach, const Request& request, 
     }
     if (has_much_to_gather(order.size())) {
       reclaimer_.evict(reach);
-      reclaimer_.wait({.size = order.size(), .is_capturing = request.is_capturing}, false, lock);
+      // Host pages will serve if this takes long, as it does beside a kernel that never ends.
+      Vigil vigil{reclaimer_, {.is_capturing = request.is_capturing}};
+      const Clock::duration patience = reclaimer_.patience();
+      while (store_.idle(Tier::device).bytes() + store_.idle(Tier::host).bytes() < order.size() &&
+             vigil.nap(patience, lock)) {
+      }
+      reclaimer_.note_failed_wait(vigil.age());
     } else {
       borrow(order.size(), lock);
     }
@@ -182,31 +192,65 @@ Grant Placer::place_in(const LaneKey& key, Reach reach, const Request& request, 
 Grant Placer::under_pressure(const LaneKey& key, Reach reach, const Request& request,
                              PoolLock& lock) {
   const Order& order = request.order;
-  const auto is_hopeless = [&] {
-    const std::uint64_t taken = budget_.taken(Tier::device) + budget_.taken(Tier::host);
-    const std::uint64_t room =
-        store_.room() + (reach == Reach::host ? budget_.room(Tier::host, kSmallestPage) : 0);
-    return order.size() > excess(taken, meter_.figures(kAllClients).live) + room;
-  };
-  const auto attempt = [&] {
+  const auto from_pages = [&] {
     Lane& lane = lane_for(key, request);
     if (const Grant grant = from_any_range(lane, order)) return grant;
     reclaimer_.evict(reach);
     if (const Grant grant = from_store(lane, order, reach)) return grant;
     return from_quarantine(lane, order);
   };
-  if (is_hopeless()) return {};
+  const auto from_other_lane = [&] {
+    Lane* lane = adopter_.adopt_with_room(key, request.stream, order.size());
+    return lane != nullptr ? from_any_range(*lane, order) : Grant{};
+  };
+  if (is_hopeless(order.size(), reach)) return {};
+  if (const Grant grant = persist(from_pages, 0, reach, request, lock)) return grant;
+  if (!adopter_.sees_room(key, order.size())) return {};
+  return persist(from_other_lane, gpu::Fences::now(), reach, request, lock);
+}
+
+Grant Placer::persist(const std::function<Grant()>& attempt, gpu::Epoch wanted, Reach reach,
+                      const Request& request, PoolLock& lock) {
+  const std::uint64_t size = request.order.size();
+  // Host pages serve at once.
+  const bool is_patient = reach == Reach::host || budget_.limit(Tier::host) == 0;
   const Reclaimer::Asker asker{
-      .size = order.size(),
-      .is_capturing = request.is_capturing,
-      // Host pages serve at once.
-      .is_patient = reach == Reach::host || budget_.limit(Tier::host) == 0};
-  for (int waits = 0;; ++waits) {
+      .size = size, .is_capturing = request.is_capturing, .is_patient = is_patient};
+  const bool is_for_driver = request.order.tag != 0;
+  const bool is_in_order = is_for_driver && std::holds_alternative<StreamLane>(request.kind);
+  Vigil vigil{reclaimer_, asker, wanted};
+  for (int waits = 0;;) {
     if (const Grant grant = attempt()) return grant;
-    if (waits == kMostWaits || is_hopeless()) return {};
+    if (waits == kMostWaits || is_hopeless(size, reach)) return {};
+    // A library's own allocator would now empty its cache, and so wait for the whole context. The
+    // driver never does, and the work in the way may be waiting for this thread.
+    const bool may_block = !is_for_driver && reclaimer_.awaits_any_users() &&
+                           (!reclaimer_.awaits_marks() || vigil.age() >= Vigil::kBrief);
+    const bool is_owed = is_in_order && is_patient && streams_will_free(size);
+    const bool may_go_on =
+        may_block ? reclaimer_.wait(asker, waits++ == 0, lock)
+                  : vigil.nap(is_owed ? kPatienceWithStreams : reclaimer_.patience(), lock);
+    if (may_go_on) continue;
+    reclaimer_.note_failed_wait(vigil.age());
     // While the mutex was let go, others may have freed memory or finished a fence.
-    if (!reclaimer_.wait(asker, waits == 0, lock)) return attempt();
+    return attempt();
   }
+}
+
+bool Placer::is_hopeless(std::uint64_t size, Reach reach) {
+  const std::uint64_t taken = budget_.taken(Tier::device) + budget_.taken(Tier::host);
+  const std::uint64_t room =
+      store_.room() + (reach == Reach::host ? budget_.room(Tier::host, kSmallestPage) : 0);
+  return size > excess(taken, meter_.figures(kAllClients).live) + room;
+}
+
+/// Whether the stream-ordered frees that are queued will make room, with no fence.
+bool Placer::streams_will_free(std::uint64_t size) {
+  std::uint64_t bytes = store_.available({}) + reclaimer_.waiting_room().bytes_in_order();
+  for (const auto& [key, entry] : reclaimer_.quarantine().all()) {
+    if (entry.awaits_only_mark(reclaimer_.rule().finished())) bytes += entry.pages.extent.size();
+  }
+  return bytes >= size && reclaimer_.awaits_streams();
 }
 
 Grant Placer::from_store(Lane& lane, const Order& order, Reach reach) {
@@ -224,22 +268,27 @@ Grant Placer::from_store(Lane& lane, const Order& order, Reach reach) {
   }
 }
 
-Grant Placer::from_quarantine(Lane& lane, const Order& order) {
-  Quarantine& quarantine = reclaimer_.quarantine();
-  std::vector<Extent> extents = quarantine.extents_of(lane.key());
-  if (extents.empty()) return {};
-  const SizeClass size_class = lane.class_for(order.size());
-  for (const Extent& edge : lane.free_edges(size_class)) extents.push_back(edge);
+std::optional<Extent> Placer::pages_for(Lane& lane, const Order& order,
+                                        std::vector<Extent> extents) const {
+  if (extents.empty()) return std::nullopt;
+  for (const Extent& edge : lane.free_edges(lane.class_for(order.size()))) extents.push_back(edge);
   std::vector<Piece> pieces;
   pieces.reserve(extents.size());
   for (const Extent& extent : extents) {
     pieces.push_back({.extent = extent, .joins = !store_.is_seam(extent.start)});
   }
   const auto window = find_window(std::move(pieces), order.size(), store_.page_bytes());
-  if (!window) return {};
-  const Extent needed = store_.table().pages_around(window->extent);
-  for (const FreePages& pages : quarantine.take_back(lane.key(), needed)) {
-    add_pages(lane, size_class, pages);
+  if (!window) return std::nullopt;
+  return store_.table().pages_around(window->extent);
+}
+
+Grant Placer::from_quarantine(Lane& lane, const Order& order) {
+  Quarantine& quarantine = reclaimer_.quarantine();
+  const auto needed = pages_for(lane, order, quarantine.extents_of(lane.key()));
+  if (!needed) return {};
+  const SizeClass size_class = lane.class_for(order.size());
+  for (const Quarantine::Entry& entry : quarantine.take_out(*needed)) {
+    add_pages(lane, size_class, entry.pages, entry.for_fence);
   }
   return lane.allocate(order, size_class, SIZE_MAX);
 }
@@ -272,9 +321,10 @@ Grant Placer::from_any_range(Lane& lane, const Order& order) {
   return grant ? grant : lane.allocate(order, other_than(own), SIZE_MAX);
 }
 
-void Placer::add_pages(Lane& lane, SizeClass to, FreePages pages) {
+void Placer::add_pages(Lane& lane, SizeClass to, FreePages pages, gpu::Epoch for_fence) {
   lane_directory.assign(pages.extent, &lane);
-  lane.add_pages(to, pages, !store_.is_seam(pages.extent.start), !store_.is_seam(pages.extent.end));
+  lane.add_pages(to, pages, for_fence, !store_.is_seam(pages.extent.start),
+                 !store_.is_seam(pages.extent.end));
 }
 
 }  // namespace moorage::pool

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "memory/pool/accounts/meter.hpp"
+#include "memory/pool/adopter.hpp"
 #include "memory/pool/observer.hpp"
 #include "memory/pool/reclaimer.hpp"
 
@@ -56,11 +57,19 @@ class Placer {
   [[nodiscard]] bool has_much_to_gather(std::uint64_t size);
   [[nodiscard]] Grant under_pressure(const LaneKey& key, Reach reach, const Request& request,
                                      PoolLock& lock);
+  /// Repeats `attempt` as freed memory comes back, and the epoch `wanted` finishes.
+  [[nodiscard]] Grant persist(const std::function<Grant()>& attempt, gpu::Epoch wanted, Reach reach,
+                              const Request& request, PoolLock& lock);
+  [[nodiscard]] bool is_hopeless(std::uint64_t size, Reach reach);
+  [[nodiscard]] bool streams_will_free(std::uint64_t size);
   [[nodiscard]] Grant from_store(Lane& lane, const Order& order, Reach reach);
   [[nodiscard]] Grant from_quarantine(Lane& lane, const Order& order);
+  /// The pages among `extents` that, with the lane's free edges, make room for the order.
+  [[nodiscard]] std::optional<Extent> pages_for(Lane& lane, const Order& order,
+                                                std::vector<Extent> extents) const;
   [[nodiscard]] Grant from_other_class(Lane& lane, const Order& order);
   [[nodiscard]] static Grant from_any_range(Lane& lane, const Order& order);
-  void add_pages(Lane& lane, SizeClass to, FreePages pages);
+  void add_pages(Lane& lane, SizeClass to, FreePages pages, gpu::Epoch for_fence = 0);
   [[nodiscard]] Lane& lane_for(const LaneKey& key, const Request& request);
   [[nodiscard]] bool is_device_full(std::uint64_t size, bool may_ask_driver);
 
@@ -71,6 +80,7 @@ class Placer {
   PageStore& store_;
   Reclaimer& reclaimer_;
   Observer& observer_;
+  Adopter adopter_{budget_, lanes_, store_, reclaimer_};
   std::optional<DeviceFull> device_full_;
 };
 

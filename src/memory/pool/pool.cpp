@@ -1,4 +1,4 @@
-// A pool's life, its streams and arenas, and giving memory back.
+// A pool's life, its arenas, and giving memory back.
 #include "memory/pool/pool.hpp"
 
 #include <algorithm>
@@ -95,42 +95,6 @@ Pool::Running& Pool::start() {
   }
 }
 
-void Pool::hold(const Client& client, gpu::Stream stream, bool holds) {
-  stream = gpu::normalised(stream);
-  if (stream == nullptr) return;
-  if (gpu::is_per_thread(stream) || stream == MOORAGE_STREAM_ANY ||
-      stream == MOORAGE_STREAM_ORIGIN) {
-    throw Misuse{WrongStream::not_created_to_hold};
-  }
-  if (!holds && !has_started()) return;
-  Lane* guess = lanes_.guess_held(stream);
-  if (holds && guess != nullptr && guess->key_if_held(stream, client.bit())) return;
-
-  Running& running = start();
-  const std::lock_guard lock{mutex_};
-  Lane* lane = lanes_.find_held(stream);
-  if (lane == nullptr && !holds) return;
-  if (holds && (lane == nullptr || lane->holders() == kHeldByGuard)) {
-    const std::optional<LaneKind> kind = running.reclaimer.rule().kind_for(stream);
-    if (!kind) throw Misuse{WrongStream::capturing_to_hold};
-    lane = &lanes_.get({*kind}, stream, nullptr);
-  }
-  lanes_.set_holders(*lane,
-                     holds ? lane->holders() | client.bit() : lane->holders() & ~client.bit());
-}
-
-void Pool::stream_is_closing(gpu::Stream stream) {
-  if (!has_started() || gpu::is_default(gpu::normalised(stream))) return;
-  const std::lock_guard lock{mutex_};
-  if (Lane* lane = lanes_.find_held(stream)) lanes_.set_holders(*lane, 0);
-}
-
-void Pool::streams_may_have_ended() {
-  if (!has_started()) return;
-  const std::lock_guard lock{mutex_};
-  lanes_.drop_holders(kHeldByGuard);
-}
-
 bool Pool::start_afresh(const std::function<bool(Tag)>& survivors) {
   if (!has_started()) return true;
   const std::vector<RangeView> live = live_ranges();
@@ -221,24 +185,29 @@ void Pool::trim(std::uint64_t keep_bytes) {
 std::uint64_t Pool::yield(std::uint64_t bytes) {
   // The call that lacks memory may be the one that opens the context again.
   if (!has_started() || budget_.taken(Tier::device) == 0) return 0;
+  if (!can_release_within(Vigil::kLong)) return 0;
   Session session{*this};
   const std::uint64_t taken = budget_.taken(Tier::device);
   const std::uint64_t lacking = excess(bytes, session.running.device.free_bytes());
-  session.running.reclaimer.trim(excess(taken, lacking + kYieldMargin), 0, {.is_patient = true},
-                                 session.lock);
+  Reclaimer& reclaimer = session.running.reclaimer;
+  reclaimer.trim(excess(taken, lacking + kYieldMargin), 0,
+                 {.is_patient = true, .patience = reclaimer.patience()}, session.lock);
   return excess(taken, budget_.taken(Tier::device));
+}
+
+/// Freeing a chunk waits for all queued work, with the mutex held. That work may itself be waiting
+/// for the program, which would then wait for the mutex.
+bool Pool::can_release_within(Vigil::Clock::duration patience) {
+  if (running_->store->remaps()) return true;
+  const auto scope = enter(running_->device);
+  return fences().await_all(patience) != gpu::QueuedWork::unfinished;
 }
 
 std::uint64_t Pool::give_back(std::uint64_t bytes) {
   if (!has_started()) return 0;
-  // Freeing a chunk waits for all queued work, with the mutex held. That work may itself be waiting
-  // for the program, which would then wait for the mutex.
-  if (!running_->store->remaps()) {
-    const std::uint64_t unused =
-        excess(budget_.taken(Tier::device) + budget_.taken(Tier::host), stats().live_bytes);
-    const auto scope = enter(running_->device);
-    if (fences().await_all(kBriefWait) == gpu::QueuedWork::unfinished)
-      return std::min(bytes, unused);
+  if (!can_release_within(kBriefWait)) {
+    const std::uint64_t taken = budget_.taken(Tier::device) + budget_.taken(Tier::host);
+    return std::min(bytes, excess(taken, stats().live_bytes));
   }
   const Session session{*this};
   const std::uint64_t keep = std::max(excess(budget_.taken(Tier::device), bytes), settings_.size);
@@ -247,11 +216,11 @@ std::uint64_t Pool::give_back(std::uint64_t bytes) {
                   session.running.reclaimer.delayed_bytes());
 }
 
-void Pool::wait_and_give_back(std::uint64_t bytes) {
+void Pool::wait_and_give_back(std::uint64_t bytes, Vigil::Clock::duration patience) {
   if (!has_started()) return;
   Session session{*this};
   const std::uint64_t keep = std::max(excess(budget_.taken(Tier::device), bytes), settings_.size);
-  session.running.reclaimer.trim(keep, settings_.size, {}, session.lock);
+  session.running.reclaimer.trim(keep, settings_.size, {.patience = patience}, session.lock);
 }
 
 std::optional<std::uint64_t> Pool::idle_bytes() {

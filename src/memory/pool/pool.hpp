@@ -13,6 +13,7 @@
 #include "memory/pool/order/lane_directory.hpp"
 #include "memory/pool/pins.hpp"
 #include "memory/pool/placer.hpp"
+#include "memory/pool/vigil.hpp"
 #include "moorage/moorage.h"
 
 namespace moorage::pool {
@@ -77,7 +78,14 @@ class Pool {
   }
   [[nodiscard]] static bool try_describe_and_free(std::uint64_t address, moorage_block& block);
   /// Once the block is found, no failure of the driver loses it.
-  static void free(std::uint64_t address, gpu::Stream stream);
+  static void free(std::uint64_t address, gpu::Stream stream, Users users = Users::any);
+  /// Whether `mark_frees` must follow a stream-ordered free of `size` bytes on the common path.
+  [[nodiscard]] static bool needs_mark(const Lane& lane, std::uint64_t size) {
+    constexpr std::uint64_t kLarge = 128_MiB;
+    return size >= kLarge || lane.is_ripe();
+  }
+  /// Marks the caller's stream, so that what it has freed in `lane` waits for no later work.
+  void mark_frees(Lane& lane, gpu::Stream stream) noexcept;
   /// Frees as cudaFree does: first waits for the work of `context`, by default the primary one.
   static void wait_and_free(std::uint64_t address, const std::shared_ptr<gpu::Context>& context);
 
@@ -135,13 +143,14 @@ class Pool {
   /// pool may be above the limit until they are freed or moved. Starts CUDA.
   void set_limit(std::uint64_t bytes);
   void trim(std::uint64_t keep_bytes);
-  /// Returns free pages so that the driver has `bytes` free; gives the bytes returned.
+  /// Returns free pages so that the driver has `bytes` free; gives the bytes returned. It waits
+  /// only a few seconds for the GPU.
   std::uint64_t yield(std::uint64_t bytes);
   /// Returns up to `bytes` of free pages, and waits only a moment for the GPU. Gives how many more
   /// of them it may be able to return once the GPU has caught up.
   [[nodiscard]] std::uint64_t give_back(std::uint64_t bytes);
-  /// The same, but it waits for the GPU.
-  void wait_and_give_back(std::uint64_t bytes);
+  /// The same, but it waits for the GPU, for `patience` at most.
+  void wait_and_give_back(std::uint64_t bytes, Vigil::Clock::duration patience = Vigil::kLong);
   /// What those two could surely return but for the pool's size. It calls no driver, and gives
   /// nothing rather than wait for an allocation in progress.
   [[nodiscard]] std::optional<std::uint64_t> idle_bytes();
@@ -209,13 +218,17 @@ class Pool {
   }
 
   Running& start();
+  [[nodiscard]] bool can_release_within(Vigil::Clock::duration patience);
   /// Needs CUDA started.
   static void require_gpu(int ordinal);
   [[nodiscard]] std::optional<LaneKind> kind_for(const Client& client, gpu::Stream stream,
                                                  const Wishes& wishes);
   [[nodiscard]] Grant try_host_pages(const Client& client, std::uint64_t bytes, gpu::Stream stream,
                                      const Wishes& wishes);
-  static void free(Lane& lane, std::uint64_t address, gpu::Stream stream, bool is_unused);
+  static void free(Lane& lane, std::uint64_t address, gpu::Stream stream,
+                   std::optional<Users> users);
+  /// As its namesake, off the common path.
+  [[nodiscard]] bool needs_mark(const Lane& lane, gpu::Stream stream, std::uint64_t size) const;
   [[nodiscard]] Grant place(const Client& client, std::uint64_t bytes, gpu::Stream stream,
                             const Wishes& wishes);
   [[nodiscard]] std::shared_ptr<Arena> open_arena_of(ArenaId arena) const;

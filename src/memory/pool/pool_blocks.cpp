@@ -113,8 +113,7 @@ Grant Pool::place(const Client& client, std::uint64_t bytes, gpu::Stream stream,
   const gpu::StreamId by_handle = gpu::identify_by_handle(gpu, stream);
   const bool is_held = stream != nullptr && [&] {
     const std::lock_guard lock{mutex_};
-    const Lane* held = lanes_.find_held(stream);
-    return held != nullptr && (held->holders() & client.bit()) != 0;
+    return (lanes_.held(stream).holders & client.bit()) != 0;
   }();
   std::optional<gpu::Capture> capture;
   if (!plain && !is_held && arena == 0) capture.emplace(gpu, stream);
@@ -131,8 +130,8 @@ Grant Pool::place(const Client& client, std::uint64_t bytes, gpu::Stream stream,
     request.kind = ArenaLane{arena, by_handle};
   } else if (plain) {
     request.kind = *plain;
-  } else if (const Lane* held = lanes_.find_held(stream)) {
-    request.kind = held->key().kind;
+  } else if (const LaneTable::Held held = lanes_.held(stream); held.holders != 0) {
+    request.kind = held.kind;
   } else {
     throw Misuse{WrongStream::capturing_to_hold};  // It was released meanwhile.
   }
@@ -172,8 +171,8 @@ void Pool::claim(const Client& client, ArenaId arena, std::uint64_t address, std
   announce(grant, client, bytes, stream);
 }
 
-void Pool::free(std::uint64_t address, gpu::Stream stream) {
-  free(lane_of(address), address, gpu::normalised(stream), false);
+void Pool::free(std::uint64_t address, gpu::Stream stream, Users users) {
+  free(lane_of(address), address, gpu::normalised(stream), users);
 }
 
 void Pool::wait_and_free(std::uint64_t address, const std::shared_ptr<gpu::Context>& context) {
@@ -181,11 +180,11 @@ void Pool::wait_and_free(std::uint64_t address, const std::shared_ptr<gpu::Conte
   Running& running = *lane.pool().running_;
   const bool is_unused =
       running.reclaimer.rule().wait_for_context(context ? context : running.device.context());
-  free(lane, address, MOORAGE_STREAM_ANY, is_unused);
+  free(lane, address, MOORAGE_STREAM_ANY, is_unused ? std::nullopt : std::optional{Users::any});
 }
 
-/// `is_unused` if all the work that could use the block is known to have finished.
-void Pool::free(Lane& lane, std::uint64_t address, gpu::Stream stream, bool is_unused) {
+/// With no `users`, all the work that could use the block is known to have finished.
+void Pool::free(Lane& lane, std::uint64_t address, gpu::Stream stream, std::optional<Users> users) {
   Pool& pool = lane.pool();
   Lane::Retired block = if_live(lane.retire(address), address);
   Running& running = *pool.running_;
@@ -197,15 +196,19 @@ void Pool::free(Lane& lane, std::uint64_t address, gpu::Stream stream, bool is_u
     const bool is_named = stream != MOORAGE_STREAM_ORIGIN && stream != MOORAGE_STREAM_ANY;
     pool.observer_->freed(address, view.requested, is_named ? stream : view.stream);
   }
-  if (is_unused) {
+  if (!users) {
     lane.release(range, 0);
     return;
   }
-  const auto obstacles = running.reclaimer.rule().obstacles_of(std::move(block), stream);
+  const auto obstacles = running.reclaimer.rule().obstacles_of(std::move(block), stream, *users);
   if (obstacles.any()) {
     running.reclaimer.waiting_room().admit(lane, range, view.extent, obstacles);
-  } else {
-    lane.release(range, gpu::Fences::now());
+    return;
+  }
+  lane.release(range, gpu::Fences::now(), *users);
+  if (users == Users::one_stream && stream != MOORAGE_STREAM_ORIGIN &&
+      pool.needs_mark(lane, stream, view.extent.size())) {
+    pool.mark_frees(lane, stream);
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "driver/gpu/capture_gate.hpp"
 #include "memory/pool/order/lane_directory.hpp"
+#include "memory/pool/vigil.hpp"
 
 namespace moorage::pool {
 namespace {
@@ -93,9 +94,23 @@ std::uint64_t Reclaimer::reserve_of(Lane& lane, const Asker& asker) const {
 }
 
 void Reclaimer::evict(Lane& lane) {
-  for (const auto [extent, epoch] : lane.remove_pages(store_.page_bytes(), UINT64_MAX)) {
+  const std::vector<FreePages> removed = lane.remove_pages(store_.page_bytes(), UINT64_MAX);
+  if (removed.empty()) return;
+  // An older mark is better, since work that never ends may have been queued after it.
+  const StreamMark older = lane.stream_mark();
+  rule_.mark(lane);
+  const StreamMark newer = lane.stream_mark();
+  const Lane::Frees newest = lane.newest_frees();
+  for (const auto [extent, freed] : removed) {
     lane_directory.clear(extent);
-    quarantine_.add(lane, {extent, ReuseRule::last_use(lane, epoch)});
+    // What an earlier tenant freed has finished, whatever its epoch.
+    const gpu::Epoch epoch = ReuseRule::last_use(lane, std::min(freed, newest.all));
+    Quarantine::Entry entry{.pages = {extent, epoch}, .stream = lane.stream(), .for_fence = epoch};
+    if (lane.arena() == nullptr && epoch > newest.for_fence) {
+      entry.for_fence = newest.for_fence;
+      if (epoch <= newer.epoch) entry.mark = epoch <= older.epoch ? older : newer;
+    }
+    quarantine_.add(lane.key(), std::move(entry));
   }
 }
 
@@ -135,8 +150,7 @@ bool Reclaimer::wait(const Asker& asker, bool is_first, PoolLock& lock) {
                            ReuseRule::sees_all_captures() &&
                            !gpu::capture_gate().may_be_own_capture();
   const gpu::Epoch finished = rule_.finished();
-  const gpu::Epoch wanted =
-      is_first && has_streams ? 0 : std::max(quarantine_.newest(), waiting_room_.newest());
+  const gpu::Epoch wanted = is_first && has_streams ? 0 : std::max(newest_delayed(), asker.epoch);
   {
     const Unlocked unlocked{lock};
     bool waited = false;
@@ -155,6 +169,33 @@ bool Reclaimer::wait(const Asker& asker, bool is_first, PoolLock& lock) {
   return has_streams || rule_.finished() > finished;
 }
 
+bool Reclaimer::awaits_streams() const {
+  return waiting_room_.bytes() > waiting_room_.bytes_for_device() || awaits_marks();
+}
+
+bool Reclaimer::awaits_marks() const {
+  return waiting_room_.bytes_in_order() > 0 ||
+         std::ranges::any_of(quarantine_.all(), [&](const auto& keyed) {
+           return keyed.second.awaits_only_mark(rule_.finished());
+         });
+}
+
+bool Reclaimer::awaits_any_users() const {
+  return waiting_room_.bytes() > waiting_room_.bytes_in_order() ||
+         std::ranges::any_of(quarantine_.all(), [&](const auto& keyed) {
+           return keyed.second.for_fence > rule_.finished();
+         });
+}
+
+std::chrono::steady_clock::duration Reclaimer::patience() const {
+  if (stuck_at_ == rule_.finished()) return Vigil::kBrief;
+  return Vigil::kLong;
+}
+
+void Reclaimer::note_failed_wait(std::chrono::steady_clock::duration waited) {
+  if (waited >= Vigil::kLong) stuck_at_ = rule_.finished();
+}
+
 void Reclaimer::trim(std::uint64_t keep_bytes, std::uint64_t least_bytes, const Asker& asker,
                      PoolLock& lock) {
   const auto release = [&] {
@@ -165,9 +206,16 @@ void Reclaimer::trim(std::uint64_t keep_bytes, std::uint64_t least_bytes, const 
   collect();
   if (release()) return;
   evict(Reach::host);
-  // Blocks that come back from the waiting room can bring newer neighbours with them.
-  for (int round = 0; !release() && round < 3 && wait(asker, false, lock); ++round)
-    evict(Reach::host);
+  if (asker.patience || !awaits_any_users()) {
+    Vigil vigil{*this, asker};
+    while (!release() && vigil.nap(asker.patience.value_or(Vigil::kBrief), lock))
+      evict(Reach::host);
+    note_failed_wait(vigil.age());
+  } else {
+    // Blocks that come back from the waiting room can bring newer neighbours with them.
+    for (int round = 0; !release() && round < 3 && wait(asker, false, lock); ++round)
+      evict(Reach::host);
+  }
   lanes_.recycle_empty(nullptr);
 }
 
@@ -217,12 +265,13 @@ std::vector<Extent> Reclaimer::reclaimable(bool is_capturing) {
     }
     return pages.all();
   }
-  // Only what the last fence covers. In the quarantine, later frees cannot spoil that.
+  // Only what the last fence or a mark covers. In the quarantine, later frees cannot spoil that.
   evict(Reach::device);
   const gpu::Epoch placed = rule_.fences().placed();
   std::vector<Extent> covered;
   for (const auto& [key, entry] : quarantine_.all()) {
-    if (entry.pages.epoch <= placed) covered.push_back(entry.pages.extent);
+    if ((entry.mark ? entry.for_fence : entry.pages.epoch) <= placed)
+      covered.push_back(entry.pages.extent);
   }
   return covered;
 }

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "memory/pages/page_store.hpp"
@@ -39,6 +41,10 @@ class Reclaimer {
     bool is_capturing = false;
     /// It would fail otherwise, so it may wait for other threads' captures to end.
     bool is_patient = false;
+    /// An epoch to wait for even if no freed page does.
+    gpu::Epoch epoch = 0;
+    /// How long a trim may wait. Otherwise it waits for the libraries' frees as cudaFree would.
+    std::optional<std::chrono::steady_clock::duration> patience;
   };
 
   /// While memory is free: takes finished pages that their lanes will not miss. It waits only on a
@@ -47,6 +53,10 @@ class Reclaimer {
   /// Under pressure: sends all free pages to the quarantine, and the finished ones on to the store.
   /// With Reach::device, lanes that have only host pages free are left alone.
   void evict(Reach reach);
+  /// The same for one lane, but its pages stay in the quarantine for now. It needs no Scope.
+  void evict(Lane& lane);
+  /// Moves on what has finished, from the waiting room and the quarantine.
+  void collect();
   /// Waits until more is finished, for the recorded streams alone if that may do and `is_first`.
   /// False if there was nothing to wait for, or a capture forbids it.
   bool wait(const Asker& asker, bool is_first, PoolLock& lock);
@@ -74,11 +84,26 @@ class Reclaimer {
   [[nodiscard]] std::uint64_t delayed_bytes() const {
     return quarantine_.bytes() + waiting_room_.bytes();
   }
+  /// An epoch after which none of those bytes waits for a fence.
+  [[nodiscard]] gpu::Epoch newest_delayed() {
+    return std::max(quarantine_.newest(), waiting_room_.newest());
+  }
+  /// Whether some of them may come without a fence.
+  [[nodiscard]] bool awaits_streams() const;
+  /// The same, among those that were freed in a stream's order.
+  [[nodiscard]] bool awaits_marks() const;
+  /// Whether some of them were not freed in a stream's order. Alone, they would be in a library's
+  /// cache, and the library would wait for the whole context to give them up.
+  [[nodiscard]] bool awaits_any_users() const;
   [[nodiscard]] std::uint64_t waits() const { return waits_; }
+  void count_wait() { ++waits_; }
+
+  /// How long to wait, for a call that the driver would have failed at once. Work that has
+  /// outlasted one such wait may never end, and so gets only a brief one.
+  [[nodiscard]] std::chrono::steady_clock::duration patience() const;
+  void note_failed_wait(std::chrono::steady_clock::duration waited);
 
  private:
-  void evict(Lane& lane);
-  void collect();
   [[nodiscard]] bool has_piled_up();
   [[nodiscard]] std::uint64_t reserve_of(Lane& lane, const Asker& asker) const;
 
@@ -90,6 +115,7 @@ class Reclaimer {
   WaitingRoom waiting_room_;
   Quarantine quarantine_;
   std::atomic<std::uint64_t> waits_{0};
+  std::optional<gpu::Epoch> stuck_at_;  ///< What had finished when a long wait was last given up.
 };
 
 }  // namespace moorage::pool

@@ -26,6 +26,11 @@ std::uint8_t Lane::cares_for(const Order& order) const {
   return (key_.is_for_any_stream() ? kHasOtherUsers : 0) | (order.is_watched ? kIsWatched : 0);
 }
 
+RangeView Lane::view_of(const Range& range) const {
+  const bool is_tenants = range.state == Range::State::free || !is_foreign(range);
+  return view_of(range, is_tenants ? stream_ : earlier_tenants_[range.tenancy]);
+}
+
 Grant Lane::try_allocate(const LaneKey& key, std::uint32_t unless_held_by, const Order& order) {
   const std::lock_guard lock{lock_};
   if (key_ != key || (holders_ & unless_held_by) != 0) return {};
@@ -56,7 +61,11 @@ std::optional<Lane::Retired> Lane::retire(std::uint64_t address) {
   const std::lock_guard lock{lock_};
   Range*& link = blocks_.find(address);
   if (link == nullptr) return std::nullopt;
-  Retired block{.view = view_of(*link), .key = key_, .was_pinned = (link->cares & kIsPinned) != 0};
+  Retired block{.view = view_of(*link),
+                .key = key_,
+                .was_pinned = (link->cares & kIsPinned) != 0,
+                .is_foreign = is_foreign(*link)};
+  frees_under_way_ += block.is_foreign ? 0 : 1;
   if ((link->cares & kHasOtherUsers) != 0) {
     if (auto entry = other_users_.extract(address)) block.other_users = std::move(entry.mapped());
   }
@@ -67,14 +76,54 @@ std::optional<Lane::Retired> Lane::retire(std::uint64_t address) {
 Range* Lane::try_retire_watched(std::uint64_t address, RangeView& view) {
   const std::lock_guard lock{lock_};
   Range*& link = blocks_.find(address);
-  if (link == nullptr || (link->cares & kAllCares) != kIsWatched) return nullptr;
+  if (link == nullptr || (link->cares & kAllCares) != kIsWatched || is_foreign(*link))
+    return nullptr;
+  ++frees_under_way_;
   view = view_of(*link);
   return retire(link);
 }
 
-void Lane::release(Range* retired, gpu::Epoch epoch) {
-  const std::lock_guard lock{lock_};
+void Lane::settle(Range* retired, gpu::Epoch epoch) {
+  if (is_foreign(*retired)) {
+    foreign_bytes_ -= retired->size;
+  } else {
+    --frees_under_way_;
+  }
   blocks_.release_as_of(retired, epoch);
+}
+
+void Lane::release(Range* retired, gpu::Epoch epoch, Users users) {
+  const std::lock_guard lock{lock_};
+  settle(retired, epoch);
+  note_free(std::max(epoch, newest_free(users)), users);
+}
+
+void Lane::release_unused(Range* retired) {
+  const std::lock_guard lock{lock_};
+  // An earlier block at these addresses may still be in use.
+  settle(retired, std::ranges::max(newest_frees_));
+}
+
+Lane::Frees Lane::newest_frees() {
+  const std::lock_guard lock{lock_};
+  return {.all = std::ranges::max(newest_frees_), .for_fence = newest_free(Users::any)};
+}
+
+StreamMark Lane::stream_mark() {
+  const std::lock_guard lock{lock_};
+  return stream_mark_;
+}
+
+// Here and below, the old mark goes once the lock is let go, since its event takes another.
+void Lane::set_stream_mark(const LaneKind& kind, StreamMark mark) {
+  const std::lock_guard lock{lock_};
+  if (key_.kind == kind && mark.epoch > stream_mark_.epoch) std::swap(stream_mark_, mark);
+}
+
+void Lane::ripen_at(std::uint64_t free_bytes) {
+  const std::lock_guard lock{lock_};
+  ripe_bytes_ = free_bytes;
+  is_ripe_ = false;
 }
 
 bool Lane::add_user(std::uint64_t address, gpu::DeviceStream user) {
@@ -121,9 +170,18 @@ bool Lane::pin(std::uint64_t address) {
   return true;
 }
 
-void Lane::add_pages(SizeClass to, FreePages pages, bool join_before, bool join_after) {
+void Lane::add_pages(SizeClass to, FreePages pages, gpu::Epoch for_fence, bool join_before,
+                     bool join_after) {
   const std::lock_guard lock{lock_};
   blocks_.heap(to).add(pages, join_before, join_after);
+  newest_free(Users::any) = std::max(newest_free(Users::any), for_fence);
+  newest_free(Users::one_stream) = std::max(newest_free(Users::one_stream), pages.epoch);
+}
+
+bool Lane::has_room(std::uint64_t size) {
+  const std::lock_guard lock{lock_};
+  return std::ranges::any_of(kSizeClasses,
+                             [&](SizeClass one) { return blocks_.heap(one).has_room(size); });
 }
 
 std::vector<Extent> Lane::free_edges(SizeClass of) {
@@ -155,11 +213,16 @@ std::optional<FreePages> Lane::remove_one_page(std::uint64_t page_bytes, SizeCla
 
 Lane::Sums Lane::sums() {
   const std::lock_guard lock{lock_};
+  return add_up();
+}
+
+Lane::Sums Lane::add_up() {
   Sums sums{.live_blocks = blocks_.live_blocks()};
   for (const SizeClass one : kSizeClasses) {
     sums.free_bytes += blocks_.heap(one).free_bytes();
     sums.page_bytes += blocks_.heap(one).span_bytes();
   }
+  sums.tenant_bytes = sums.page_bytes - sums.free_bytes - foreign_bytes_;
   return sums;
 }
 
@@ -177,16 +240,46 @@ void Lane::append_ranges(std::vector<RangeView>& ranges) {
   }
 }
 
-void Lane::assign(const LaneKey& key, gpu::Stream stream, std::shared_ptr<const Arena> arena,
-                  std::uint64_t largest_small) {
-  const std::lock_guard lock{lock_};
+void Lane::begin_tenancy(const LaneKey& key, gpu::Stream stream, std::uint64_t since) {
+  if (foreign_bytes_ == 0) earlier_tenants_ = {};
+  tenancy_ = static_cast<std::uint16_t>(earlier_tenants_.size());
   key_ = key;
-  arena_id_ = key.arena();
   stream_ = stream;
+  since_ = since;
+  holders_ = 0;
+  newest_frees_ = {};
+  lending_ = Lending::never;
+  is_regular_ = false;
+}
+
+void Lane::assign(const LaneKey& key, gpu::Stream stream, std::shared_ptr<const Arena> arena,
+                  std::uint64_t largest_small, std::uint64_t since) {
+  StreamMark old;
+  const std::lock_guard lock{lock_};
+  std::swap(stream_mark_, old);
+  begin_tenancy(key, stream, since);
+  arena_id_ = key.arena();
   // A graph's layout is restored by address, so an arena keeps all its blocks in one heap.
   largest_small_ = arena ? 0 : largest_small;
   arena_ = std::move(arena);
-  lending_ = Lending::never;
+  ripe_bytes_ = 0;
+}
+
+bool Lane::pass_to(const LaneKey& key, gpu::Stream stream, Progress finished, std::uint64_t since) {
+  StreamMark old;
+  const std::lock_guard lock{lock_};
+  if (frees_under_way_ > 0 || newest_free(Users::any) > finished.device ||
+      newest_free(Users::one_stream) > std::max(finished.device, finished.stream)) {
+    return false;
+  }
+  if (const std::uint64_t left = add_up().tenant_bytes; left > 0) {
+    if (tenancy_ == UINT16_MAX) return false;
+    earlier_tenants_.push_back(stream_);
+    foreign_bytes_ += left;
+  }
+  std::swap(stream_mark_, old);
+  begin_tenancy(key, stream, since);
+  return true;
 }
 
 void Lane::set_holders(std::uint32_t holders) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -11,6 +12,7 @@
 #include "driver/gpu/fences.hpp"
 #include "memory/fit/block_map.hpp"
 #include "memory/pool/order/arenas.hpp"
+#include "memory/pool/order/stream_mark.hpp"
 #include "memory/pool/order/usage.hpp"
 #include "moorage/moorage.h"
 
@@ -67,8 +69,23 @@ struct MarkedBlock {
   Marks marks = 0;  ///< As they were before.
 };
 
+/// Whose work may still use a block when it is freed.
+enum class Users : std::uint8_t {
+  any,        ///< Any stream's, as cudaFree allows. Only a fence proves that it is over.
+  one_stream  ///< Only that of the stream that frees it, as cuMemFreeAsync demands.
+};
+
+/// The newest epochs whose work is known to have finished.
+struct Progress {
+  gpu::Epoch device = 0;
+  gpu::Epoch stream = 0;  ///< On one lane's stream.
+};
+
 /// The pages that serve one stream, and the blocks in them. Work on a stream runs in order, so a
 /// range that is freed here can be handed out here at once. `ReuseRule` says when it may leave.
+///
+/// That stream is the lane's tenant. The lane may pass to another, and the blocks that earlier
+/// tenants have left in it are then *foreign*: freeing one does not make it the tenant's at once.
 ///
 /// Each call takes the lane's own lock, under which nothing waits or calls the driver. Those marked
 /// (mutex) need the pool's mutex.
@@ -90,16 +107,21 @@ class alignas(64) Lane {
   }
 
   /// Frees a block that needs no care, on its own stream. False, with nothing changed, otherwise.
+  /// `is_in_order` stands for `Users::one_stream`, which is only for blocks that have a tag.
   [[nodiscard, gnu::always_inline]] bool try_free(std::uint64_t address, gpu::Stream stream,
                                                   RangeView* view = nullptr,
-                                                  bool needs_tag = false) {
+                                                  bool is_in_order = false) {
     const std::lock_guard lock{lock_};
     if (stream != MOORAGE_STREAM_ORIGIN && (stream != stream_ || holders_ == 0)) return false;
     Range*& link = blocks_.find(address);
-    if (link == nullptr || (link->cares & kAllCares) != 0 || (needs_tag && link->tag == 0))
+    if (link == nullptr || (link->cares & kAllCares) != 0 || is_foreign(*link) ||
+        (is_in_order && link->tag == 0)) {
       return false;
-    if (view != nullptr) *view = view_of(*link);
-    blocks_.release(retire(link), gpu::Fences::now());
+    }
+    if (view != nullptr) *view = view_of(*link, stream_);
+    const gpu::Epoch now = gpu::Fences::now();
+    blocks_.release(retire(link), now);
+    note_free(now, is_in_order ? Users::one_stream : Users::any);
     return true;
   }
 
@@ -120,6 +142,7 @@ class alignas(64) Lane {
     LaneKey key;
     std::vector<gpu::DeviceStream> other_users;
     bool was_pinned = false;
+    bool is_foreign = false;
   };
   /// Null, with nothing changed, unless being watched is the only care that the block needs.
   [[nodiscard]] Range* try_retire_watched(std::uint64_t address, RangeView& view);
@@ -135,14 +158,36 @@ class alignas(64) Lane {
   /// Adds marks to the live block around an address, if there is one.
   [[nodiscard]] std::optional<MarkedBlock> mark(std::uint64_t address, Marks marks);
   /// `epoch` is that of the free.
-  void release(Range* retired, gpu::Epoch epoch);
+  void release(Range* retired, gpu::Epoch epoch, Users users = Users::any);
+  /// For a block whose own users have all finished.
+  void release_unused(Range* retired);
+
+  // ---- What its free memory waits for
+
+  /// The newest epochs in which its free ranges were freed.
+  struct Frees {
+    gpu::Epoch all = 0;
+    gpu::Epoch for_fence = 0;  ///< Among the frees with `Users::any`.
+  };
+  [[nodiscard]] Frees newest_frees();
+  /// The newest on its stream; it may be empty.
+  [[nodiscard]] StreamMark stream_mark();
+  /// Does nothing if this has become another kind's lane.
+  void set_stream_mark(const LaneKind& kind, StreamMark mark);
+  /// Whether stream-ordered frees have left it with as many free bytes as `ripen_at` said.
+  [[nodiscard]] bool is_ripe() const { return is_ripe_.load(std::memory_order_relaxed); }
+  void ripen_at(std::uint64_t free_bytes);
 
   // ---- Pages (mutex)
 
   [[nodiscard]] SizeClass class_for(std::uint64_t size) const {
     return class_of(size, largest_small_);
   }
-  void add_pages(SizeClass to, FreePages pages, bool join_before, bool join_after);
+  /// `for_fence` is the epoch that only a fence can clear the pages of.
+  void add_pages(SizeClass to, FreePages pages, gpu::Epoch for_fence, bool join_before,
+                 bool join_after);
+  /// In either size class.
+  [[nodiscard]] bool has_room(std::uint64_t size);
   /// The free ranges that added pages could lengthen.
   [[nodiscard]] std::vector<Extent> free_edges(SizeClass of);
   /// Whole free pages, of both size classes or of one.
@@ -157,6 +202,7 @@ class alignas(64) Lane {
     std::size_t live_blocks = 0;
     std::uint64_t free_bytes = 0;
     std::uint64_t page_bytes = 0;
+    std::uint64_t tenant_bytes = 0;  ///< Of the blocks that are not foreign.
   };
   [[nodiscard]] Sums sums();
   [[nodiscard]] std::vector<Extent> spans();
@@ -164,9 +210,17 @@ class alignas(64) Lane {
 
   // ---- Identity (mutex)
 
-  /// The lane must have no pages.
+  /// The lane must have no pages. `since` orders the changes of identity in a pool.
   void assign(const LaneKey& key, gpu::Stream stream, std::shared_ptr<const Arena> arena,
-              std::uint64_t largest_small);
+              std::uint64_t largest_small, std::uint64_t since);
+  /// Gives it another tenant, whom nobody holds yet. False, with nothing changed, if work that has
+  /// not `finished` may use any of its free memory, or one of the tenant's frees is under way.
+  [[nodiscard]] bool pass_to(const LaneKey& key, gpu::Stream stream, Progress finished,
+                             std::uint64_t since);
+  [[nodiscard]] std::uint64_t since() const { return since_; }
+  /// A regular tenant keeps its lane, except under pressure.
+  [[nodiscard]] bool is_regular() const { return is_regular_; }
+  void set_regular() { is_regular_ = true; }
   /// A bit for each client that holds the stream. If none does, it may have been destroyed.
   void set_holders(std::uint32_t holders);
   [[nodiscard]] std::uint32_t holders() const { return holders_; }
@@ -202,6 +256,7 @@ class alignas(64) Lane {
     range->account = order.account;
     range->cares = cares;
     range->tag = order.tag;
+    range->tenancy = tenancy_;
     return {range->address, usage_.add(order.account, range->size) ? &usage_ : nullptr};
   }
   [[gnu::always_inline]] Range* retire(Range*& link) {
@@ -209,10 +264,26 @@ class alignas(64) Lane {
     usage_.subtract(range->account, range->size);
     return range;
   }
-  [[nodiscard]] RangeView view_of(const Range& range) const {
-    return {range.extent(), range.state, range.requested, range.account,
-            stream_,        arena_id_,   range.tag};
+  /// `epoch` is at least that of every earlier call with the same `users`.
+  [[gnu::always_inline]] void note_free(gpu::Epoch epoch, Users users) {
+    newest_free(users) = epoch;
+    if (users == Users::one_stream) {
+      is_ripe_.store(blocks_.free_bytes() >= ripe_bytes_, std::memory_order_relaxed);
+    }
   }
+  [[nodiscard]] gpu::Epoch& newest_free(Users users) {
+    return newest_frees_[static_cast<std::size_t>(users)];
+  }
+  /// For a range that is not free.
+  [[nodiscard]] bool is_foreign(const Range& range) const { return range.tenancy != tenancy_; }
+  [[nodiscard]] RangeView view_of(const Range& range, gpu::Stream stream) const {
+    return {range.extent(), range.state, range.requested, range.account,
+            stream,         arena_id_,   range.tag};
+  }
+  [[nodiscard]] RangeView view_of(const Range& range) const;
+  void settle(Range* retired, gpu::Epoch epoch);
+  void begin_tenancy(const LaneKey& key, gpu::Stream stream, std::uint64_t since);
+  [[nodiscard]] Sums add_up();
   [[nodiscard]] std::uint8_t cares_for(const Order& order) const;
 
   // The lock guards all. What changes only under the pool's mutex too may be read under either.
@@ -222,11 +293,21 @@ class alignas(64) Lane {
   std::uint64_t largest_small_ = 0;
   ArenaId arena_id_ = 0;
   Pool& pool_;
+  std::array<gpu::Epoch, 2> newest_frees_{};  ///< By `Users`.
+  std::uint16_t tenancy_ = 0;                 ///< The size of `earlier_tenants_`.
+  std::atomic<bool> is_ripe_{false};
   Usage usage_;
+  std::uint64_t ripe_bytes_ = 0;
   BlockMap blocks_;
   LaneKey key_;
   std::shared_ptr<const Arena> arena_;
   Lending lending_ = Lending::never;
+  bool is_regular_ = false;
+  std::uint64_t since_ = 0;
+  StreamMark stream_mark_;
+  std::vector<gpu::Stream> earlier_tenants_;  ///< By `Range::tenancy`.
+  std::uint64_t foreign_bytes_ = 0;           ///< Live or retired.
+  std::size_t frees_under_way_ = 0;           ///< The tenant's blocks that are retired.
   std::unordered_map<std::uint64_t, std::vector<gpu::DeviceStream>> other_users_;  ///< By address.
 };
 

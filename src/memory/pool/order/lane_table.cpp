@@ -31,9 +31,8 @@ void LaneTable::forget_pages() const {
 
 void LaneTable::open(std::uint64_t largest_small) {
   largest_small_ = largest_small;
-  Lane& lane = get({}, nullptr, nullptr);
-  set_holders(lane, UINT32_MAX);
-  legacy_ = &lane;
+  set_held(nullptr, {.holders = UINT32_MAX});
+  legacy_ = &get({}, nullptr, nullptr);
 }
 
 std::uint64_t LaneTable::hash_of(const LaneKind& kind) {
@@ -48,9 +47,9 @@ Lane* LaneTable::find(const LaneKey& key) const {
   return entry != by_key_.end() ? entry->second : nullptr;
 }
 
-Lane* LaneTable::find_held(gpu::Stream stream) const {
+LaneTable::Held LaneTable::held(gpu::Stream stream) const {
   const auto entry = held_.find(stream);
-  return entry != held_.end() ? entry->second : nullptr;
+  return entry != held_.end() ? entry->second : Held{};
 }
 
 Lane& LaneTable::get(const LaneKey& key, gpu::Stream stream, std::shared_ptr<const Arena> arena) {
@@ -62,33 +61,50 @@ Lane& LaneTable::get(const LaneKey& key, gpu::Stream stream, std::shared_ptr<con
     }
     lane = by_key_.emplace(key, spares_.back()).first->second;
     spares_.pop_back();
-    lane->assign(key, stream, std::move(arena), largest_small_);
+    lane->assign(key, stream, std::move(arena), largest_small_, ++tenancies_);
+    is_crowded_ = by_key_.size() > kFewLanes;
   }
   if (key.arena() == 0 && key.tier == gpu::Tier::device) {
     by_kind_.remember(hash_of(key.kind), *lane);
     const auto* own = std::get_if<StreamLane>(&key.kind);
     const bool is_watched = own != nullptr && own->stream.kind == gpu::StreamId::Kind::created &&
                             gpu::capture_gate().is_informed();
-    const std::uint32_t holders = lane->holders() | (is_watched ? kHeldByGuard : 0);
-    if (holders != 0) set_holders(*lane, holders);
+    const Held known = held(stream);
+    const std::uint32_t holders =
+        (known.kind == key.kind ? known.holders : 0) | (is_watched ? kHeldByGuard : 0);
+    if (holders != 0) set_held(stream, {key.kind, holders});
   }
   return *lane;
 }
 
-void LaneTable::set_holders(Lane& lane, std::uint32_t holders) {
-  lane.set_holders(holders);
-  if (holders == 0) {
-    held_.erase(lane.stream());
-    return;
+bool LaneTable::pass_on(Lane& lane, const LaneKey& key, gpu::Stream stream, Progress finished) {
+  const LaneKey before = lane.key();
+  if (!lane.pass_to(key, stream, finished, ++tenancies_)) return false;
+  by_key_.erase(before);
+  if (Lane* empty = std::exchange(by_key_[key], &lane)) {
+    // A thread that finds it in a cache must not take it for the stream's.
+    empty->set_holders(0);
+    spares_.push_back(empty);
   }
-  held_[lane.stream()] = &lane;
-  by_handle_.remember(reinterpret_cast<std::uint64_t>(lane.stream()), lane);
+  get(key, stream, nullptr);
+  return true;
+}
+
+void LaneTable::set_held(gpu::Stream stream, const Held& held) {
+  if (held.holders == 0) {
+    held_.erase(stream);
+  } else {
+    held_[stream] = held;
+  }
+  Lane* lane = find({held.kind});
+  if (lane == nullptr) return;
+  lane->set_holders(held.holders);
+  if (held.holders != 0) by_handle_.remember(reinterpret_cast<std::uint64_t>(stream), *lane);
 }
 
 void LaneTable::drop_holders(std::uint32_t bits) {
-  for (Lane* lane : in_use()) {
-    if (lane->stream() != nullptr && lane->holders() != 0)
-      set_holders(*lane, lane->holders() & ~bits);
+  for (const auto& [stream, held] : std::map{held_}) {
+    if (stream != nullptr) set_held(stream, {held.kind, held.holders & ~bits});
   }
 }
 
@@ -101,6 +117,7 @@ void LaneTable::recycle_empty(const Lane* except) {
     spares_.push_back(lane);
     return true;
   });
+  is_crowded_ = by_key_.size() > kFewLanes;
 }
 
 }  // namespace moorage::pool

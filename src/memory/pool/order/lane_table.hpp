@@ -44,9 +44,12 @@ class LaneCache {
 };
 
 /// All lanes of a pool. They are recycled but never freed, so a stale pointer is safe to lock.
-/// All but the first two calls need the pool's mutex.
+/// All but the first three calls need the pool's mutex.
 class LaneTable {
  public:
+  /// Up to this many, a lane for each stream costs little.
+  static constexpr std::size_t kFewLanes = 8;
+
   /// Probably the lane of a stream that some client holds. Everyone holds the legacy stream, for as
   /// long as its handle names only one.
   [[nodiscard]] Lane* guess_held(gpu::Stream stream) const {
@@ -55,6 +58,8 @@ class LaneTable {
   }
   /// Probably the device lane of a kind that is outside any arena.
   [[nodiscard]] Lane* guess(const LaneKind& kind) const { return by_kind_.find(hash_of(kind)); }
+  /// Whether lanes are likely to pass from stream to stream.
+  [[nodiscard]] bool is_crowded() const { return is_crowded_; }
 
   /// `enrol` is told of each lane that is made. Until `open`, no lane can be found.
   LaneTable(Pool& pool, std::function<void(Lane&)> enrol);
@@ -63,10 +68,18 @@ class LaneTable {
   void forget_pages() const;
 
   [[nodiscard]] Lane* find(const LaneKey& key) const;
-  [[nodiscard]] Lane* find_held(gpu::Stream stream) const;
+  /// A stream that is known to exist. It need not have a lane.
+  struct Held {
+    LaneKind kind;
+    std::uint32_t holders = 0;  ///< As for `Lane::set_holders`.
+  };
+  /// With no holders if there are none.
+  [[nodiscard]] Held held(gpu::Stream stream) const;
   /// `stream` is the lane's, as the caller names it.
   Lane& get(const LaneKey& key, gpu::Stream stream, std::shared_ptr<const Arena> arena);
-  void set_holders(Lane& lane, std::uint32_t holders);
+  /// Makes `lane` that of `key`, which must have no pages. False if `Lane::pass_to` refuses.
+  [[nodiscard]] bool pass_on(Lane& lane, const LaneKey& key, gpu::Stream stream, Progress finished);
+  void set_held(gpu::Stream stream, const Held& held);
   /// From every stream but the legacy one.
   void drop_holders(std::uint32_t bits);
   /// Makes spares of the lanes that have no pages, that nobody holds and that are in no open arena.
@@ -79,6 +92,7 @@ class LaneTable {
   static std::uint64_t hash_of(const LaneKind& kind);
 
   std::atomic<Lane*> legacy_{nullptr};
+  std::atomic<bool> is_crowded_{false};
   LaneCache by_handle_;
   LaneCache by_kind_;
   Pool& pool_;
@@ -87,7 +101,8 @@ class LaneTable {
   std::deque<Lane> lanes_;
   std::vector<Lane*> spares_;
   std::map<LaneKey, Lane*> by_key_;
-  std::map<gpu::Stream, Lane*> held_;
+  std::map<gpu::Stream, Held> held_;
+  std::uint64_t tenancies_ = 0;
 };
 
 }  // namespace moorage::pool

@@ -4,24 +4,32 @@
 
 namespace moorage::pool {
 
-void Quarantine::add(const Lane& from, FreePages pages) {
-  entries_.emplace(from.key(), Entry{pages, from.stream()});
-  bytes_ += pages.extent.size();
-  oldest_ = std::min(oldest_, pages.epoch);
-  newest_ = std::max(newest_, pages.epoch);
+namespace {
+
+gpu::Epoch earliest_exit(const Quarantine::Entry& entry) {
+  return entry.mark ? entry.for_fence : entry.pages.epoch;
+}
+
+}  // namespace
+
+void Quarantine::add(const LaneKey& from, Entry entry) {
+  bytes_ += entry.pages.extent.size();
+  oldest_ = std::min(oldest_, earliest_exit(entry));
+  newest_ = std::max(newest_, entry.pages.epoch);
+  entries_.emplace(from, std::move(entry));
 }
 
 std::vector<Extent> Quarantine::remove_finished(gpu::Epoch finished) {
   std::vector<Extent> removed;
   if (finished < oldest_) return removed;
   oldest_ = UINT64_MAX;
-  std::erase_if(entries_, [&](const auto& entry) {
-    const auto [extent, epoch] = entry.second.pages;
-    if (epoch > finished) {
-      oldest_ = std::min(oldest_, epoch);
+  std::erase_if(entries_, [&](const auto& keyed) {
+    const Entry& entry = keyed.second;
+    if (entry.pages.epoch > finished && (entry.for_fence > finished || !entry.mark.is_passed())) {
+      oldest_ = std::min(oldest_, earliest_exit(entry));
       return false;
     }
-    removed.push_back(extent);
+    removed.push_back(entry.pages.extent);
     return true;
   });
   bytes_ -= total_size(removed);
@@ -36,24 +44,26 @@ std::vector<Extent> Quarantine::extents_of(const LaneKey& key) const {
   return extents;
 }
 
-std::vector<FreePages> Quarantine::take_back(const LaneKey& key, Extent pages) {
-  std::vector<FreePages> taken;
-  std::vector<Entry> rests;
-  for (auto [entry, end] = entries_.equal_range(key); entry != end;) {
-    const auto [whole, epoch] = entry->second.pages;
+std::vector<Quarantine::Entry> Quarantine::take_out(Extent pages) {
+  std::vector<Entry> taken;
+  std::multimap<LaneKey, Entry> rests;
+  std::erase_if(entries_, [&](const auto& keyed) {
+    const auto piece = [&](Extent extent) {
+      Entry entry = keyed.second;
+      entry.pages.extent = extent;
+      return entry;
+    };
+    const Extent whole = keyed.second.pages.extent;
     const Extent part{std::max(whole.start, pages.start), std::min(whole.end, pages.end)};
-    if (part.empty()) {
-      ++entry;
-      continue;
-    }
-    taken.push_back({part, epoch});
+    if (part.empty()) return false;
+    taken.push_back(piece(part));
     bytes_ -= part.size();
     for (const Extent rest : {Extent{whole.start, part.start}, Extent{part.end, whole.end}}) {
-      if (!rest.empty()) rests.push_back({{rest, epoch}, entry->second.stream});
+      if (!rest.empty()) rests.emplace(keyed.first, piece(rest));
     }
-    entry = entries_.erase(entry);
-  }
-  for (const Entry& rest : rests) entries_.emplace(key, rest);
+    return true;
+  });
+  entries_.merge(rests);
   return taken;
 }
 

@@ -15,15 +15,22 @@ class Quarantine {
   struct Entry {
     FreePages pages;
     gpu::Stream stream = nullptr;
+    /// The pages may also leave once this earlier epoch has finished and `mark` is passed.
+    gpu::Epoch for_fence = 0;
+    StreamMark mark;
+
+    [[nodiscard]] bool awaits_only_mark(gpu::Epoch finished) const {
+      return mark && for_fence <= finished;
+    }
   };
 
-  void add(const Lane& from, FreePages pages);
-  /// Removes and returns the pages that were freed up to `finished`.
+  void add(const LaneKey& from, Entry entry);
+  /// Removes and returns the pages that may leave once `finished` has. Needs a `Relaxed`.
   [[nodiscard]] std::vector<Extent> remove_finished(gpu::Epoch finished);
 
   [[nodiscard]] std::vector<Extent> extents_of(const LaneKey& key) const;
-  /// Removes and returns what it has of a lane's within `pages`.
-  [[nodiscard]] std::vector<FreePages> take_back(const LaneKey& key, Extent pages);
+  /// Removes and returns what it has within `pages`.
+  [[nodiscard]] std::vector<Entry> take_out(Extent pages);
 
   [[nodiscard]] const std::multimap<LaneKey, Entry>& all() const { return entries_; }
   [[nodiscard]] std::uint64_t bytes() const { return bytes_; }
@@ -33,7 +40,7 @@ class Quarantine {
  private:
   std::multimap<LaneKey, Entry> entries_;
   std::uint64_t bytes_ = 0;
-  // No entry's epoch is outside these.
+  // No entry can leave before the first has finished, and all can after the second.
   gpu::Epoch oldest_ = UINT64_MAX;
   gpu::Epoch newest_ = 0;
 };

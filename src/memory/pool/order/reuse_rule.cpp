@@ -46,18 +46,27 @@ bool ReuseRule::is_own_stream(const LaneKind& kind, gpu::Stream stream) const tr
   return false;
 }
 
-ReuseRule::Obstacles ReuseRule::obstacles_of(Lane::Retired block, gpu::Stream named) {
-  if (block.key.is_for_any_stream() || named == MOORAGE_STREAM_ANY) return {.whole_device = true};
-  std::vector<gpu::DeviceStream>& users = block.other_users;
-  if (named != MOORAGE_STREAM_ORIGIN && !is_own_stream(block.key.kind, named)) {
-    gpu::if_possible([&] { notice(named); });
-    if (is_elsewhere(named, device_.ordinal())) return {.whole_device = true};
-    users.push_back({named, device_.ordinal()});
-  }
-  if (std::ranges::count(users, MOORAGE_STREAM_ANY, &gpu::DeviceStream::stream) > 0) {
+ReuseRule::Obstacles ReuseRule::obstacles_of(Lane::Retired block, gpu::Stream named, Users users) {
+  if (named == MOORAGE_STREAM_ANY) return {.whole_device = true};
+  const bool is_tenants = !block.key.is_for_any_stream() && !block.is_foreign;
+  if (!is_tenants && (users == Users::any || named == MOORAGE_STREAM_ORIGIN)) {
     return {.whole_device = true};
   }
-  return {.streams = std::move(users)};
+  std::vector<gpu::DeviceStream>& streams = block.other_users;
+  if (!is_tenants || (named != MOORAGE_STREAM_ORIGIN && !is_own_stream(block.key.kind, named))) {
+    gpu::if_possible([&] { notice(named); });
+    streams.push_back({named, device_.ordinal()});
+    if (users == Users::one_stream && streams.size() == 1) {
+      if (StreamMark mark = StreamMark::at_end_of(device_, named)) {
+        return {.streams = std::move(streams), .users = users, .mark = std::move(mark)};
+      }
+    }
+    if (!is_tenants || is_elsewhere(named, device_.ordinal())) return {.whole_device = true};
+  }
+  if (std::ranges::count(streams, MOORAGE_STREAM_ANY, &gpu::DeviceStream::stream) > 0) {
+    return {.whole_device = true};
+  }
+  return {.streams = std::move(streams), .users = users};
 }
 
 bool ReuseRule::wait_for_context(const std::shared_ptr<gpu::Context>& context) const {
@@ -67,7 +76,8 @@ bool ReuseRule::wait_for_context(const std::shared_ptr<gpu::Context>& context) c
     const gpu::Current current{context->handle()};
     if (!gpu::wait_as_a_free_does()) return false;
   }
-  return !fences_.covers_peers() && !gpu::OtherContexts::exist();
+  // The driver waits for no other context of the GPU, so no right program has work there on it.
+  return !fences_.covers_peers();
 }
 
 gpu::DeviceStream ReuseRule::user_for(gpu::Stream stream, int device) {
@@ -76,6 +86,23 @@ gpu::DeviceStream ReuseRule::user_for(gpu::Stream stream, int device) {
   // The per-thread handle would mean another stream to the thread that frees.
   const bool loses_meaning = gpu::is_per_thread(stream) || is_elsewhere(stream, device);
   return {loses_meaning ? MOORAGE_STREAM_ANY : stream, device};
+}
+
+Progress ReuseRule::progress_of(Lane& lane) const {
+  const StreamMark mark = lane.stream_mark();
+  return {.device = finished(),
+          .stream = mark.epoch > finished() && mark.is_passed() ? mark.epoch : 0};
+}
+
+void ReuseRule::mark(Lane& lane) const {
+  // A thread's own stream cannot be named by another. On the legacy stream, a mark would make each
+  // blocking stream wait for all the others.
+  if (lane.stream() == nullptr || (lane.holders() & kHeldByGuard) == 0) return;
+  const Lane::Frees newest = lane.newest_frees();
+  if (newest.all <= std::max({finished(), newest.for_fence, lane.stream_mark().epoch})) return;
+  if (const gpu::CaptureGate::Pass pass = gpu::capture_gate().pass(); pass && sees_all_captures()) {
+    lane.set_stream_mark(lane.key().kind, StreamMark::at_end_of(device_, lane.stream()));
+  }
 }
 
 gpu::Epoch ReuseRule::last_use(const Lane& lane, gpu::Epoch freed) {

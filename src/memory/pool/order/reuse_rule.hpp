@@ -16,6 +16,10 @@ namespace moorage::pool {
 /// peers. So a free records its epoch, and pages leave their lane once a fence has finished that
 /// epoch. cudaFree gives the libraries' own allocators the same order, and programs rely on it.
 ///
+/// cuMemFreeAsync gives no such order: the driver frees the block when its stream gets there, even
+/// beside a kernel that never ends. So after such a free a mark on that stream does as well as a
+/// fence.
+///
 /// Thread-safe, except where it says otherwise. Calls that may ask the driver need a Device::Scope.
 class ReuseRule {
  public:
@@ -27,11 +31,14 @@ class ReuseRule {
   struct Obstacles {
     std::vector<gpu::DeviceStream> streams;
     bool whole_device = false;
+    Users users = Users::any;
+    /// If it is set, it is on the only one of `streams`, and no other work uses the block.
+    StreamMark mark;
 
     [[nodiscard]] bool any() const { return whole_device || !streams.empty(); }
   };
   /// For a block that is freed in the order of `named`. It does not fail if the driver does.
-  [[nodiscard]] Obstacles obstacles_of(Lane::Retired block, gpu::Stream named);
+  [[nodiscard]] Obstacles obstacles_of(Lane::Retired block, gpu::Stream named, Users users);
   /// How to remember, until a block is freed, that `stream` uses it.
   [[nodiscard]] gpu::DeviceStream user_for(gpu::Stream stream, int device);
 
@@ -51,6 +58,11 @@ class ReuseRule {
 
   /// Pages that were freed up to this epoch may leave.
   [[nodiscard]] gpu::Epoch finished() const { return fences_.finished(); }
+  /// The same for a lane, with what its stream's mark proves.
+  [[nodiscard]] Progress progress_of(Lane& lane) const;
+  /// Marks a lane's stream if it has stream-ordered frees that nothing covers yet, and if any
+  /// thread may do so. Needs the pool's mutex, but no Scope.
+  void mark(Lane& lane) const;
   /// The epoch that must finish for pages that were freed in `freed` to leave a lane.
   [[nodiscard]] static gpu::Epoch last_use(const Lane& lane, gpu::Epoch freed);
 

@@ -8,7 +8,8 @@ namespace moorage::pool {
 
 void WaitingRoom::admit(Lane& lane, Range* range, Extent extent,
                         const ReuseRule::Obstacles& obstacles) {
-  const auto events = record(obstacles.streams);
+  const auto events =
+      obstacles.mark ? std::vector{obstacles.mark.event} : record(obstacles.streams);
   const std::lock_guard lock{mutex_};
   Entries& entries = events.empty() ? for_device_ : for_streams_;
   const auto entry =
@@ -19,6 +20,9 @@ void WaitingRoom::admit(Lane& lane, Range* range, Extent extent,
     bytes_for_device_ += extent.size();
     return;
   }
+  entry->users = obstacles.users;
+  entry->will_be_unused = static_cast<bool>(obstacles.mark);
+  if (entry->users == Users::one_stream) bytes_in_order_ += extent.size();
   // The earlier blocks are looked at now, or in a roomy pool nobody would.
   gpu::if_possible([&] {
     const gpu::Relaxed relaxed;
@@ -59,7 +63,10 @@ void WaitingRoom::collect(std::deque<Mark>& queue) {
       entry->has_lost_an_event = true;  // It may never answer, and would hold up the queue.
     }
     if (--entry->events_left > 0) continue;
+    if (entry->users == Users::one_stream) bytes_in_order_ -= entry->extent.size();
     if (entry->has_lost_an_event) {
+      entry->users = Users::any;
+      entry->will_be_unused = false;
       entry->epoch = gpu::Fences::now();
       bytes_for_device_ += entry->extent.size();
       for_device_.splice(for_device_.end(), for_streams_, entry);
@@ -126,7 +133,11 @@ std::size_t WaitingRoom::blocks_for_device() {
 }
 
 void WaitingRoom::let_go(Entries& entries, Entries::iterator entry) {
-  entry->lane->release(entry->range, entry->epoch);
+  if (entry->will_be_unused) {
+    entry->lane->release_unused(entry->range);
+  } else {
+    entry->lane->release(entry->range, entry->epoch, entry->users);
+  }
   bytes_ -= entry->extent.size();
   large_.erase(entry->extent.start);
   entries.erase(entry);

@@ -35,6 +35,8 @@ class WaitingRoom {
   /// The same, among those that wait for the whole device.
   [[nodiscard]] gpu::Epoch newest_for_device();
   [[nodiscard]] std::size_t blocks_for_device();
+  /// Of the blocks that were freed in a stream's order, and wait only for streams.
+  [[nodiscard]] std::uint64_t bytes_in_order() const { return bytes_in_order_; }
   [[nodiscard]] std::uint64_t bytes() const { return bytes_; }
   [[nodiscard]] std::uint64_t bytes_for_device() const { return bytes_for_device_; }
 
@@ -46,6 +48,8 @@ class WaitingRoom {
     gpu::Epoch epoch;
     std::size_t events_left = 0;
     bool has_lost_an_event = false;
+    Users users = Users::any;
+    bool will_be_unused = false;  ///< Its events cover its own stream's work too.
   };
   using Entries = std::list<Entry>;
   struct Mark {
@@ -68,6 +72,7 @@ class WaitingRoom {
   std::map<std::uint64_t, const Entry*> large_;  ///< Those that can hold a page, by address.
   std::atomic<std::uint64_t> bytes_{0};
   std::atomic<std::uint64_t> bytes_for_device_{0};
+  std::atomic<std::uint64_t> bytes_in_order_{0};
 };
 
 }  // namespace moorage::pool

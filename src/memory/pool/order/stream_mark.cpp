@@ -1,0 +1,41 @@
+#include "memory/pool/order/stream_mark.hpp"
+
+#include "driver/gpu/other_contexts.hpp"
+
+namespace moorage::pool {
+namespace {
+
+/// The context whose events can be recorded on the stream, or null.
+std::shared_ptr<gpu::Context> context_for_events(const gpu::Device& device, gpu::Stream stream) {
+  CUcontext handle = gpu::current_context();
+  if (!gpu::is_default(stream)) {
+    cuda().check(cuda().cuStreamGetCtx(stream, &handle), "finding a stream's context");
+  }
+  if (handle == device.context()->handle()) return device.context();
+  if (auto other = gpu::other_contexts().find(handle)) return other;
+  // A green context takes the primary one's events, but has default streams of its own.
+  return gpu::is_default(stream) ? nullptr : device.context();
+}
+
+}  // namespace
+
+StreamMark StreamMark::at_end_of(const gpu::Device& device, gpu::Stream stream) try {
+  const gpu::OwnCalls own;
+  const gpu::Relaxed relaxed;
+  auto context = context_for_events(device, stream);
+  if (!context) return {};
+  // The epoch ends first, so that all its work is queued by the time of the event.
+  StreamMark mark{gpu::Fences::end_epoch(), std::make_shared<gpu::Event>(std::move(context))};
+  mark.event->record_on(stream);
+  return mark;
+} catch (const CudaError&) {
+  return {};
+}
+
+bool StreamMark::is_passed() const try {
+  return event && event->has_finished();
+} catch (const CudaError&) {
+  return false;
+}
+
+}  // namespace moorage::pool
