@@ -64,6 +64,8 @@ CUresult may_close_primary(CUdevice device, bool is_reset, Call call) {
 
 CUresult destroy_and_feed(Real<CUcontext> real, CUcontext context) {
   const Shield shield;  // The listener must hear of the end of what it has heard begin.
+  // Another thread may be given the same handle as soon as the driver has answered.
+  if (const MemoryServer* server = memory_server) server->routes_changed();
   const ContextListener* told = feed_closing(context);
   const CUresult result = pass_on(real, context);
   feed_closed(told, context, result == CUDA_SUCCESS);
