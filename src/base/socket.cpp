@@ -2,9 +2,12 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <poll.h>
+#include <sys/random.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 
@@ -15,15 +18,22 @@ namespace moorage {
 namespace {
 
 constexpr timeval kPeerTimeout{.tv_sec = 30, .tv_usec = 0};
+/// Where a listener keeps `Listeners::file`.
+constexpr int kSocketFile = 16;
 
 struct alignas(cmsghdr) Control {
   std::array<char, CMSG_SPACE(kDescriptorsPerMessage * sizeof(int))> bytes{};
 };
 
+std::string spelled(const Secret& name) {
+  std::string text = "moorage-";
+  for (const unsigned char byte : name) text += fmt::format("{:02x}", byte);
+  return text;
+}
+
 sockaddr_un address_of(const Secret& name) {
   sockaddr_un address{.sun_family = AF_UNIX};
-  char* next = stpcpy(address.sun_path + 1, "moorage-");
-  for (const unsigned char byte : name) next = fmt::format_to(next, "{:02x}", byte);
+  spelled(name).copy(address.sun_path + 1, sizeof address.sun_path - 1);
   return address;
 }
 
@@ -65,16 +75,52 @@ ssize_t despite_signals(Attempt attempt) {
   }
 }
 
+void listen_across_networks(const Secret& name, Listeners& listeners) {
+  for (const char* folder : {"/dev/shm/", "/tmp/"}) {
+    const std::string path = folder + spelled(name);
+    Descriptor listener = socket_at(path, bind);
+    if (!listener) continue;
+    const Descriptor file{open(path.c_str(), O_PATH | O_CLOEXEC)};
+    unlink(path.c_str());
+    if (listen(listener.get(), SOMAXCONN) != 0) continue;
+    listeners.file.reset(dup2(file.get(), kSocketFile));
+    listeners.across_networks = std::move(listener);
+    return;
+  }
+}
+
+/// None if that failed.
+Descriptor connect_across_networks(const Secret& name, std::uint32_t process) {
+  const std::string path = fmt::format("/proc/{}/fd/{}", process, kSocketFile);
+  // The number may be another process's by now, or in another PID namespace.
+  std::array<char, 128> target{};
+  if (readlink(path.c_str(), target.data(), target.size() - 1) < 0 ||
+      std::strstr(target.data(), spelled(name).c_str()) == nullptr) {
+    return {};
+  }
+  Descriptor server = socket_at(path, connect);
+  if (server) fcntl(server.get(), F_SETFL, 0);
+  return server;
+}
+
 }  // namespace
 
-Descriptor listen_as(const Secret& name) {
-  Descriptor listener = new_socket();
+Secret new_secret() {
+  Secret secret;
+  if (getentropy(secret.data(), secret.size()) != 0) throw_errno("making a token for sharing");
+  return secret;
+}
+
+Listeners listen_as(const Secret& name) {
+  Listeners listeners{new_socket()};
+  const int nearby = listeners.nearby.get();
   const sockaddr_un address = address_of(name);
-  if (bind(listener.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
-      listen(listener.get(), SOMAXCONN) != 0) {
+  if (bind(nearby, reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0 ||
+      listen(nearby, SOMAXCONN) != 0 || fcntl(nearby, F_SETFL, O_NONBLOCK) != 0) {
     throw_errno("opening a socket to share GPU memory");
   }
-  return above_low_numbers(std::move(listener));
+  listen_across_networks(name, listeners);
+  return listeners;
 }
 
 bool admit(int peer) {
@@ -86,21 +132,32 @@ bool admit(int peer) {
   return getsockopt(peer, SOL_SOCKET, SO_PEERCRED, &other, &size) == 0 && other.uid == geteuid();
 }
 
-Descriptor connect_to(const Secret& name) {
+Descriptor connect_to(const Secret& name, std::uint32_t process) {
   Descriptor server = new_socket();
   const sockaddr_un address = address_of(name);
   const auto reach = [&] {
     return connect(server.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address);
   };
-  if (despite_signals(reach) != 0) {
+  if (despite_signals(reach) != 0) server = connect_across_networks(name, process);
+  if (!server) {
     throw Error{
         "cannot reach the shared block: the process that sent it has ended, or is on another "
-        "machine or network namespace; it must keep running while others open the block"};
+        "machine, or in a container that hides its processes and its network. Keep it running; "
+        "for Docker, give both containers --pid host or --network host"};
   }
   if (!admit(server.get())) {
     throw Error{"the shared block belongs to another user; run both processes as one user"};
   }
-  return server;
+  return above_low_numbers(std::move(server));
+}
+
+std::pair<Descriptor, Descriptor> connected_pair() {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    throw_errno("opening a socket to share GPU memory");
+  }
+  static_cast<void>(admit(ends[0]));
+  return {above_low_numbers(Descriptor{ends[0]}), Descriptor{ends[1]}};
 }
 
 Descriptor listen_at(const std::string& path) {
@@ -112,6 +169,16 @@ Descriptor listen_at(const std::string& path) {
 }
 
 Descriptor connect_at(const std::string& path) { return socket_at(path, connect); }
+
+bool is_readable(int socket, std::chrono::milliseconds patience) {
+  using namespace std::chrono;
+  const auto deadline = steady_clock::now() + patience;
+  pollfd state{.fd = socket, .events = POLLIN};
+  return despite_signals([&] {
+           const auto left = ceil<milliseconds>(deadline - steady_clock::now());
+           return poll(&state, 1, static_cast<int>(std::max(left, milliseconds{}).count()));
+         }) > 0;
+}
 
 bool send_message(int socket, std::string_view bytes, std::span<const int> descriptors) {
   iovec data{const_cast<char*>(bytes.data()), bytes.size()};
@@ -140,8 +207,8 @@ Message receive_message(int socket) {
   const ssize_t size = despite_signals([&] { return recvmsg(socket, &header, MSG_CMSG_CLOEXEC); });
   if (size < 0 && errno == EAGAIN) {
     throw Error{fmt::format(
-        "the process that sent the shared block has not answered for {} s; resume it if it is "
-        "stopped",
+        "the process that holds the shared block, named `holder`, has not answered for {} s; "
+        "resume it if it is stopped",
         kPeerTimeout.tv_sec)};
   }
   if (size < 0) return {};

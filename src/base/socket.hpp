@@ -1,6 +1,8 @@
 #pragma once
 
 #include <array>
+#include <chrono>
+#include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
@@ -9,7 +11,7 @@
 #include "base/descriptor.hpp"
 
 // Pages travel as file descriptors over a Unix socket, because taking them with pidfd_getfd needs
-// ptrace rights that containers deny. Its name is abstract: no file is left after a crash.
+// ptrace rights that containers deny. No file is left after a crash.
 namespace moorage {
 
 using Secret = std::array<unsigned char, 16>;
@@ -17,11 +19,22 @@ using Secret = std::array<unsigned char, 16>;
 /// Under the kernel's limit of 253.
 inline constexpr std::size_t kDescriptorsPerMessage = 64;
 
-[[nodiscard]] Descriptor listen_as(const Secret& name);
+[[nodiscard]] Secret new_secret();
+
+struct Listeners {
+  Descriptor nearby;  ///< Its name is abstract, and so known only in this network namespace.
+  /// Its file has been deleted, and is reached through /proc. None if no folder can be written.
+  Descriptor across_networks;
+  Descriptor file;
+};
+/// Takes a fixed descriptor number, so it is only for a process of our own. Throws `Error`.
+[[nodiscard]] Listeners listen_as(const Secret& name);
 /// Abstract sockets have no permissions, so each side checks the other, and limits its waits.
 [[nodiscard]] bool admit(int peer);
-/// Throws `Error` unless a process of this user listens there.
-[[nodiscard]] Descriptor connect_to(const Secret& name);
+/// Throws `Error` unless that process is this user's, and listens under that name.
+[[nodiscard]] Descriptor connect_to(const Secret& name, std::uint32_t process);
+/// The waits of the first are limited. Throws `Error`.
+[[nodiscard]] std::pair<Descriptor, Descriptor> connected_pair();
 
 // Errands go to sockets that are files, which a private folder keeps from other users.
 
@@ -30,6 +43,8 @@ inline constexpr std::size_t kDescriptorsPerMessage = 64;
 /// Never waits. None, with `errno` set, if it failed.
 [[nodiscard]] Descriptor connect_at(const std::string& path);
 
+/// Also true if the peer has hung up.
+[[nodiscard]] bool is_readable(int socket, std::chrono::milliseconds patience);
 /// False, with `errno` set, if it failed.
 bool send_message(int socket, std::string_view bytes, std::span<const int> descriptors = {});
 

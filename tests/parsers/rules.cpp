@@ -26,7 +26,8 @@
 #include "job/torchrun/log_folder.hpp"
 #include "memory/sharing/errands.hpp"
 #include "memory/sharing/targets.hpp"
-#include "runtime/ipc/messages.hpp"
+#include "runtime/ipc/notes.hpp"
+#include "runtime/ipc/tickets.hpp"
 #include "scratch_folder.hpp"
 
 namespace moorage {
@@ -323,9 +324,7 @@ Fixed fixed_from(std::string_view input) {
 void require_mappable(const peers::Ticket& ticket, std::uint64_t block_bytes) {
   require(ticket.offset < ticket.bytes && block_bytes <= ticket.bytes - ticket.offset,
           "a block lies within its pages");
-  require(ticket.pages == 0 || (ticket.page_bytes() % 2_MiB == 0 &&
-                                ticket.page_bytes() * ticket.pages == ticket.bytes),
-          "a ticket is for whole pages");
+  require(ticket.is_plain() || ticket.bytes % 2_MiB == 0, "a ticket is for whole pages");
 }
 
 bool try_ticket(std::string_view input) {
@@ -341,31 +340,22 @@ bool try_legacy_handle(std::string_view input) {
   const auto bytes = fixed_from<CUipcMemHandle>(input);
   const auto handle = peers::decode(bytes);
   if (!handle) return false;
-  require(handle->ticket.pages > 0 && handle->block_bytes > 0, "a handle is for some memory");
+  require(!handle->ticket.is_plain() && handle->block_bytes > 0, "a handle is for some memory");
   require_mappable(handle->ticket, handle->block_bytes);
   require(text_of(peers::encode(*handle)) == text_of(bytes), "a handle is written as it was read");
   return true;
 }
 
-bool try_page_request(std::string_view input) {
-  const auto request = peers::decode_request(input);
-  if (request) require(peers::encode(*request) == input, "a request has one spelling");
-  return request.has_value();
-}
-
-/// The first two bytes are the descriptors that came with the reply, and the pages still missing.
-bool try_page_reply(std::string_view input) {
-  if (input.size() < 2) return false;
-  const auto descriptors = static_cast<unsigned char>(input[0]);
-  const auto missing = static_cast<unsigned char>(input[1]);
-  try {
-    peers::check_reply(input.substr(2), descriptors, missing);
-  } catch (const Error& error) {
-    require_printable(error.what());
-    return false;
+bool try_page_note(std::string_view input) {
+  const auto note = peers::decode_note(input);
+  if (!note) return false;
+  require(peers::encode(*note) == input, "a note has one spelling");
+  require(note->page_bytes.size() <= kDescriptorsPerMessage, "a note's pages fit in one message");
+  require(note->kind != peers::Note::Kind::pages || !note->page_bytes.empty(),
+          "each batch brings an import nearer its end");
+  for (const std::uint64_t bytes : note->page_bytes) {
+    require(bytes > 0 && bytes % 2_MiB == 0, "a page can be mapped");
   }
-  require(descriptors <= missing, "no page is mapped past the ticket's end");
-  require(descriptors > 0 || missing == 0, "each reply brings an import nearer its end");
   return true;
 }
 
@@ -437,12 +427,16 @@ std::string sample_record() {
 }  // namespace
 
 const std::vector<ParserRules>& parser_rules() {
-  const peers::Ticket ticket{.pages = 3, .bytes = 6_MiB, .offset = 512, .token = {7}, .run = 2};
+  const peers::Ticket ticket{
+      .holder_process = 3, .bytes = 6_MiB, .offset = 512, .token = {7}, .run = 2};
   static const std::vector<ParserRules> all{
       {"ticket", try_ticket, {text_of(ticket), text_of(peers::Ticket{.bytes = 4096})}},
       {"legacy_handle", try_legacy_handle, {text_of(peers::encode(peers::Handle{ticket, 5_MiB}))}},
-      {"page_request", try_page_request, {"0123456789abcdef", "0123456789abcdef?"}},
-      {"page_reply", try_page_reply, {{'@', 'z', 0}, {0, 0, 1}}},
+      {"page_note",
+       try_page_note,
+       {peers::encode(peers::Note{peers::Note::Kind::pages, 2, {}, {2_MiB, 16_MiB}}),
+        peers::encode(peers::Note{peers::Note::Kind::open, 0, {ticket.token}}),
+        peers::encode(peers::Note{peers::Note::Kind::review, 0, {ticket.token, {}}})}},
       {"errand", try_errand, {peers::encode(peers::Errand{.can_page = true, .bytes = 1_GiB})}},
       {"answer", try_answer, {peers::encode(peers::Answer{.bytes = 2_MiB, .text = "asleep"})}},
       {"card",

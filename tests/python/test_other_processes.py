@@ -54,6 +54,18 @@ def from_exporter(work):
             os._exit(0)
     from_exporter.pipe = ours
     return child, ours.recv()
+def holder_of(ticket):
+    return int.from_bytes(ticket[4:8], sys.byteorder)
+def eventually(holds):
+    deadline = time.monotonic() + 20
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+def has_ended(pid):
+    try:
+        return open(f"/proc/{pid}/stat").read().rpartition(")")[2].split()[0] == "Z"
+    except OSError:
+        return True
 def leave_descriptors(count):
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     taken = []
@@ -92,13 +104,111 @@ assert driver.moorage_sim_calls(b"cuMemMap") == driver.moorage_sim_calls(b"cuMem
     run(code)
 
 
-def test_a_ticket_of_the_first_release_opens(run):
+@pytest.mark.parametrize("ending", ["close", "exit", "kill"])
+@pytest.mark.parametrize("size", [512, 5 << 20])
+def test_a_freed_block_is_kept_until_its_last_importer_has_gone(run, size, ending):
+    code = f"""
+IMPORTER = {PRELUDE!r} + '''
+view = receive(bytes.fromhex(input()))
+print(flush=True)
+input()
+assert c_uint64.from_address(view).value == 17
+if sys.argv[1] == "close":
+    done(pool.moorage_import_close(c_void_p(view)))
+print(flush=True)
+sys.stdin.read()
+'''
+def step(importer, line=""):
+    print(line, file=importer.stdin, flush=True)
+    assert importer.stdout.readline()
+def held():
+    moorage.trim()
+    return moorage.stats().held_bytes
+block = take({size})
+c_uint64.from_address(block.value).value = 17
+command, pipes = [sys.executable, "-c", IMPORTER, "{ending}"], dict(stdin=-1, stdout=-1, text=True)
+importers = [subprocess.Popen(command, **pipes) for _ in range(2)]
+for importer in importers:
+    step(importer, export(block).hex())
+done(pool.moorage_free(block, None))
+for importer in importers:
+    other = take({size})
+    c_uint64.from_address(other.value).value = 99
+    done(pool.moorage_free(other, None))
+    assert held() >= {size}
+    step(importer)
+    if "{ending}" != "close":
+        importer.kill() if "{ending}" == "kill" else importer.stdin.close()
+        importer.wait()
+assert held() == 0
+"""
+    run(code)
+
+
+@pytest.mark.parametrize("adopts_orphans", [0, 1])
+def test_the_holder_goes_unnoticed_and_leaves_nothing(run, adopts_orphans):
+    code = f"""
+def work():
+    ctypes.CDLL(None).prctl(36, {adopts_orphans}, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+    block, (reader, writer) = take(4096), os.pipe2(0)
+    ticket = export(block)
+    os.close(writer)
+    assert os.read(reader, 1) == b"" and not signal.sigpending()
+    try:
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return ticket
+exporter, ticket = from_exporter(work)
+assert os.getsid(holder_of(ticket)) != os.getsid(exporter)
+assert receive(ticket)
+assert not [name for name in os.listdir("/dev/shm") if ticket[24:40].hex() in name]
+os.kill(exporter, signal.SIGKILL)
+eventually(lambda: has_ended(holder_of(ticket)))
+"""
+    run(code)
+
+
+def test_a_killed_holder_is_replaced_and_its_blocks_are_never_reused(run):
+    code = """
+block = take(4096)
+ticket = export(block)
+os.kill(holder_of(ticket), signal.SIGKILL)
+eventually(lambda: has_ended(holder_of(ticket)))
+done(pool.moorage_import_close(c_void_p(receive(export(block)))))
+done(pool.moorage_free(block, None))
+assert take(4096).value != block.value
+"""
+    run(code)
+
+
+def test_a_stopped_holder_delays_the_reuse_and_not_the_exporter(run):
+    code = """
+block = take(4096)
+holder = holder_of(export(block))
+os.kill(holder, signal.SIGSTOP)
+done(pool.moorage_free(block, None))
+moorage.trim()
+assert moorage.stats().held_bytes > 0
+os.kill(holder, signal.SIGCONT)
+eventually(lambda: (moorage.trim(), moorage.stats().held_bytes)[1] == 0)
+"""
+    run(code)
+
+
+def test_a_holder_keeps_more_pages_than_it_may_open_files(run):
     code = """
 def work():
-    block = take(5 * MiB)
-    c_uint64.from_address(block.value + 4 * MiB).value = 17
-    return export(block)[:120] + bytes(8)
-assert c_uint64.from_address(receive(from_exporter(work)[1]) + 4 * MiB).value == 17
+    # The simulator needs a file for each of the 91 pages, and the holder one for each run of them.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+    blocks = [take(MiB + 4096) for _ in range(180)]
+    for index, block in enumerate(blocks):
+        c_uint64.from_address(block.value).value = index
+    return [export(block) for block in blocks]
+for index, ticket in enumerate(from_exporter(work)[1]):
+    view = receive(ticket)
+    assert c_uint64.from_address(view).value == index
+    done(pool.moorage_import_close(c_void_p(view)))
 """
     run(code)
 
@@ -133,15 +243,17 @@ assert c_uint64.from_address(receive(from_exporter(work)[1]) + 99 * MiB).value =
     run(code)
 
 
-def test_an_exporter_with_no_descriptors_says_so(run):
+def test_an_exporter_with_no_descriptors_says_so_and_its_tickets_still_open(run):
     code = """
 def work():
-    ticket = export(take(4096))
+    ticket, other = export(take(4096)), take(4 * MiB)
     leave_descriptors(0)
-    return ticket
-receive(from_exporter(work)[1])
+    assert pool.moorage_export(other, Ticket()) != 0
+    return ticket, pool.moorage_last_error().decode()
+ticket, message = from_exporter(work)[1]
+assert receive(ticket) and "ulimit -n" in message, message
 """
-    assert "sent the shared block has too many open files" in run(code, status=1).stderr
+    run(code)
 
 
 def test_descriptors_for_outside_receivers_leave_the_program_its_own(run):

@@ -1,6 +1,7 @@
 #include "memory/fit/range_heap.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 namespace moorage::pool {
 namespace {
@@ -84,6 +85,17 @@ std::vector<FreePages> RangeHeap::remove_pages(std::uint64_t page_bytes, std::ui
   std::vector<FreePages> removed;
   for (Range* range : ranges_with_pages(page_bytes)) {
     if (range->epoch <= epoch) removed.push_back(remove(range, whole_pages(*range, page_bytes)));
+  }
+  return removed;
+}
+
+std::vector<FreePages> RangeHeap::remove_parts(const ExtentSet& bounds) {
+  std::vector<FreePages> removed;
+  if (bounds.bytes() == 0) return removed;
+  for (Range* range : ranges_with_pages(kSmallestPage)) {
+    const std::vector<Extent> found = bounds.within(whole_pages(*range, kSmallestPage));
+    // From the back, since `range` goes on being what lies before the removed extent.
+    for (const Extent& parts : std::views::reverse(found)) removed.push_back(remove(range, parts));
   }
   return removed;
 }

@@ -107,6 +107,8 @@ class RangeHeap {
   void add(FreePages pages, bool join_before = true, bool join_after = true);
   /// Removes and returns the whole pages in free ranges whose epoch is at most `epoch`.
   std::vector<FreePages> remove_pages(std::uint64_t page_bytes, std::uint64_t epoch);
+  /// Removes and returns the free multiples of kSmallestPage within `bounds`.
+  std::vector<FreePages> remove_parts(const ExtentSet& bounds);
   /// Removes the first whole page of the shortest free range that has one.
   std::optional<FreePages> remove_one_page(std::uint64_t page_bytes);
 

@@ -131,8 +131,32 @@ void MappedStore::unmap(const std::vector<Extent>& donors, Tier tier, std::uint6
   }
 }
 
+/// Parts are too small for `take`, so they go to the driver, which makes whole pages of them.
+void MappedStore::give_back(Extent pages) {
+  for (const Extent& parts : table_.parts().within(pages)) {
+    if (pages.start < parts.start) PageStore::give_back({pages.start, parts.start});
+    idle_parts_.insert(parts);
+    pages.start = parts.end;
+  }
+  if (!pages.empty()) PageStore::give_back(pages);
+  gpu::if_possible([this] { remove_idle_parts(); });
+}
+
+void MappedStore::remove_idle_parts() {
+  for (const Extent& run : idle_parts_.all()) {
+    ++counters_.returns;
+    for (const Backing& part : table_.backing_of(run)) {
+      mapper_.remove_part(part);
+      idle_parts_.remove(part.extent);
+      const Extent page = table_.pages_around(part.extent);
+      if (table_.find(page.start) == nullptr) addresses_.holes().insert(page);
+    }
+  }
+}
+
 void MappedStore::release(std::uint64_t keep_bytes, std::uint64_t /*least_bytes*/) {
   mapper_.undo_failure();
+  remove_idle_parts();
   mapper_.release_spares(Tier::device);
   unmap_idle(Tier::host, UINT64_MAX);
   unmap_idle(Tier::device, excess(budget_.taken(Tier::device), keep_bytes));
@@ -150,6 +174,14 @@ void MappedStore::replace(std::uint64_t address, Page page, bool was_copied) {
   }
 }
 
+void MappedStore::replace(std::uint64_t address, Tier tier, const std::vector<Backing>& parts) {
+  const Tier from = table_.at(address).tier;
+  const std::vector<Backing> before = table_.backing_of({address, address + page_bytes()});
+  table_.replace(address, tier, parts);
+  for (const Backing& memory : before) mapper_.discard(from, memory);
+  for (std::size_t count = 0; count < parts.size(); ++count) mapper_.count_part(tier);
+}
+
 std::uint64_t MappedStore::available(const std::vector<Extent>& freed) const {
   std::uint64_t bytes = room() + idle_[Tier::device].bytes();
   for (const Extent& pages : freed) bytes += table_.device_bytes_in(pages);
@@ -157,14 +189,12 @@ std::uint64_t MappedStore::available(const std::vector<Extent>& freed) const {
 }
 
 BlockPages MappedStore::pages_of(Extent block) const {
-  BlockPages pages{table_.pages_around(block)};
   if (!device_.abilities().exports_pages) {
     throw Error{"this driver cannot export pages to another process; use memory mode 'plain'"};
   }
-  for (const auto& [address, page] : table_.within(pages.extent)) {
-    pages.handles.push_back(page.handle);
-  }
-  return pages;
+  std::vector<Backing> handles = table_.backing_of(block);
+  const Extent extent{handles.front().extent.start, handles.back().extent.end};
+  return {extent, std::move(handles)};
 }
 
 }  // namespace moorage::pool

@@ -18,6 +18,7 @@ class MappedStore final : public PageStore {
 
   std::optional<std::vector<Extent>> take(const std::vector<Extent>& edges, std::uint64_t size,
                                           Reach reach) override;
+  void give_back(Extent pages) override;
   void release(std::uint64_t keep_bytes, std::uint64_t least_bytes) override;
 
   [[nodiscard]] std::uint64_t room() const override { return mapper_.room(Tier::device); }
@@ -39,6 +40,9 @@ class MappedStore final : public PageStore {
   [[nodiscard]] PageMapper& mapper() { return mapper_; }
   /// The caller has put `page` behind an address, idle or not. The one from before becomes a spare.
   void replace(std::uint64_t address, Page page, bool was_copied);
+  /// The caller has put `parts`, which are new and not counted yet, in the place of a page that
+  /// is not idle. The memory from before goes back to the driver.
+  void replace(std::uint64_t address, Tier tier, const std::vector<Backing>& parts);
   /// Makes spares of the idle pages of a tier, up to `bytes` of them.
   void unmap_idle(Tier tier, std::uint64_t bytes) { unmap(donors(tier, {}), tier, bytes); }
 
@@ -50,10 +54,12 @@ class MappedStore final : public PageStore {
   [[nodiscard]] bool back(Tier tier, Extent pages);
   [[nodiscard]] std::vector<Extent> donors(Tier tier, Extent outside) const;
   void unmap(const std::vector<Extent>& donors, Tier tier, std::uint64_t bytes);
+  void remove_idle_parts();
 
   const gpu::Device& device_;
   AddressSpace addresses_;
   PageMapper mapper_;
+  ExtentSet idle_parts_;  ///< Empty, unless the driver has failed to unmap them.
   bool lacked_addresses_ = false;
 };
 

@@ -8,7 +8,12 @@ PageMapper::PageMapper(const gpu::Device& device, Budget& budget, PageTable& tab
     : device_{device}, budget_{budget}, table_{table}, users_{device.ordinal()} {}
 
 PageMapper::~PageMapper() {
-  gpu::if_possible([this] { unmap({0, UINT64_MAX}); });
+  gpu::if_possible([this] {
+    for (const Extent& run : table_.parts().all()) {
+      for (const Backing& part : table_.backing_of(run)) remove_part(part);
+    }
+    unmap({0, UINT64_MAX});
+  });
   gpu::if_possible([this] { release_spares(); });
 }
 
@@ -18,9 +23,8 @@ void PageMapper::add_spares(Tier tier, std::uint64_t bytes) {
   }
 }
 
-bool PageMapper::add_spare(Tier tier) {
-  const std::uint64_t bytes = table_.page_bytes();
-  if (tier == Tier::host && !budget_.host_ledger.claim(bytes)) return false;
+std::optional<gpu::PageHandle> PageMapper::create(Tier tier, std::uint64_t bytes) {
+  if (tier == Tier::host && !budget_.host_ledger.claim(bytes)) return std::nullopt;
   const auto withdraw_claim = [&] {
     if (tier == Tier::host) budget_.host_ledger.release(bytes);
   };
@@ -31,13 +35,32 @@ bool PageMapper::add_spare(Tier tier) {
     withdraw_claim();
     throw;
   }
-  if (!page) {
-    withdraw_claim();
-    return false;
-  }
+  if (!page) withdraw_claim();
+  return page;
+}
+
+bool PageMapper::add_spare(Tier tier) {
+  const std::optional<gpu::PageHandle> page = create(tier, table_.page_bytes());
+  if (!page) return false;
   put_spare(tier, *page);
-  budget_.add(tier, bytes);
+  budget_.add(tier, table_.page_bytes());
   return true;
+}
+
+std::optional<gpu::PageHandle> PageMapper::create_part(Tier tier) {
+  return create(tier, kSmallestPage);
+}
+
+void PageMapper::discard(Tier tier, const Backing& memory) {
+  discarded_[tier].push_back(memory);
+  gpu::if_possible([&] { release_discarded(tier); });
+}
+
+void PageMapper::remove_part(const Backing& part) {
+  const Tier tier = table_.at(table_.pages_around(part.extent).start).tier;
+  gpu::unmap_page(part.extent.start, part.extent.size());
+  table_.erase_part(part.extent.start);
+  discard(tier, part);
 }
 
 std::optional<gpu::PageHandle> PageMapper::take_spare(Tier tier) {
@@ -114,19 +137,31 @@ void PageMapper::release_spares() {
 }
 
 void PageMapper::release_spares(Tier tier, std::uint64_t keep_bytes) {
+  release_discarded(tier);
   for (auto& spares = spares_[tier]; spare_bytes(tier) > keep_bytes; spares.pop_back()) {
     if (being_copied_.contains(spares.back().handle)) return;
-    drop_second_address(spares.back().handle);
-    gpu::release_page(spares.back().handle);
-    budget_.subtract(tier, table_.page_bytes());
-    if (tier == Tier::host) budget_.host_ledger.release(table_.page_bytes());
+    release(tier, spares.back().handle, table_.page_bytes());
   }
+}
+
+void PageMapper::release_discarded(Tier tier) {
+  for (auto& all = discarded_[tier]; !all.empty(); all.pop_back()) {
+    if (being_copied_.contains(all.back().handle)) return;
+    release(tier, all.back().handle, all.back().extent.size());
+  }
+}
+
+void PageMapper::release(Tier tier, gpu::PageHandle handle, std::uint64_t bytes) {
+  drop_second_address(handle);
+  gpu::release_page(handle);
+  budget_.subtract(tier, bytes);
+  if (tier == Tier::host) budget_.host_ledger.release(bytes);
 }
 
 void PageMapper::allow_peer(int ordinal) {
   if (std::ranges::count(users_, ordinal) > 0) return;
-  for (const auto& [address, page] : table_.all()) {
-    if (!gpu::grant_access(address, table_.page_bytes(), {&ordinal, 1})) {
+  for (const auto& [extent, handle] : table_.backing_of({0, UINT64_MAX})) {
+    if (!gpu::grant_access(extent.start, extent.size(), {&ordinal, 1})) {
       throw Error{"the other GPU has no memory left to map the pool's pages; free some there"};
     }
   }

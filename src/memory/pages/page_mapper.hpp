@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "memory/fit/range_heap.hpp"
 #include "memory/pages/budget.hpp"
 #include "memory/pages/page_table.hpp"
 
@@ -27,7 +28,7 @@ class PageMapper {
   /// Empties the hole of a `map` that failed or threw. This can fail too, so call it before any
   /// other change.
   void undo_failure();
-  /// Makes spares of the pages within `pages`, which no queued work may use.
+  /// Makes spares of the whole pages within `pages`, which no queued work may use.
   void unmap(Extent pages);
   void release_spares();
   /// Down to `keep_bytes` of them.
@@ -56,6 +57,18 @@ class PageMapper {
   /// The ordinals of the GPUs that may use the pages.
   [[nodiscard]] std::span<const int> users() const { return users_; }
 
+  // ---- For split pages
+
+  /// A new part, which is the caller's until it is discarded or in the table. The caller minds the
+  /// budget's limit, and calls `count_part` once the memory that the part replaces has gone.
+  [[nodiscard]] std::optional<gpu::PageHandle> create_part(Tier tier);
+  void count_part(Tier tier) { budget_.add(tier, kSmallestPage); }
+  /// Returns a counted page or part, which is behind no address, to the driver. If the driver
+  /// fails, that is tried again with the spares.
+  void discard(Tier tier, const Backing& memory);
+  /// Returns a part that no queued work uses to the driver.
+  void remove_part(const Backing& part);
+
   /// The bytes of spares, and what the budget still allows.
   [[nodiscard]] std::uint64_t room(Tier tier) const {
     return spare_bytes(tier) + budget_.room(tier, table_.page_bytes());
@@ -75,7 +88,10 @@ class PageMapper {
     bool is_usable = false;
   };
 
+  [[nodiscard]] std::optional<gpu::PageHandle> create(Tier tier, std::uint64_t bytes);
   [[nodiscard]] bool add_spare(Tier tier);
+  void release(Tier tier, gpu::PageHandle handle, std::uint64_t bytes);
+  void release_discarded(Tier tier);
   void drop_second_address(gpu::PageHandle page);
 
   const gpu::Device& device_;
@@ -85,6 +101,7 @@ class PageMapper {
   std::unordered_map<gpu::PageHandle, SecondAddress> second_addresses_;
   std::set<gpu::PageHandle> being_copied_;
   PerTier<std::vector<Spare>> spares_;
+  PerTier<std::vector<Backing>> discarded_;
   Extent unfinished_;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -20,8 +21,14 @@ struct StoreCounters {
 
 /// What another process needs to reach a block.
 struct BlockPages {
-  Extent extent;                         ///< The pages or the driver allocation around the block.
-  std::vector<gpu::PageHandle> handles;  ///< One per page; none for an allocation.
+  Extent extent;                 ///< The pages or the driver allocation around the block.
+  std::vector<Backing> handles;  ///< Pages and parts of pages; none for an allocation.
+
+  [[nodiscard]] bool are_alike() const {
+    return std::ranges::all_of(handles, [this](const Backing& one) {
+      return one.extent.size() == handles.front().extent.size();
+    });
+  }
 };
 
 /// How far a store may go to make room.
@@ -50,7 +57,8 @@ class PageStore {
                                                                 Reach reach) = 0;
   /// Idle pages that cannot go back to the driver, and so are best used before any others.
   [[nodiscard]] virtual std::vector<Extent> take_leftovers() { return {}; }
-  void give_back(Extent pages);
+  /// Whole pages, or parts of split ones.
+  virtual void give_back(Extent pages);
   /// Takes `bytes` from the driver ahead of need. False if there is no room.
   [[nodiscard]] virtual bool stock(std::uint64_t bytes);
   /// Returns idle pages to the driver, until at most `keep_bytes` of device memory are taken, but

@@ -1,8 +1,10 @@
 #include "memory/pages/page_table.hpp"
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "base/bytes.hpp"
+#include "memory/fit/range_heap.hpp"
 
 namespace moorage::pool {
 
@@ -27,6 +29,57 @@ void PageTable::replace(std::uint64_t address, Page page) {
   pages_.at(address) = page;
   host_.remove({address, address + page_bytes_});
   if (page.tier == gpu::Tier::host) host_.insert({address, address + page_bytes_});
+}
+
+void PageTable::replace(std::uint64_t address, gpu::Tier tier, const std::vector<Backing>& parts) {
+  const Extent page{address, address + page_bytes_};
+  const std::lock_guard lock{changing_};
+  pages_.at(address) = {.tier = tier, .is_split = true};
+  parts_.erase(parts_.lower_bound(page.start), parts_.lower_bound(page.end));
+  part_addresses_.remove(page);
+  host_.remove(page);
+  for (const Backing& part : parts) {
+    parts_.emplace(part.extent.start, part.handle);
+    part_addresses_.insert(part.extent);
+    if (tier == gpu::Tier::host) host_.insert(part.extent);
+  }
+}
+
+void PageTable::erase_part(std::uint64_t address) {
+  const Extent part{address, address + kSmallestPage};
+  const std::lock_guard lock{changing_};
+  parts_.erase(address);
+  part_addresses_.remove(part);
+  host_.remove(part);
+  const Extent page = pages_around(part);
+  if (part_addresses_.within(page).empty()) pages_.erase(page.start);
+}
+
+std::vector<Backing> PageTable::backing_of(Extent extent) const {
+  std::vector<Backing> all;
+  for (const auto& [address, page] : within({round_down(extent.start, page_bytes_), extent.end})) {
+    if (!page.is_split) {
+      all.push_back({{address, address + page_bytes_}, page.handle});
+      continue;
+    }
+    const std::uint64_t end = std::min(extent.end, address + page_bytes_);
+    for (auto part = parts_.lower_bound(std::max(address, round_down(extent.start, kSmallestPage)));
+         part != parts_.end() && part->first < end; ++part) {
+      all.push_back({{part->first, part->first + kSmallestPage}, part->second});
+    }
+  }
+  return all;
+}
+
+std::uint64_t PageTable::bytes_of(std::uint64_t address) const {
+  return at(address).is_split ? total_size(part_addresses_.within({address, address + page_bytes_}))
+                              : page_bytes_;
+}
+
+bool PageTable::is_split(std::uint64_t address) const {
+  const std::lock_guard lock{changing_};
+  const Page* page = find(address);
+  return page != nullptr && page->is_split;
 }
 
 const Page* PageTable::find(std::uint64_t address) const {

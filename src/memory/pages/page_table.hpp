@@ -4,16 +4,26 @@
 #include <map>
 #include <mutex>
 #include <ranges>
+#include <vector>
 
 #include "driver/gpu/virtual_memory.hpp"
 #include "memory/fit/extent_set.hpp"
 
 namespace moorage::pool {
 
+/// Memory that the driver maps, exports and takes back only as a whole, and where it lies.
+struct Backing {
+  Extent extent;
+  gpu::PageHandle handle = 0;
+};
+
+/// A page is whole, or else *split* into parts of kSmallestPage bytes that have a handle each. A
+/// part goes back to the driver when it is idle, and its address stays empty while the page lasts.
 struct Page {
   gpu::Tier tier = gpu::Tier::device;
-  gpu::PageHandle handle = 0;  ///< Zero in a chunk, which the driver knows only as a whole.
+  gpu::PageHandle handle = 0;  ///< Zero if it is split, or in a chunk.
   std::uint32_t pins = 0;      ///< Blocks in it that another process can reach.
+  bool is_split = false;
 };
 
 /// What lies behind each of a pool's addresses. Every call needs the pool's mutex, except where it
@@ -30,6 +40,10 @@ class PageTable {
   void erase(std::uint64_t address);
   /// Puts another page, which is not pinned either, in the place of one.
   void replace(std::uint64_t address, Page page);
+  /// The same for a split page with these parts, of which there is at least one.
+  void replace(std::uint64_t address, gpu::Tier tier, const std::vector<Backing>& parts);
+  /// The page goes with its last part.
+  void erase_part(std::uint64_t address);
 
   /// Pairs of an address and its page, for those that start within `extent`.
   [[nodiscard]] auto within(Extent extent) const {
@@ -40,10 +54,18 @@ class PageTable {
   /// Null if there is none.
   [[nodiscard]] const Page* find(std::uint64_t address) const;
 
-  // These three are for any thread. Without the pool's mutex, the answer may be out of date.
+  /// The whole pages and the parts that `extent` touches, in order.
+  [[nodiscard]] std::vector<Backing> backing_of(Extent extent) const;
+  /// The addresses of the parts of all split pages.
+  [[nodiscard]] const ExtentSet& parts() const { return part_addresses_; }
+  /// The memory that a page has: less than `page_bytes` if parts of it have gone.
+  [[nodiscard]] std::uint64_t bytes_of(std::uint64_t address) const;
+
+  // These four are for any thread. Without the pool's mutex, the answer may be out of date.
   /// The runs of host pages within `extent`.
   [[nodiscard]] std::vector<Extent> on_host(Extent extent) const;
   [[nodiscard]] std::uint64_t host_bytes() const;
+  [[nodiscard]] bool is_split(std::uint64_t address) const;
   /// The addresses of a tier's pages that are not pinned, in order.
   [[nodiscard]] std::vector<std::uint64_t> unpinned(gpu::Tier tier) const;
 
@@ -61,6 +83,8 @@ class PageTable {
   std::uint64_t page_bytes_;
   mutable std::mutex changing_;  ///< Also held for every change. Nothing is locked under it.
   std::map<std::uint64_t, Page> pages_;
+  std::map<std::uint64_t, gpu::PageHandle> parts_;
+  ExtentSet part_addresses_;
   ExtentSet host_;
 };
 

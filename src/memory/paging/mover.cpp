@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "base/files.hpp"
+#include "memory/paging/attempts.hpp"
 
 namespace moorage::paging {
 namespace {
@@ -21,32 +22,10 @@ constexpr std::size_t kFlightsEachWay = 4;
 constexpr std::chrono::seconds kPatienceWithCopies{5};
 /// Each look at a copy takes a lock of the driver that the program's launches need.
 constexpr std::chrono::microseconds kBetweenLooks{10};
-constexpr int kMostTries = 200;
 
-/// Repeats a call that must not fail. False if it never succeeds.
-template <typename Call>
-bool insist(Call call) {
-  for (int tries = 0; tries < kMostTries; ++tries) {
-    try {
-      if (call()) return true;
-    } catch (const CudaError& error) {
-      if (gpu::is_lasting(error)) throw;
-    }
-    std::this_thread::sleep_for(std::chrono::microseconds{50 * tries});
-  }
-  return false;
-}
+}  // namespace
 
-/// Makes a call that may fail. False if it does.
-template <typename Call>
-bool attempt(Call call) try {
-  return call();
-} catch (const CudaError& error) {
-  if (gpu::is_lasting(error)) throw;
-  return false;
-}
-
-[[noreturn]] void stop_for_lost_address(PageId address) {
+void stop_for_lost_address(PageId address) {
   write_quietly(
       STDERR_FILENO,
       fmt::format(
@@ -55,8 +34,6 @@ bool attempt(Call call) try {
           address));
   std::_Exit(1);
 }
-
-}  // namespace
 
 class Mover::Batch {
  public:
@@ -110,10 +87,12 @@ class Mover::Batch {
     std::span<const PageId>& waiting = waiting_[to];
     if (waiting.empty() || flights_[to].size() == kFlightsEachWay) return false;
     const pool::Page* page = pages_.store.table().find(waiting.front());
-    if (page == nullptr || page->tier == to || page->pins > 0) {
+    if (page == nullptr || page->tier == to || page->pins > 0 ||
+        (page->is_split && !orders_.is_standstill())) {
       waiting = waiting.subspan(1);
       return true;
     }
+    if (page->is_split) return move_split(page->tier, to);
     // Asking the driver is slow, and the other direction is about to free a page.
     const Tier from = page->tier;
     if (mapper_.spare_bytes(to) == 0 && (is_short_[to] || !flights_[from].empty())) return false;
@@ -133,6 +112,29 @@ class Mover::Batch {
       stop(Obstacle::driver);
     }
     return is_lifted;
+  }
+
+  /// Moves the next page at once. False if there is no room for it yet.
+  bool move_split(Tier from, Tier to) {
+    const PageId page = waiting_[to].front();
+    const std::vector<Extent> parts = pages_.store.table().parts().within({page, page + bytes_});
+    const auto has_room = [&] {
+      return mover_.pool_.budget().room(to, pool::kSmallestPage) >= total_size(parts);
+    };
+    const auto make_room = [&] {
+      mapper_.release_spares(to, excess(mapper_.spare_bytes(to), bytes_));
+      return has_room();
+    };
+    if (!attempt(has_room) && !attempt(make_room)) return false;
+    if (!mover_.rebuild(pages_, page, parts, to)) {
+      note(to == Tier::host ? Obstacle::full_host : Obstacle::full_device);
+      waiting_[to] = {};
+      return false;
+    }
+    outcome_.bytes += total_size(parts);
+    is_short_[from] = false;
+    waiting_[to] = waiting_[to].subspan(1);
+    return true;
   }
 
   /// If it fails or throws, nothing has changed.
@@ -253,7 +255,8 @@ Outcome Mover::move(pool::Pool::Pages& pages, const Moves& moves, const Orders& 
 
 double Mover::measure_link(pool::Pool::Pages& pages) {
   pool::PageMapper& mapper = pages.store.mapper();
-  const std::vector<PageId> on_device = pages.store.table().unpinned(Tier::device);
+  std::vector<PageId> on_device = pages.store.table().unpinned(Tier::device);
+  std::erase_if(on_device, [&](PageId page) { return pages.store.table().at(page).is_split; });
   const std::uint64_t bytes = pages.store.page_bytes();
   if (on_device.empty()) return 0;
   gpu::CopyStream& stream = *streams_[Tier::host];

@@ -48,10 +48,16 @@ class Mover {
     bool gives_back = false;
     /// Hears of each page whose address is usable again.
     std::function<void(PageId)> landed;
+
+    /// Split pages move only then.
+    [[nodiscard]] bool is_standstill() const { return finished == UINT64_MAX; }
   };
   /// No queued work may use the pages. Those that have gone, moved or been pinned are left out.
   /// Throws `CudaError` only if the context is broken.
   Outcome move(pool::Pool::Pages& pages, const Moves& moves, const Orders& orders);
+
+  /// As `pool::Splitter`, in a standstill. A page of a full GPU may end up on the host.
+  bool split(pool::Pool::Pages& pages, PageId page, const std::vector<Extent>& kept);
 
   /// Times a copy from a device page to a spare one, in bytes a second. Zero if it cannot.
   [[nodiscard]] double measure_link(pool::Pool::Pages& pages);
@@ -68,6 +74,13 @@ class Mover {
     std::unique_ptr<gpu::Event> copied;  ///< Null for a clean page or a dead one.
     bool is_clean = false;               ///< `to` has its data already.
   };
+
+  /// Puts new parts with the data of `runs` in a page's place. If it fails, nothing has changed.
+  [[nodiscard]] bool rebuild(pool::Pool::Pages& pages, PageId page, const std::vector<Extent>& runs,
+                             gpu::Tier to);
+  [[nodiscard]] bool copy_to_parts(pool::Pool::Pages& pages, PageId page,
+                                   const std::vector<Extent>& runs,
+                                   std::vector<pool::Backing> parts, gpu::CopyStream& stream);
 
   pool::Pool& pool_;
   pool::PerTier<std::unique_ptr<gpu::CopyStream>> streams_;  ///< By where they copy to.

@@ -56,6 +56,9 @@ class Pager {
   Outcome wake();
   /// Calls `pin` with these pages on the GPU, where a pin keeps them, unless they cannot be moved.
   void pin_at_home(Extent pages, const std::function<void()>& pin);
+  /// As `pool::Observer::split_pages`.
+  void split_pages(std::chrono::seconds patience,
+                   const std::function<void(const pool::Splitter&)>& action);
   /// From `Mode::device` to `Mode::overflow`.
   void allow_overflow();
   /// The primary context, in which pages are copied, may be about to end. Once this returns, no
@@ -144,6 +147,10 @@ class Pager {
   void look_around();
   void settle();
   void disengage();
+
+  // pager_splitting.cpp
+  [[nodiscard]] bool outwait(Obstacle obstacle, Clock::time_point began,
+                             std::chrono::seconds patience);
 
   // pager_commands.cpp
   Outcome command(const std::function<Outcome()>& action);

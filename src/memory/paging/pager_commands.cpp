@@ -9,6 +9,36 @@ namespace moorage::paging {
 
 using gpu::Tier;
 
+namespace {
+
+// Split pages may have less memory than whole ones. These three need the pool's mutex.
+
+std::uint64_t bytes_in(const pool::PageTable& table, const std::vector<PageId>& pages) {
+  std::uint64_t bytes = 0;
+  for (const PageId page : pages) bytes += table.bytes_of(page);
+  return bytes;
+}
+
+/// Keeps the fewest of the first pages that come to `bytes`. False if all do not.
+bool keep_at_least(const pool::PageTable& table, std::vector<PageId>& pages, std::uint64_t bytes) {
+  std::size_t count = 0;
+  while (count < pages.size() && bytes > 0) bytes = excess(bytes, table.bytes_of(pages[count++]));
+  pages.resize(count);
+  return bytes == 0;
+}
+
+void keep_at_most(const pool::PageTable& table, std::vector<PageId>& pages, std::uint64_t bytes) {
+  if (keep_at_least(table, pages, bytes + 1)) pages.pop_back();
+}
+
+/// What pages that come to the GPU may take, which for split ones need not be whole pages.
+std::uint64_t room_for_moves(pool::Pool& pool, pool::Pool::Pages& pages) {
+  return pages.store.mapper().spare_bytes(Tier::device) +
+         pool.budget().room(Tier::device, pool::kSmallestPage);
+}
+
+}  // namespace
+
 Outcome Pager::command(const std::function<Outcome()>& action) {
   const gpu::OwnCalls own;
   const std::lock_guard moving{moving_};
@@ -69,9 +99,9 @@ void Pager::bring_home(Extent wanted) {
     moves.out = coldest_first(outlook(), pool_.table().unpinned(Tier::device));
   }
   std::erase_if(moves.out, is_wanted);
-  const std::size_t lacking = excess(moves.in.size(), pages.store.room() / page_bytes_);
-  if (lacking > moves.out.size()) return;
-  moves.out.resize(lacking);
+  std::erase_if(moves.in, [&](PageId page) { return pool_.table().find(page) == nullptr; });
+  const std::uint64_t lacking = excess(bytes_in(pool_.table(), moves.in), pages.store.room());
+  if (!keep_at_least(pool_.table(), moves.out, lacking)) return;
   move_drained(pages, moves, false);
 }
 
@@ -102,8 +132,7 @@ Outcome Pager::send_out(std::uint64_t bytes, Reason reason) {
     const std::lock_guard lock{mutex_};
     moves.out = coldest_first(outlook(), pool_.table().unpinned(Tier::device));
   }
-  moves.out.resize(
-      std::min<std::size_t>(moves.out.size(), round_up(lacking(), page_bytes_) / page_bytes_));
+  keep_at_least(pool_.table(), moves.out, lacking());
   Outcome outcome = move_drained(pages, moves, true);
   if (outcome.bytes > 0 && reason != Reason::this_process)
     is_displaced_ = pages.store.keeps_host_pages = true;
@@ -135,14 +164,15 @@ Outcome Pager::bring_in(bool may_borrow) {
         moves.in = coldest_first(outlook(), pool_.table().unpinned(Tier::host));
       }
       std::ranges::reverse(moves.in);
-      const std::uint64_t wanted = moves.in.size() * page_bytes_;
-      moves.in.resize(std::min<std::size_t>(moves.in.size(), pages.store.room() / page_bytes_));
+      const std::uint64_t wanted = bytes_in(pool_.table(), moves.in);
+      keep_at_most(pool_.table(), moves.in, room_for_moves(pool_, pages));
       const Outcome outcome = move_drained(pages, moves, false);
       total = {total.bytes + outcome.bytes, outcome.obstacle};
       if (outcome.obstacle != Obstacle::none && outcome.obstacle != Obstacle::full_device)
         return total;
       const std::uint64_t allowed = excess(budget.limit(Tier::device), budget.taken(Tier::device));
-      lacking = std::min(wanted - outcome.bytes, round_down(allowed, page_bytes_));
+      lacking =
+          std::min(round_up(wanted - outcome.bytes, page_bytes_), round_down(allowed, page_bytes_));
       total.obstacle = wanted > outcome.bytes ? Obstacle::full_device : Obstacle::none;
     }
     if (lacking == 0 || !may_borrow || !pool_.observer().borrow_in_parts(lacking)) return total;

@@ -101,7 +101,9 @@ bool Pager::move_ahead() {
            {.lag = progress_.lag(history_.now()),
             .batch = kPagesPerBatch,
             .works_ahead = true,
-            .may_move = [&](PageId page) { return claims_.is_unclaimed(page, finished); }});
+            .may_move = [&](PageId page) {
+              return claims_.is_unclaimed(page, finished) && !pool_.table().is_split(page);
+            }});
   if (moves.in.empty()) return false;
   const gpu::CaptureGate::Pass between_captures = gpu::capture_gate().pass();  // As a standstill.
   if (!between_captures) return false;

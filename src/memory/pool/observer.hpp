@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 
@@ -8,6 +9,7 @@
 #include "memory/pool/accounts/clients.hpp"
 #include "memory/pool/accounts/meter.hpp"
 #include "memory/pool/accounts/shortage.hpp"
+#include "memory/pool/stranded.hpp"
 
 namespace moorage::pool {
 
@@ -36,16 +38,23 @@ class Observer {
   /// Before anyone else can be given the address.
   virtual void freed(std::uint64_t address, std::uint64_t bytes, gpu::Stream stream) = 0;
 
-  /// Under the pool's mutex: a pinned region is ending. Its pages may move once this returns.
-  virtual void unpinned(std::uint64_t pin) = 0;
+  /// Under the pool's mutex: a pinned region is ending. False if another process still has it open.
+  /// Then its memory is left alone until `take_closed_pins`, under the mutex too, gives the pin.
+  [[nodiscard]] virtual bool unpinned(std::uint64_t pin) = 0;
+  [[nodiscard]] virtual std::vector<std::uint64_t> take_closed_pins(const Pool& pool) = 0;
+  [[nodiscard]] virtual bool can_split_pages(const Pool& pool) const = 0;
   /// Data has begun to live in host memory. Called once.
   virtual void overflowed(std::uint64_t device_bytes, std::uint64_t host_limit) = 0;
 
-  // With no lock held. These three may use the pool.
+  // With no lock held. These four may use the pool.
   /// Calls `pin`, once as many of these pages as can be are on the GPU, and before any moves again.
   virtual void pin_at_home(Pool& /*pool*/, Extent /*pages*/, const std::function<void()>& pin) {
     pin();
   }
+  /// Calls `action` under the pool's mutex, while no work is queued and none can be. It does not if
+  /// a kernel or a capture is still in the way after about `patience`.
+  virtual void split_pages(Pool& pool, std::chrono::seconds patience,
+                           const std::function<void(const Splitter&)>& action) = 0;
   /// A request is about to look for more pages.
   virtual void will_place(Pool& /*pool*/) {}
   /// A request has been served while some of the pool's addresses have host pages.

@@ -1,10 +1,11 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <set>
 
-#include "memory/pool/order/lane.hpp"
+#include "memory/pool/stranded.hpp"
 
 namespace moorage::pool {
 
@@ -21,6 +22,12 @@ struct Region {
 /// Names one life of a pinned region. No other in the process has it, before or after.
 using PinId = std::uint64_t;
 
+/// Which pages another process gets with a region.
+enum class Cut : std::uint8_t {
+  closely,  ///< The multiples of kSmallestPage around it, as with the driver's own handles.
+  evenly,   ///< The pages around it, all of one size.
+};
+
 /// What a pool has pinned. It needs the pool's mutex.
 struct Pins {
   struct OfArena {
@@ -30,7 +37,17 @@ struct Pins {
     std::map<std::pair<std::uint64_t, std::uint64_t>, PinId> runs;  ///< By start and end.
   };
 
-  std::map<std::uint64_t, PinId> blocks;  ///< By address.
+  /// A freed block, or a run of a closed arena, that another process still has open.
+  struct Lingering {
+    Extent extent;
+    Range* retired = nullptr;  ///< Null for a run.
+    std::shared_ptr<Arena> arena;
+  };
+
+  std::map<PinId, Lingering> lingering;
+  std::atomic<std::uint64_t> lingering_bytes{0};  ///< Of the blocks. For any thread.
+  std::multimap<PinId, SetAside> seals;           ///< Free memory that a block's importers reach.
+  std::map<std::uint64_t, PinId> blocks;          ///< By address.
   std::map<ArenaId, OfArena> arenas;
 };
 

@@ -11,6 +11,8 @@ namespace {
 
 /// The driver needs some memory of its own beside what an allocation asks for.
 constexpr std::uint64_t kYieldMargin = 64_MiB;
+/// Stranded memory is slow to free, so a call that does not say what it needs gets only this much.
+constexpr std::uint64_t kYieldForUnknownNeed = 1_GiB;
 /// Even an idle context's fence waits for its slice of a GPU that another process is using.
 constexpr std::chrono::milliseconds kBriefWait{25};
 
@@ -38,6 +40,7 @@ Pool::Running::Running(gpu::Device started, Pool& pool)
 Pool::Session::Session(Pool& pool)
     : running{pool.start()}, scope_{enter(running.device)}, lock{pool.mutex_} {
   pool.unpin_closed_arenas();
+  pool.unpin_closed_exports();
 }
 
 Pool::Pages::Pages(Pool& pool)
@@ -117,6 +120,7 @@ bool Pool::start_afresh(const std::function<bool(Tag)>& survivors) {
   const gpu::Relaxed relaxed;
   lock.lock();
   unpin_closed_arenas();
+  unpin_closed_exports();
   running_->reclaimer.trim(0, 0, {}, lock);
   for (const RangeView& block : live) {
     if (block.tag == 0 && !has_survivors) running_->store->retire_address(block.extent.start);
@@ -192,6 +196,14 @@ std::uint64_t Pool::yield(std::uint64_t bytes) {
   Reclaimer& reclaimer = session.running.reclaimer;
   reclaimer.trim(excess(taken, lacking + kYieldMargin), 0,
                  {.is_patient = true, .patience = reclaimer.patience()}, session.lock);
+  // The guard asks for more than any GPU has when it cannot tell.
+  const bool is_known = bytes <= session.running.device.total_bytes();
+  const std::uint64_t rest =
+      excess(is_known ? bytes : kYieldForUnknownNeed, session.running.device.free_bytes());
+  if (rest > 0 && (!is_known || rest <= stranded_bytes())) {
+    session.lock.unlock();
+    free_stranded(rest + kYieldMargin);
+  }
   return excess(taken, budget_.taken(Tier::device));
 }
 
@@ -213,7 +225,7 @@ std::uint64_t Pool::give_back(std::uint64_t bytes) {
   const std::uint64_t keep = std::max(excess(budget_.taken(Tier::device), bytes), settings_.size);
   session.running.reclaimer.trim_without_waiting(keep, settings_.size);
   return std::min(excess(budget_.taken(Tier::device), keep),
-                  session.running.reclaimer.delayed_bytes());
+                  session.running.reclaimer.delayed_bytes() + pins_.lingering_bytes);
 }
 
 void Pool::wait_and_give_back(std::uint64_t bytes, Vigil::Clock::duration patience) {
@@ -227,7 +239,9 @@ std::optional<std::uint64_t> Pool::idle_bytes() {
   if (!has_started() || !running_->store->remaps()) return 0;
   const std::unique_lock lock{mutex_, std::try_to_lock};
   if (!lock) return std::nullopt;
-  return excess(budget_.taken(Tier::device), running_->placer.device_bytes_in_use());
+  unpin_closed_exports();
+  return excess(budget_.taken(Tier::device), running_->placer.device_bytes_in_use()) +
+         round_down(stranded_bytes(), running_->store->page_bytes());
 }
 
 std::uint64_t Pool::delayed_bytes() {

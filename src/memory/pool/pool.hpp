@@ -103,8 +103,13 @@ class Pool {
   [[nodiscard]] static std::optional<Region> region_around(std::uint64_t address);
   /// Keeps the pages where they are until the block is freed or the arena closed.
   PinId pin(const Region& region);
-  /// Of a pinned region. Throws if it cannot be shared with another process.
-  [[nodiscard]] BlockPages pages_of(const Region& region);
+  struct Shared {
+    PinId pin = 0;
+    BlockPages pages;
+  };
+  /// Pins a region for another process. A page that cannot be split now is given whole. Throws if
+  /// the memory cannot be shared.
+  [[nodiscard]] Shared share(const Region& region, Cut cut);
   /// Whether its blocks lie in CUDA's virtual memory. Starts CUDA.
   [[nodiscard]] bool maps_pages() { return start().store->remaps(); }
   [[nodiscard]] bool is_on_device(const Region& region);
@@ -154,6 +159,9 @@ class Pool {
   /// What those two could surely return but for the pool's size. It calls no driver, and gives
   /// nothing rather than wait for an allocation in progress.
   [[nodiscard]] std::optional<std::uint64_t> idle_bytes();
+  /// Returns about `bytes` of the free memory in pages that live blocks touch. That needs all work
+  /// held and finished, so it does nothing beside a capture or a long kernel.
+  void give_back_stranded(std::uint64_t bytes);
   /// While `does`, it takes no device pages, so that another process can have what it has returned.
   void stand_back(bool does) { budget_.stands_back = does; }
   /// What has been freed, and cannot be used anywhere before the GPU has caught up.
@@ -238,8 +246,21 @@ class Pool {
   [[nodiscard]] std::optional<Extent> run_around(std::uint64_t address);
   PinId pin_where_it_is(const Region& region);
   PinId pin_block(Lane& lane, Extent block);
-  void unpin_block(Extent block);
+  /// False if another process has the block open. Then the pool keeps its range until that ends.
+  [[nodiscard]] bool unpin_block(Extent block, Range* retired);
+  void end_pin(PinId pin, Extent extent);
   void unpin_closed_arenas();
+  void unpin_closed_exports();
+
+  void seal(PinId pin, Extent block, Extent pages);
+  /// False if there were none.
+  bool lift_seals();
+  [[nodiscard]] std::uint64_t stranded_bytes();
+  /// With no lock held.
+  void free_stranded(std::uint64_t bytes, std::chrono::seconds patience = {});
+  enum class Need : std::uint8_t { to_stay_on_gpu, not_to_fail };
+  /// Frees stranded memory, with the mutex let go, if that makes room for `bytes`. True if it has.
+  bool unstrand_for(std::uint64_t bytes, Need need, Session& session);
 
   const int ordinal_;
   const std::unique_ptr<Observer> observer_;

@@ -143,7 +143,13 @@ Grant Pool::place(const Client& client, std::uint64_t bytes, gpu::Stream stream,
   };
   if (!is_stocked_) session.running.placer.with_loans(stock, session.lock, take_stock);
   if (is_stocked_ && bytes <= RangeHeap::kMaxSize) {
-    if (const Grant grant = session.running.placer.place(request, session.lock)) return grant;
+    if (settings_.has_pager && !request.is_capturing && table().host_bytes() == 0) {
+      unstrand_for(bytes, Need::to_stay_on_gpu, session);
+    }
+    do {
+      if (const Grant grant = session.running.placer.place(request, session.lock)) return grant;
+    } while (lift_seals() ||
+             (!request.is_capturing && unstrand_for(bytes, Need::not_to_fail, session)));
   }
   refuse(session, request);
 }
@@ -191,11 +197,11 @@ void Pool::free(Lane& lane, std::uint64_t address, gpu::Stream stream, std::opti
   Range* const range = block.range;
   const RangeView view = block.view;
 
-  if (block.was_pinned) pool.unpin_block(view.extent);
   if (pool.watches_blocks_) {
     const bool is_named = stream != MOORAGE_STREAM_ORIGIN && stream != MOORAGE_STREAM_ANY;
     pool.observer_->freed(address, view.requested, is_named ? stream : view.stream);
   }
+  if (block.was_pinned && !pool.unpin_block(view.extent, range)) return;
   if (!users) {
     lane.release(range, 0);
     return;

@@ -22,7 +22,7 @@ moorage_stats Pool::stats() {
                       .asleep = paging.is_asleep ? 1U : 0U};
   if (!has_started()) return stats;
   const StoreCounters& counters = running_->store->counters();
-  stats.waiting_bytes = running_->reclaimer.waiting_room().bytes();
+  stats.waiting_bytes = running_->reclaimer.waiting_room().bytes() + pins_.lingering_bytes;
   stats.page_bytes = running_->store->page_bytes();
   stats.driver_takes = counters.takes;
   stats.driver_returns = counters.returns;
@@ -51,7 +51,11 @@ void Pool::reset_peaks() {
 std::uint64_t Pool::available() {
   const std::uint64_t homebound = homebound_bytes();
   const Session session{*this};
-  return excess(session.running.store->available(session.running.reclaimer.reclaimable(false)),
+  PageStore& store = *session.running.store;
+  const std::uint64_t stranded = session.running.reclaimer.rule().sees_no_capture()
+                                     ? round_down(stranded_bytes(), store.page_bytes())
+                                     : 0;
+  return excess(store.available(session.running.reclaimer.reclaimable(false)) + stranded,
                 homebound);
 }
 

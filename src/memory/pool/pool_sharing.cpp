@@ -91,10 +91,40 @@ PinId Pool::pin_block(Lane& lane, Extent block) {
   return pinned != pins_.blocks.end() ? pinned->second : 0;
 }
 
-void Pool::unpin_block(Extent block) {
+bool Pool::unpin_block(Extent block, Range* retired) {
   const std::lock_guard lock{mutex_};
-  observer_->unpinned(pins_.blocks.extract(block.start).mapped());
-  running_->store->table().unpin(block);
+  const PinId id = pins_.blocks.extract(block.start).mapped();
+  if (observer_->unpinned(id)) {
+    end_pin(id, block);
+    return true;
+  }
+  pins_.lingering[id] = {block, retired};
+  pins_.lingering_bytes += block.size();
+  return false;
+}
+
+/// Needs the mutex.
+void Pool::end_pin(PinId pin, Extent extent) {
+  while (const auto seal = pins_.seals.extract(pin)) seal.mapped().put_back();
+  running_->store->table().unpin(extent);
+}
+
+/// Needs the mutex. It calls no driver.
+void Pool::unpin_closed_exports() {
+  if (pins_.lingering.empty()) return;
+  for (const PinId id : observer_->take_closed_pins(*this)) {
+    const Pins::Lingering closed = std::move(pins_.lingering.extract(id).mapped());
+    end_pin(id, closed.extent);
+    if (closed.retired == nullptr) {
+      closed.arena->set_pinned(std::ranges::any_of(
+          pins_.lingering, [&](const auto& other) { return other.second.arena == closed.arena; }));
+      continue;
+    }
+    // The streams that used it here may be gone by now.
+    running_->reclaimer.waiting_room().admit(*lane_directory.find(closed.extent.start),
+                                             closed.retired, closed.extent, {.whole_device = true});
+    pins_.lingering_bytes -= closed.extent.size();
+  }
 }
 
 /// Needs the mutex. A block that outlives its arena may have been reached through a run, and so
@@ -103,6 +133,7 @@ void Pool::unpin_closed_arenas() {
   std::erase_if(pins_.arenas, [this](const auto& entry) {
     const Pins::OfArena& pins = entry.second;
     if (pins.arena->is_open()) return false;
+    bool lingers = false;
     for (const auto& [bounds, id] : pins.runs) {
       const Extent run{bounds.first, bounds.second};
       Lane& lane = *lane_directory.find(run.start);
@@ -112,17 +143,16 @@ void Pool::unpin_closed_arenas() {
         const bool overlaps = range.extent.start < run.end && run.start < range.extent.end;
         if (overlaps && range.state == Range::State::live) pin_block(lane, range.extent);
       }
-      observer_->unpinned(id);
-      running_->store->table().unpin(run);
+      if (observer_->unpinned(id)) {
+        end_pin(id, run);
+      } else {
+        pins_.lingering[id] = {.extent = run, .arena = pins.arena};
+        lingers = true;
+      }
     }
-    pins.arena->set_pinned(false);
+    pins.arena->set_pinned(lingers);
     return true;
   });
-}
-
-BlockPages Pool::pages_of(const Region& region) {
-  const std::lock_guard lock{mutex_};
-  return running_->store->pages_of(region.extent);
 }
 
 bool Pool::is_on_device(const Region& region) {

@@ -94,7 +94,8 @@ std::uint64_t Reclaimer::reserve_of(Lane& lane, const Asker& asker) const {
 }
 
 void Reclaimer::evict(Lane& lane) {
-  const std::vector<FreePages> removed = lane.remove_pages(store_.page_bytes(), UINT64_MAX);
+  std::vector<FreePages> removed = lane.remove_pages(store_.page_bytes(), UINT64_MAX);
+  for (const FreePages& parts : lane.remove_parts(store_.table().parts())) removed.push_back(parts);
   if (removed.empty()) return;
   // An older mark is better, since work that never ends may have been queued after it.
   const StreamMark older = lane.stream_mark();

@@ -1,1 +1,2 @@
 moorage_layer(ipc DEPENDS moorage_pool moorage_records)
+add_dependencies(moorage_ipc moorage_holder)

@@ -8,58 +8,46 @@
 namespace moorage::peers {
 namespace {
 
-struct Export {
-  pool::PinId pin = 0;
-  Ticket ticket;
-};
+Ticket plain_ticket(const pool::Region& region, pool::Extent allocation) {
+  const gpu::Device::Scope scope{region.pool->device()};
+  return {.bytes = allocation.size(),
+          .offset = region.extent.start - allocation.start,
+          .legacy = gpu::export_allocation(allocation.start)};
+}
 
-Export offer(const pool::Region& region) {
-  pool::Pool& owner = *region.pool;
-  const pool::PinId pin = owner.pin(region);
-  pool::BlockPages pages = owner.pages_of(region);
-  if (!pages.handles.empty()) return {pin, Offers::get().add(pin, region, std::move(pages))};
-  const gpu::Device::Scope scope{owner.device()};
-  return {pin,
-          {.bytes = pages.extent.size(),
-           .offset = region.extent.start - pages.extent.start,
-           .legacy = gpu::export_allocation(pages.extent.start)}};
+Ticket offer(const pool::Region& region) {
+  auto [pin, pages] = region.pool->share(region, pool::Cut::closely);
+  if (pages.handles.empty()) return plain_ticket(region, pages.extent);
+  return Offers::get().offer_block(pin, region, std::move(pages));
 }
 
 }  // namespace
 
 moorage_ticket export_block(std::uint64_t address) {
-  return encode(offer(pool::Pool::region_at(address)).ticket);
+  return encode(offer(pool::Pool::region_at(address)));
 }
 
 moorage_pages export_pages(std::uint64_t address) {
-  auto [pin, ticket] = offer(pool::Pool::region_at(address));
+  const pool::Region region = pool::Pool::region_at(address);
+  auto [pin, pages] = region.pool->share(region, pool::Cut::evenly);
+  if (!pages.handles.empty()) return Offers::get().offer_pages(pin, region, std::move(pages));
+  Ticket ticket = plain_ticket(region, pages.extent);
   const std::uint64_t offset = std::exchange(ticket.offset, 0);
-  moorage_pages pages =
-      ticket.pages > 0 ? Offers::get().pages_of(pin) : moorage_pages{.ticket = encode(ticket)};
-  pages.offset = offset;
-  std::memcpy(pages.legacy, &ticket.legacy, sizeof pages.legacy);
-  return pages;
+  moorage_pages plain{.ticket = encode(ticket), .offset = offset};
+  std::memcpy(plain.legacy, &ticket.legacy, sizeof plain.legacy);
+  return plain;
 }
 
-Handle export_region(const pool::Region& region) {
-  return {offer(region).ticket, region.extent.size()};
+Handle export_region(const pool::Region& region) { return {offer(region), region.extent.size()}; }
+
+bool is_own(const Ticket& ticket) { return Offers::get().is_own(ticket); }
+
+bool withdraw_export(pool::PinId pin) { return Offers::get().withdraw(pin); }
+
+std::vector<pool::PinId> take_closed_exports(const pool::Pool& owner) {
+  return Offers::get().take_closed(owner);
 }
 
-bool is_own(const Ticket& ticket) {
-  const Offers* offers = Offers::find();
-  return offers != nullptr && offers->name() == ticket.server;
-}
-
-void forget_export(pool::PinId pin) {
-  if (Offers* offers = Offers::find()) offers->forget(pin);
-}
-
-void forget_exports_of(const pool::Pool& owner) {
-  if (Offers* offers = Offers::find()) offers->forget_all_of(owner);
-}
-
-void stop_serving_exports() {
-  if (Offers* offers = Offers::find()) offers->stop();
-}
+void forget_exports_of(const pool::Pool& owner) { Offers::get().withdraw_all_of(owner); }
 
 }  // namespace moorage::peers

@@ -1,12 +1,14 @@
 #pragma once
 
+#include <vector>
+
 #include "memory/pool/pool.hpp"
-#include "runtime/ipc/messages.hpp"
+#include "runtime/ipc/tickets.hpp"
 
 namespace moorage::peers {
 
-// Each of these three pins the memory, and offers it to other processes until the pin is forgotten.
-// The first call starts a thread that serves them. `address` is that of a live block.
+// Each of these three pins the memory, and offers it to other processes until the pin is withdrawn.
+// The first call starts a process that serves them. `address` is that of a live block.
 [[nodiscard]] moorage_ticket export_block(std::uint64_t address);
 [[nodiscard]] moorage_pages export_pages(std::uint64_t address);
 /// The region must be in mapped pages.
@@ -14,9 +16,10 @@ namespace moorage::peers {
 
 [[nodiscard]] bool is_own(const Ticket& ticket);
 
-void forget_export(pool::PinId pin);
+/// False if another process may still have the memory open.
+[[nodiscard]] bool withdraw_export(pool::PinId pin);
+/// The pins for which that was false, and which nobody has open any more. It gives each once.
+[[nodiscard]] std::vector<pool::PinId> take_closed_exports(const pool::Pool& owner);
 void forget_exports_of(const pool::Pool& owner);
-/// For exit, when the driver may be gone.
-void stop_serving_exports();
 
 }  // namespace moorage::peers

@@ -16,13 +16,14 @@
 namespace moorage::peers {
 namespace {
 
-/// A server, its number for the pages, their bytes, and our device.
+/// A holder, its number for the pages, their bytes, and our device.
 using PagesKey = std::tuple<Secret, std::uint64_t, std::uint64_t, int>;
 
 struct Import {
   Imported facts;
   PagesKey key;
   Secret token{};
+  std::unique_ptr<Lease> lease;  ///< Null for a plain allocation.
   std::shared_ptr<Mapping> mapping;
 };
 
@@ -50,7 +51,10 @@ void finish_closing() {
     lock.unlock();
     Import import = std::move(closing.back());
     closing.pop_back();
-    if (import.mapping->wait()) import.mapping.reset();
+    if (import.mapping->wait()) {
+      import.mapping.reset();
+      import.lease.reset();
+    }
     lock.lock();
     if (import.mapping) {
       imports().closing.push_back(std::move(import));
@@ -61,17 +65,15 @@ void finish_closing() {
   }
 }
 
-std::shared_ptr<Mapping> mapping_for(const Ticket& ticket, const PagesKey& key, int device) {
-  if (ticket.run == 0) return std::make_shared<Mapping>(ticket, device);
+std::shared_ptr<Mapping> mapping_for(const Ticket& ticket, const Lease* lease, const PagesKey& key,
+                                     int device) {
+  if (ticket.is_plain()) return std::make_shared<Mapping>(ticket, nullptr, device);
   std::unique_lock lock{imports().mutex};
   const auto known = imports().by_pages.find(key);
   auto mapping = known != imports().by_pages.end() ? known->second.lock() : nullptr;
   lock.unlock();
-  if (mapping) {
-    confirm(ticket);
-    return mapping;
-  }
-  mapping = std::make_shared<Mapping>(ticket, device);
+  if (mapping) return mapping;
+  mapping = std::make_shared<Mapping>(ticket, lease, device);
   const std::lock_guard again{imports().mutex};
   std::weak_ptr<Mapping>& shared = imports().by_pages[key];
   if (auto of_other_thread = shared.lock()) return of_other_thread;
@@ -82,8 +84,9 @@ std::shared_ptr<Mapping> mapping_for(const Ticket& ticket, const PagesKey& key, 
 /// `context` is null for the primary one.
 std::uint64_t add_import(const Ticket& ticket, std::uint64_t bytes, int device, CUcontext context) {
   finish_closing();
-  const PagesKey key{ticket.server, ticket.run, ticket.bytes, device};
-  std::shared_ptr<Mapping> mapping = mapping_for(ticket, key, device);
+  const PagesKey key{ticket.holder_name, ticket.run, ticket.bytes, device};
+  auto lease = ticket.is_plain() ? nullptr : std::make_unique<Lease>(ticket);
+  std::shared_ptr<Mapping> mapping = mapping_for(ticket, lease.get(), key, device);
   const std::uint64_t address = mapping->base() + ticket.offset;
   Imported facts{.extent = {address, address + bytes},
                  .context = context != nullptr ? context : mapping->context()};
@@ -93,7 +96,8 @@ std::uint64_t add_import(const Ticket& ticket, std::uint64_t bytes, int device, 
   for (auto [same, end] = imports().by_address.equal_range(address); same != end; ++same) {
     if (same->second.token == ticket.token) facts.number = same->second.facts.number;
   }
-  imports().by_address.emplace(address, Import{facts, key, ticket.token, std::move(mapping)});
+  imports().by_address.emplace(
+      address, Import{facts, key, ticket.token, std::move(lease), std::move(mapping)});
   any_imported = true;
   return address;
 }

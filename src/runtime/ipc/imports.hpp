@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "memory/fit/extent_set.hpp"
-#include "runtime/ipc/messages.hpp"
+#include "runtime/ipc/tickets.hpp"
 
 // Blocks that share their pages share a mapping too. One that is imported twice has one address,
 // and must be closed twice.

@@ -1,18 +1,10 @@
 #include "runtime/ipc/mapping.hpp"
 
-#include "base/socket.hpp"
 #include "driver/gpu/allocations.hpp"
 #include "driver/gpu/fences.hpp"
 
 namespace moorage::peers {
 namespace {
-
-/// If the request cannot be sent, the reply says that the exporter hung up.
-Descriptor ask(const Ticket& ticket, bool has_pages) {
-  Descriptor server = connect_to(ticket.server);
-  send_message(server.get(), encode(Request{ticket.token, has_pages}));
-  return server;
-}
 
 void require_room(bool had_room) {
   if (had_room) return;
@@ -22,32 +14,32 @@ void require_room(bool had_room) {
 
 }  // namespace
 
-Mapping::Mapping(const Ticket& ticket, int ordinal) : ticket_{ticket}, device_{ordinal} {
+Mapping::Mapping(const Ticket& ticket, const Lease* lease, int ordinal)
+    : ticket_{ticket}, device_{ordinal} {
   const gpu::Device::Scope scope{device_};
   if (is_plain()) {
     base_ = gpu::import_allocation(ticket_.legacy);
     return;
   }
   try {
-    map_pages();
+    map_pages(*lease);
   } catch (...) {
     unmap();
     throw;
   }
 }
 
-void Mapping::map_pages() {
-  const std::uint64_t page_bytes = ticket_.page_bytes();
-  const Descriptor server = ask(ticket_, false);
-  base_ = gpu::reserve_addresses(ticket_.bytes, page_bytes).value_or(0);
+void Mapping::map_pages(const Lease& lease) {
+  base_ = gpu::reserve_addresses(ticket_.bytes, Note::kPageUnit).value_or(0);
   require_room(base_ != 0);
-  while (mapped_pages_ < ticket_.pages) {
-    const Message reply = receive_message(server.get());
-    check_reply(reply.bytes, reply.descriptors.size(), ticket_.pages - mapped_pages_);
-    send_message(server.get(), reply.bytes);
-    for (const Descriptor& page : reply.descriptors) {
-      require_room(gpu::map_imported_page(base_ + mapped_pages_ * page_bytes, page_bytes, page));
-      ++mapped_pages_;
+  for (std::uint64_t next = base_, batch = 0; next < end(); ++batch) {
+    const Delivery delivery = lease.fetch(batch);
+    for (std::size_t at = 0; at < delivery.pages.size(); ++at) {
+      const std::uint64_t bytes = delivery.note.page_bytes[at];
+      if (bytes > end() - next) throw Error{"the ticket does not fit its pages; pass it unchanged"};
+      require_room(gpu::map_imported_page(next, bytes, delivery.pages[at]));
+      page_bytes_.push_back(bytes);
+      next += bytes;
     }
   }
   const int ordinal = device_.ordinal();
@@ -62,8 +54,9 @@ void Mapping::unmap() noexcept {
       gpu::close_allocation(base_);
       return;
     }
-    for (std::uint32_t page = 0; page < mapped_pages_; ++page) {
-      gpu::unmap_page(base_ + page * ticket_.page_bytes(), ticket_.page_bytes());
+    std::uint64_t next = base_;
+    for (const std::uint64_t bytes : page_bytes_) {
+      gpu::unmap_page(std::exchange(next, next + bytes), bytes);
     }
     gpu::free_addresses(base_, ticket_.bytes);
   });
@@ -76,11 +69,6 @@ bool Mapping::wait() const {
   const gpu::Epoch now = gpu::Fences::now();
   fences.finish(now);
   return fences.finished() >= now;
-}
-
-void confirm(const Ticket& ticket) {
-  const Message reply = receive_message(ask(ticket, true).get());
-  check_reply(reply.bytes, reply.descriptors.size(), 0);
 }
 
 }  // namespace moorage::peers

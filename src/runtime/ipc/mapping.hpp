@@ -1,14 +1,15 @@
 #pragma once
 
 #include "driver/gpu/device.hpp"
-#include "runtime/ipc/messages.hpp"
+#include "runtime/ipc/lease.hpp"
 
 namespace moorage::peers {
 
 /// Another process's pages or plain allocation, mapped here for one GPU.
 class Mapping {
  public:
-  Mapping(const Ticket& ticket, int ordinal);
+  /// `lease` is null for a plain ticket.
+  Mapping(const Ticket& ticket, const Lease* lease, int ordinal);
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
   /// No queued work may use the memory.
@@ -17,22 +18,19 @@ class Mapping {
   [[nodiscard]] std::uint64_t base() const { return base_; }
   [[nodiscard]] std::uint64_t end() const { return base_ + ticket_.bytes; }
   [[nodiscard]] CUcontext context() const { return device_.context()->handle(); }
-  [[nodiscard]] bool is_plain() const { return ticket_.pages == 0; }
+  [[nodiscard]] bool is_plain() const { return ticket_.is_plain(); }
 
   /// Waits for all the work that is queued on the GPU. False if a capture forbids that.
   [[nodiscard]] bool wait() const;
 
  private:
-  void map_pages();
+  void map_pages(const Lease& lease);
   void unmap() noexcept;
 
   Ticket ticket_;
   gpu::Device device_;
   std::uint64_t base_ = 0;
-  std::uint32_t mapped_pages_ = 0;
+  std::vector<std::uint64_t> page_bytes_;  ///< Of those that are mapped, in order.
 };
-
-/// For a ticket whose pages are mapped already: throws `Error` unless its block still lives.
-void confirm(const Ticket& ticket);
 
 }  // namespace moorage::peers

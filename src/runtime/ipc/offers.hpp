@@ -1,76 +1,83 @@
 #pragma once
 
+#include <list>
 #include <map>
 #include <mutex>
 #include <vector>
 
-#include "base/descriptor.hpp"
 #include "memory/pool/pool.hpp"
-#include "runtime/ipc/messages.hpp"
+#include "runtime/ipc/holder_link.hpp"
+#include "runtime/ipc/tickets.hpp"
 
 namespace moorage::peers {
 
-/// The pages that this process offers to others, and the thread that serves them. Thread-safe.
+/// The pages that this process offers to others through its holder. Thread-safe.
 class Offers {
  public:
-  /// Starts the thread. The object is never destroyed.
+  /// The object is never destroyed.
   [[nodiscard]] static Offers& get();
-  /// Null until the first `get`, and in a forked child.
-  [[nodiscard]] static Offers* find();
 
-  [[nodiscard]] const Secret& name() const { return name_; }
+  [[nodiscard]] bool is_own(const Ticket& ticket);
 
-  /// Offers the pages of a pinned region. The ticket is good until the pin is forgotten, and is the
-  /// same each time.
-  [[nodiscard]] Ticket add(pool::PinId pin, const pool::Region& region, pool::BlockPages pages);
-  /// What all the pins in the same pages as this one have in common.
-  [[nodiscard]] moorage_pages pages_of(pool::PinId pin);
-  void forget(pool::PinId pin);
-  void forget_all_of(const pool::Pool& owner);
-  /// For exit, when the driver may be gone.
-  void stop() { is_serving_ = false; }
+  // These two offer the pages of a pinned region until the pin is withdrawn, and give the same
+  // answer each time. The first of them starts the holder.
+  [[nodiscard]] Ticket offer_block(pool::PinId pin, const pool::Region& region,
+                                   pool::BlockPages pages);
+  /// With the ticket that all the regions in the same pages have in common. Its importers keep only
+  /// the last of those regions from being reused: they count on the exporter to keep the others.
+  [[nodiscard]] moorage_pages offer_pages(pool::PinId pin, const pool::Region& region,
+                                          pool::BlockPages pages);
+
+  /// False if an importer may still have the region open. Then `take_closed` gives the pin later.
+  [[nodiscard]] bool withdraw(pool::PinId pin);
+  [[nodiscard]] std::vector<pool::PinId> take_closed(const pool::Pool& owner);
+  void withdraw_all_of(const pool::Pool& owner);
 
  private:
   /// Neighbouring pages. They stay where they are, because a pinned region has a part of each.
   struct Run {
     pool::Pool* owner = nullptr;
-    Ticket ticket;
-    std::vector<gpu::PageHandle> handles;
+    pool::BlockPages pages;
     std::size_t pins = 0;
+    std::size_t tokens = 0;    ///< While there are any, the holder has the pages,
+    std::uint64_t number = 0;  ///< under this number.
+    std::optional<Secret> common_token;
     bool was_asked_to_keep = false;
     /// Empty, or one for each page, for processes that take them by their numbers.
-    std::vector<Descriptor> kept;
+    std::list<Unforked> kept;
     std::vector<int> numbers;
   };
   using Runs = std::map<std::pair<std::uint64_t, std::uint64_t>, Run>;  ///< By start and end.
   struct Grant {
     Runs::iterator run;
-    Secret token;
+    std::optional<Secret> token;
+    /// It was offered through a holder that is lost, so nobody can tell who has it open.
+    bool is_untraceable = false;
+  };
+  struct Withdrawn {
+    const pool::Pool* owner = nullptr;
+    std::size_t open_tokens = 0;
   };
 
-  Offers();
-  void serve();
-  void answer(int peer);
-  /// False when there is no more to send.
-  bool send_pages(int peer, const Request& request, std::size_t& next_page);
-  void leave_to_parent();
-
-  // These two need the mutex.
-  void drop(const Grant& grant);
+  // These need the mutex.
+  Grant& grant_for(pool::PinId pin, const pool::Region& region, pool::BlockPages pages);
+  void replace_holder();
+  [[nodiscard]] Ticket ticket_for(Run& run, std::optional<Secret>& token);
+  void hand_over(const Run& run);
   static void keep_descriptors(Run& run);
+  void end_grant(pool::PinId pin, const Grant& grant);
+  void review();
 
-  const Secret name_;
-  std::atomic<bool> is_serving_{true};
-  Descriptor listener_;
-
-  /// A pool's mutex may be held, and nothing is locked under it. A page's handle is used only under
-  /// it, so that the block cannot be freed and its pages released meanwhile.
+  /// A pool's mutex may be held, and only leaves are locked under it. A page's handle is used only
+  /// under it, so that the block cannot be freed and its pages released meanwhile.
   std::mutex mutex_;
-  Descriptor spare_;  ///< Given up to answer a peer when the program has taken all the others.
+  std::unique_ptr<HolderLink> holder_;
   Runs runs_;
   std::uint64_t last_run_ = 0;
   std::map<pool::PinId, Grant> grants_;
-  std::map<Secret, Run*> by_token_;
+  std::map<Secret, pool::PinId> awaited_;  ///< Withdrawn tokens that may still be open.
+  std::map<pool::PinId, Withdrawn> withdrawn_;
+  std::map<const pool::Pool*, std::vector<pool::PinId>> closed_;
 };
 
 }  // namespace moorage::peers

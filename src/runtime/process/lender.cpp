@@ -21,7 +21,11 @@ peers::Answer Lender::lend_idle(const peers::Errand& errand) {
   if (errand.can_page && activity_.look().needs_its_cache() && !activity_.pauses()) {
     return {Outcome::in_use};
   }
-  return {.bytes = return_idle(errand.bytes)};
+  const std::uint64_t before = held();
+  const std::uint64_t lacking = excess(errand.bytes, return_idle(errand.bytes));
+  // A pool that is asking may have the pager's lock.
+  if (!borrower_.is_asking()) pool_.give_back_stranded(lacking);
+  return {.bytes = excess(before, held())};
 }
 
 std::uint64_t Lender::return_idle(std::uint64_t bytes) {

@@ -100,7 +100,20 @@ void ProcessObserver::freed(std::uint64_t address, std::uint64_t bytes, gpu::Str
   if (lines_) lines_->freed(address);
 }
 
-void ProcessObserver::unpinned(std::uint64_t pin) { peers::forget_export(pin); }
+bool ProcessObserver::unpinned(std::uint64_t pin) { return peers::withdraw_export(pin); }
+
+std::vector<std::uint64_t> ProcessObserver::take_closed_pins(const pool::Pool& pool) {
+  return peers::take_closed_exports(pool);
+}
+
+bool ProcessObserver::can_split_pages(const pool::Pool& pool) const {
+  return paging::pager_of(pool) != nullptr && paging::sees_all_work();
+}
+
+void ProcessObserver::split_pages(pool::Pool& pool, std::chrono::seconds patience,
+                                  const std::function<void(const pool::Splitter&)>& action) {
+  if (can_split_pages(pool)) paging::pager_of(pool)->split_pages(patience, action);
+}
 
 void ProcessObserver::overflowed(std::uint64_t device_bytes, std::uint64_t host_limit) {
   const bool has_pager = sharing_ == Sharing::shared && can_page_out(*find_shared_pool(device_));

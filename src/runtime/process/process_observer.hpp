@@ -31,7 +31,11 @@ class ProcessObserver final : public pool::Observer {
                  gpu::Stream stream) override;
   void freed(std::uint64_t address, std::uint64_t bytes, gpu::Stream stream) override;
 
-  void unpinned(std::uint64_t pin) override;
+  [[nodiscard]] bool unpinned(std::uint64_t pin) override;
+  [[nodiscard]] std::vector<std::uint64_t> take_closed_pins(const pool::Pool& pool) override;
+  [[nodiscard]] bool can_split_pages(const pool::Pool& pool) const override;
+  void split_pages(pool::Pool& pool, std::chrono::seconds patience,
+                   const std::function<void(const pool::Splitter&)>& action) override;
   void overflowed(std::uint64_t device_bytes, std::uint64_t host_limit) override;
   void pin_at_home(pool::Pool& pool, pool::Extent pages, const std::function<void()>& pin) override;
   void will_place(pool::Pool& pool) override;

@@ -11,7 +11,6 @@
 #include "driver/gpu/closing_gate.hpp"
 #include "driver/link/guard_link.hpp"
 #include "memory/paging/watcher.hpp"
-#include "runtime/ipc/exports.hpp"
 
 namespace moorage::runtime {
 namespace {
@@ -75,7 +74,6 @@ ExitCause cause_of_exit() {
 
 void run_last_actions() {
   gpu::if_possible(paging::stop_pagers);
-  gpu::if_possible(peers::stop_serving_exports);
   for (const auto& slot : last_actions) {
     if (const auto action = slot.load()) gpu::if_possible(action);
   }

@@ -206,6 +206,13 @@ std::vector<FreePages> Lane::remove_pages(std::uint64_t page_bytes, gpu::Epoch e
   return pages;
 }
 
+std::vector<FreePages> Lane::remove_parts(const ExtentSet& bounds, std::optional<SizeClass> of) {
+  const std::lock_guard lock{lock_};
+  std::vector<FreePages> parts;
+  for (const SizeClass one : classes(of)) append(parts, blocks_.heap(one).remove_parts(bounds));
+  return parts;
+}
+
 std::optional<FreePages> Lane::remove_one_page(std::uint64_t page_bytes, SizeClass of) {
   const std::lock_guard lock{lock_};
   return blocks_.heap(of).remove_one_page(page_bytes);

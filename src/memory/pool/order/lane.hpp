@@ -196,6 +196,9 @@ class alignas(64) Lane {
   /// Removes those that were last freed in `epoch` or before.
   [[nodiscard]] std::vector<FreePages> remove_pages(std::uint64_t page_bytes, gpu::Epoch epoch,
                                                     std::optional<SizeClass> of = {});
+  /// Removes the free multiples of kSmallestPage within `bounds`.
+  [[nodiscard]] std::vector<FreePages> remove_parts(const ExtentSet& bounds,
+                                                    std::optional<SizeClass> of = {});
   [[nodiscard]] std::optional<FreePages> remove_one_page(std::uint64_t page_bytes, SizeClass of);
 
   struct Sums {

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "base/descriptor.hpp"
+
+namespace moorage::peers {
+
+/// A descriptor that a forked child does not keep. There it would keep freed pages on the GPU, or
+/// hide its parent's end from a holder. Thread-safe to make and destroy.
+class Unforked {
+ public:
+  explicit Unforked(Descriptor descriptor);
+  Unforked(const Unforked&) = delete;
+  Unforked& operator=(const Unforked&) = delete;
+  ~Unforked();
+
+  [[nodiscard]] int get() const { return descriptor_.get(); }
+  /// Leaves the number alone from now on: the program has closed it, and may use it again.
+  void disown();
+
+ private:
+  Descriptor descriptor_;
+};
+
+}  // namespace moorage::peers
