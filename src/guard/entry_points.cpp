@@ -8,6 +8,7 @@
 #include "guard/graphs.hpp"
 #include "guard/newer_calls.hpp"
 #include "guard/queueing.hpp"
+#include "guard/synchronization.hpp"
 #include "guard/unknown_calls.hpp"
 
 namespace moorage::guard {

@@ -169,7 +169,7 @@ TEST_F(GuardedMemory, ALaunchThatRunsOutOfMemoryMakesThePoolYield) {
 }
 
 TEST(EntryPoints, WaitsAreNeverWrappedAndNothingIsWrappedTwice) {
-  EXPECT_FALSE(is_guarded("cuStreamSynchronize"));
+  EXPECT_FALSE(is_guarded("cuStreamQuery"));
   EXPECT_FALSE(is_guarded("cudnnCreate"));
   EXPECT_EQ(GUARDED(cuEventRecord), &cuEventRecord);
   EXPECT_NE(GUARDED(cuInit), &cuInit);

@@ -273,6 +273,12 @@ bool Event::record_on_context() {
   return true;
 }
 
+void Event::hold_up(CUstream stream) const {
+  if (const auto alive = lease()) {
+    cuda().check(cuda().cuStreamWaitEvent(stream, handle_, 0), "ordering two streams");
+  }
+}
+
 bool Event::has_finished() const {
   if (context_->is_closing()) return false;
   const auto alive = lease();

@@ -183,6 +183,9 @@ class Event {
   /// Ruins any capture in the context. False if the driver cannot do this.
   [[nodiscard]] bool record_on_context();
 
+  /// Has the later work of a stream, of any context, wait for it on the GPU.
+  void hold_up(CUstream stream) const;
+
   [[nodiscard]] bool has_finished() const;
   void wait() const;
   /// Both have a clock and have finished. Zero if they have gone with their context.

@@ -61,13 +61,14 @@ CUcontext current_context() {
   return cuda().cuCtxGetCurrent(&context) == CUDA_SUCCESS ? context : nullptr;
 }
 
-std::optional<int> device_of(Stream stream) {
+CUcontext context_of(Stream stream) {
+  if (is_default(stream)) return current_context();
   CUcontext context = nullptr;
-  if (is_default(stream)) {
-    context = current_context();
-  } else if (cuda().cuStreamGetCtx(stream, &context) != CUDA_SUCCESS) {
-    return std::nullopt;
-  }
+  return cuda().cuStreamGetCtx(stream, &context) == CUDA_SUCCESS ? context : nullptr;
+}
+
+std::optional<int> device_of(Stream stream) {
+  CUcontext context = context_of(stream);
   if (context == nullptr) return std::nullopt;
   const Current current{context};
   CUdevice device = 0;

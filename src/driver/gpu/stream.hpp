@@ -51,6 +51,8 @@ struct StreamId {
 
 /// Null if there is none.
 [[nodiscard]] CUcontext current_context();
+/// Null if the driver would refuse the stream.
+[[nodiscard]] CUcontext context_of(Stream stream);
 /// The ordinal of a stream's GPU. Nothing if the driver would refuse the stream.
 [[nodiscard]] std::optional<int> device_of(Stream stream);
 

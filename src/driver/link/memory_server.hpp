@@ -62,6 +62,8 @@ struct MemoryServer {
   /// A stream is about to go, or a device has another current mempool.
   CUresult (*routes_changed)() noexcept;
   CUresult (*context_closed)(CUcontext context) noexcept;
+  /// The program has waited for a stream, an event or a context.
+  CUresult (*synchronized)() noexcept;
   /// The process is exiting, and the driver is about to shut down.
   void (*driver_ends)() noexcept;
 };

@@ -222,6 +222,10 @@ Grant Placer::persist(const std::function<Grant()>& attempt, gpu::Epoch wanted, 
   for (int waits = 0;;) {
     if (const Grant grant = attempt()) return grant;
     if (waits == kMostWaits || is_hopeless(size, reach)) return {};
+    if (is_in_order && vigil.age() >= Vigil::kBrief) {
+      Lane& lane = lane_for({request.kind}, request);
+      if (const Grant grant = behind_other_streams(lane, request)) return grant;
+    }
     // A library's own allocator would now empty its cache, and so wait for the whole context. The
     // driver never does, and the work in the way may be waiting for this thread.
     const bool may_block = !is_for_driver && reclaimer_.awaits_any_users() &&
@@ -291,6 +295,33 @@ Grant Placer::from_quarantine(Lane& lane, const Order& order) {
     add_pages(lane, size_class, entry.pages, entry.for_fence);
   }
   return lane.allocate(order, size_class, SIZE_MAX);
+}
+
+/// Takes pages whose stream-ordered frees are still queued, and has the stream wait for those on
+/// the GPU, as the driver does when it is short of memory.
+Grant Placer::behind_other_streams(Lane& lane, const Request& request) {
+  // In a Scope, the handle of another context's default stream might name the wrong one.
+  if (std::get<StreamLane>(request.kind).stream.context != 0) return {};
+  Quarantine& quarantine = reclaimer_.quarantine();
+  std::vector<Extent> extents;
+  for (const auto& [key, entry] : quarantine.all()) {
+    if (key.tier == Tier::device && entry.awaits_only_mark(reclaimer_.rule().finished())) {
+      extents.push_back(entry.pages.extent);
+    }
+  }
+  const auto needed = pages_for(lane, request.order, std::move(extents));
+  if (!needed) return {};
+  for (const auto& [key, entry] : quarantine.all()) {
+    const Extent pages = entry.pages.extent;
+    if (pages.start < needed->end && needed->start < pages.end) {
+      entry.mark.event->hold_up(request.stream);
+    }
+  }
+  const SizeClass size_class = lane.class_for(request.order.size());
+  for (const Quarantine::Entry& entry : quarantine.take_out(*needed)) {
+    add_pages(lane, size_class, {entry.pages.extent, gpu::Fences::now()});
+  }
+  return lane.allocate(request.order, size_class, SIZE_MAX);
 }
 
 /// The stream and the addresses stay the same, so this needs no fence.

@@ -64,6 +64,7 @@ class Placer {
   [[nodiscard]] bool streams_will_free(std::uint64_t size);
   [[nodiscard]] Grant from_store(Lane& lane, const Order& order, Reach reach);
   [[nodiscard]] Grant from_quarantine(Lane& lane, const Order& order);
+  [[nodiscard]] Grant behind_other_streams(Lane& lane, const Request& request);
   /// The pages among `extents` that, with the lane's free edges, make room for the order.
   [[nodiscard]] std::optional<Extent> pages_for(Lane& lane, const Order& order,
                                                 std::vector<Extent> extents) const;

@@ -6,6 +6,7 @@
 #include "runtime/native/libraries.hpp"
 #include "runtime/native/returner.hpp"
 #include "runtime/native/routes.hpp"
+#include "runtime/native/surplus.hpp"
 #include "runtime/native/xla.hpp"
 #include "runtime/process/neighbours.hpp"
 #include "runtime/process/pools.hpp"
@@ -42,6 +43,8 @@ bool is_captured(gpu::Stream stream) {
     const std::uint64_t needed = route.origin->used() + route.client->pool->delayed_bytes();
     route.origin->note_need(needed);
     watch_for_unused_memory(needed);
+    const std::lock_guard lock{origins().mutex};
+    route.origin->note_growth();
   }
   return CUDA_SUCCESS;
 }
@@ -76,9 +79,17 @@ CUresult free_served(CUdeviceptr address, Free free) {
     if (!device)
       return gpu::is_default(stream) ? CUDA_ERROR_INVALID_CONTEXT : CUDA_ERROR_INVALID_HANDLE;
     if (*device != pool.ordinal()) Pool::record_stream(address, stream, device);
-    Pool::free(address, *device == pool.ordinal() ? stream : MOORAGE_STREAM_ORIGIN);
+    Pool::free(address, *device == pool.ordinal() ? stream : MOORAGE_STREAM_ORIGIN,
+               pool::Users::one_stream);
     return CUDA_SUCCESS;
   });
+}
+
+[[gnu::noinline]] void mark_frees(pool::Lane& lane, CUstream stream) {
+  static_cast<void>(answer([&] {
+    lane.pool().mark_frees(lane, stream);
+    return CUDA_SUCCESS;
+  }));
 }
 
 }  // namespace
@@ -112,15 +123,20 @@ CUresult allocate_in_order(const char* library, CUdeviceptr* address, std::size_
 }
 
 CUresult free(CUdeviceptr address) noexcept {
-  return free_served(address, [&](Origin& origin, Pool& /*pool*/) {
+  Origin* freed_from = nullptr;
+  const CUresult result = free_served(address, [&](Origin& origin, Pool& /*pool*/) {
     if (is_current_context_gone()) return CUDA_ERROR_CONTEXT_IS_DESTROYED;
     if (origin.source().mempool != nullptr) {
-      Pool::free(address, MOORAGE_STREAM_ORIGIN);  // The driver does not wait for this kind.
+      // The driver does not wait for this kind.
+      Pool::free(address, MOORAGE_STREAM_ORIGIN, pool::Users::one_stream);
     } else {
       Pool::wait_and_free(address, origin.source().context);
     }
+    freed_from = &origin;
     return CUDA_SUCCESS;
   });
+  if (freed_from != nullptr) return_surplus(*freed_from);
+  return result;
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): as for moorage_free.
@@ -136,6 +152,8 @@ CUresult free_in_order(CUdeviceptr address, CUstream stream) noexcept {
     return free_in_order_slowly(address, stream);
   }
   origins()[block.tag].subtract(block.requested);
+  if (Pool::needs_mark(*lane, block.extent.size())) [[unlikely]]
+    mark_frees(*lane, stream);
   return CUDA_SUCCESS;
 }
 

@@ -8,6 +8,10 @@ namespace {
 
 /// The driver reserves a mempool's memory in pieces of this size.
 constexpr std::uint64_t kReserveUnit = 32_MiB;
+/// Less freed memory than this stays in the pool.
+constexpr std::uint64_t kLeastSurplus = 64_MiB;
+/// To want memory again this soon after its return is a habit. Mapping costs some 6 ms a GiB.
+constexpr std::chrono::seconds kSoon{1};
 
 }  // namespace
 
@@ -23,6 +27,7 @@ void Origin::open(Source source, std::uint64_t threshold) {
   cap_ = UINT64_MAX;
   threshold_ = threshold;
   recent_peak_ = recent_need_ = kept_ = used_high_ = reserved_high_ = 0;
+  returns_ = {};
 }
 
 void Origin::close() {
@@ -69,7 +74,60 @@ std::uint64_t Origin::kept_above(std::uint64_t bytes) const {
   return excess(kept_, std::max(bytes, used()));
 }
 
-void Origin::keep_at_most(std::uint64_t bytes) { kept_ = std::min(kept_, bytes); }
+void Origin::keep_at_most(std::uint64_t bytes) {
+  if (kept_ <= bytes) return;
+  begin_return();
+  kept_ = bytes;
+  returns_.habit = std::min(returns_.habit, excess(bytes, used()));
+}
+
+std::uint64_t Origin::level() const {
+  return std::max({kept_, recent_peak_.load(), recent_need_.load()});
+}
+
+std::uint64_t Origin::surplus() const {
+  return excess(level(), std::max(used() + returns_.habit, threshold_));
+}
+
+bool Origin::has_new_surplus() {
+  const std::uint64_t bytes = surplus();
+  returns_.surplus_left = std::min(returns_.surplus_left, bytes);
+  // What was left lay between live blocks, and the last few of those may free many pages.
+  return bytes >= returns_.surplus_left + kLeastSurplus ||
+         (bytes >= kLeastSurplus && 2 * used() < returns_.used_after);
+}
+
+bool Origin::has_late_surplus() const {
+  return returns_.has_more_later && surplus() >= kLeastSurplus;
+}
+
+void Origin::begin_return() {
+  const Clock::time_point now = Clock::now();
+  const bool goes_on = now - std::exchange(returns_.time, now) < kSoon;
+  returns_.level_before = std::max(level(), goes_on ? returns_.level_before : 0);
+  returns_.used_after = used();
+  returns_.surplus_left = surplus();
+  returns_.has_more_later = false;
+}
+
+void Origin::end_return(std::uint64_t returned_bytes, bool has_more_later) {
+  returned_bytes = std::min(returned_bytes, surplus());
+  end_period();
+  kept_ -= std::min(kept_, returned_bytes);
+  // What its habit keeps has not been unused for a period.
+  note_need(std::min(kept_, used() + returns_.habit));
+  returns_.surplus_left = surplus();
+  returns_.has_more_later = has_more_later;
+  returns_.time = Clock::now();
+}
+
+void Origin::note_growth() {
+  const std::uint64_t retaken =
+      excess(std::min(used(), returns_.level_before), returns_.used_after);
+  if (retaken <= returns_.habit || Clock::now() - returns_.time >= kSoon) return;
+  returns_.habit = retaken;
+  returns_.time = Clock::now();
+}
 
 pool::Tag Origins::find(const Origin::Source& source) const {
   for (pool::Tag tag = 1; tag < end_; ++tag) {

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -68,7 +69,25 @@ class alignas(64) Origin {
   [[nodiscard]] std::uint64_t kept_above(std::uint64_t bytes) const;
   void keep_at_most(std::uint64_t bytes);
 
+  /// What the pool still has of its freed memory.
+  [[nodiscard]] std::uint64_t cached() const { return excess(level(), used()); }
+  /// The part of that which neither its threshold nor its habit keeps.
+  [[nodiscard]] std::uint64_t surplus() const;
+  /// Whether that is worth returning, and its frees have changed much since the last try.
+  [[nodiscard]] bool has_new_surplus();
+  /// Whether it is worth returning, and the last try found it behind queued work.
+  [[nodiscard]] bool has_late_surplus() const;
+  /// These two come before and after a try.
+  void begin_return();
+  void end_return(std::uint64_t returned_bytes, bool has_more_later);
+  /// The pool has had to find pages for it. Soon after a return, that shows a habit.
+  void note_growth();
+
  private:
+  using Clock = std::chrono::steady_clock;
+
+  /// What the pool has for it, used or not.
+  [[nodiscard]] std::uint64_t level() const;
   static void raise(std::atomic<std::uint64_t>& peak, std::uint64_t bytes);
 
   std::atomic<std::uint64_t> used_{0};
@@ -82,6 +101,16 @@ class alignas(64) Origin {
   std::uint64_t kept_ = 0;
   std::uint64_t used_high_ = 0;
   std::uint64_t reserved_high_ = 0;
+
+  struct Returns {
+    std::uint64_t habit = 0;  ///< The freed bytes that it has shown it takes again.
+    // Of the latest run of returns:
+    std::uint64_t level_before = 0;
+    std::uint64_t used_after = 0;
+    std::uint64_t surplus_left = 0;
+    bool has_more_later = false;
+    Clock::time_point time;
+  } returns_;
 };
 
 /// All origins of the process. Never destroyed.

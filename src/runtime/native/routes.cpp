@@ -35,8 +35,9 @@ Route find_route(const Call& call) {
     source.context = gpu::other_contexts().find(call.context);
   }
   // In a chunk, the driver's handle for another process would lead to the start of the chunk.
-  if (!is_in_order && pool.is_plain()) return route;
-  // And chunks go with the primary context, which a created one may outlive.
+  // And returning a chunk waits for the whole context, which no stream-ordered call may do.
+  if (pool.is_plain()) return route;
+  // Chunks go with the primary context, which a created one may outlive.
   if (!pool.maps_pages() && (source.context != nullptr || !has_primary)) return route;
   const pool::Client& client = client_for(pool, call.library);
 

@@ -5,6 +5,7 @@
 #include "runtime/native/legacy_ipc.hpp"
 #include "runtime/native/mempools.hpp"
 #include "runtime/native/pointers.hpp"
+#include "runtime/native/surplus.hpp"
 #include "runtime/process/process_state.hpp"
 
 namespace moorage::native {
@@ -34,6 +35,7 @@ constexpr MemoryServer kServer{.allocate = allocate,
                                .close_primary = close_primary,
                                .routes_changed = routes_changed,
                                .context_closed = context_closed,
+                               .synchronized = synchronized,
                                .driver_ends = runtime::driver_ends};
 
 [[gnu::constructor]] void offer_to_guard() {

@@ -7,11 +7,9 @@ namespace {
 
 /// The context whose events can be recorded on the stream, or null.
 std::shared_ptr<gpu::Context> context_for_events(const gpu::Device& device, gpu::Stream stream) {
-  CUcontext handle = gpu::current_context();
-  if (!gpu::is_default(stream)) {
-    cuda().check(cuda().cuStreamGetCtx(stream, &handle), "finding a stream's context");
-  }
-  if (handle == device.context()->handle()) return device.context();
+  CUcontext handle = gpu::context_of(stream);
+  if (handle == nullptr) return nullptr;
+  if (device.context()->is(handle)) return device.context();
   if (auto other = gpu::other_contexts().find(handle)) return other;
   // A green context takes the primary one's events, but has default streams of its own.
   return gpu::is_default(stream) ? nullptr : device.context();

@@ -1,0 +1,89 @@
+#include "runtime/native/surplus.hpp"
+
+#include <algorithm>
+#include <vector>
+
+#include "runtime/native/answer.hpp"
+#include "runtime/native/libraries.hpp"
+#include "runtime/process/pools.hpp"
+
+namespace moorage::native {
+namespace {
+
+/// Even an idle stream's mark waits for its slice of a GPU that another process is using.
+constexpr std::chrono::milliseconds kPatience{25};
+
+/// What an origin is to return. Sizes are in bytes.
+struct Return {
+  Origin* origin = nullptr;
+  int device = 0;
+  std::uint64_t surplus = 0;
+  std::uint64_t kept = 0;  ///< The freed memory that it and the device's other origins may keep.
+  std::chrono::milliseconds patience{};
+};
+
+/// Needs the mutex of `Origins`.
+Return begin_return(Origin& origin, std::chrono::milliseconds patience) {
+  Return plan{&origin, origin.source().device, origin.surplus(), 0, patience};
+  for (const Origin& one : origins().all()) {
+    if (one.source().device == plan.device) plan.kept += one.cached();
+  }
+  plan.kept = excess(plan.kept, plan.surplus);
+  origin.begin_return();
+  return plan;
+}
+
+void carry_out(const Return& plan) {
+  const gpu::PrimaryPass pass;
+  pool::Pool& pool = runtime::shared_pool(plan.device);
+  const auto held = [&] { return pool.budget().taken(pool::Tier::device); };
+  const std::uint64_t before = held();
+  std::uint64_t bytes = plan.surplus;
+  if (pool.maps_pages()) {
+    // Blocks are padded and share pages, so the pool's own figure is the better one, unless part of
+    // it may be a library's cache.
+    if (const std::optional<std::uint64_t> idle = pool.idle_bytes()) {
+      const std::uint64_t spare = excess(*idle, plan.kept);
+      bytes = has_only_native_clients(pool) ? spare : std::min(spare, bytes);
+    }
+    if (bytes > 0) pool.wait_and_give_back(bytes, plan.patience);
+  } else {
+    static_cast<void>(pool.give_back(bytes));
+  }
+  const std::uint64_t returned = excess(before, held());
+  const bool has_more_later = returned < bytes && pool.delayed_bytes() > 0;
+  const std::lock_guard lock{origins().mutex};
+  plan.origin->end_return(returned, has_more_later);
+}
+
+}  // namespace
+
+void return_surplus(Origin& origin) noexcept {
+  static_cast<void>(answer_without_pass([&] {
+    std::unique_lock lock{origins().mutex};
+    if (!origin.has_new_surplus()) return CUDA_SUCCESS;
+    const Return plan = begin_return(origin, kPatience);
+    lock.unlock();
+    gpu::if_possible([&] { carry_out(plan); });
+    return CUDA_SUCCESS;
+  }));
+}
+
+CUresult synchronized() noexcept {
+  return answer_without_pass([] {
+    std::vector<Return> plans;
+    std::unique_lock lock{origins().mutex};
+    for (Origin& origin : origins().all()) {
+      if (origin.has_new_surplus()) {
+        plans.push_back(begin_return(origin, kPatience));
+      } else if (origin.has_late_surplus()) {
+        plans.push_back(begin_return(origin, {}));
+      }
+    }
+    lock.unlock();
+    for (const Return& plan : plans) gpu::if_possible([&] { carry_out(plan); });
+    return CUDA_SUCCESS;
+  });
+}
+
+}  // namespace moorage::native
