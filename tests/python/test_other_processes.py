@@ -123,7 +123,7 @@ def step(importer, line=""):
     assert importer.stdout.readline()
 def held():
     moorage.trim()
-    return moorage.stats().held_bytes
+    return moorage.stats()["held_bytes"]
 block = take({size})
 c_uint64.from_address(block.value).value = 17
 command, pipes = [sys.executable, "-c", IMPORTER, "{ending}"], dict(stdin=-1, stdout=-1, text=True)
@@ -189,9 +189,9 @@ holder = holder_of(export(block))
 os.kill(holder, signal.SIGSTOP)
 done(pool.moorage_free(block, None))
 moorage.trim()
-assert moorage.stats().held_bytes > 0
+assert moorage.stats()["held_bytes"] > 0
 os.kill(holder, signal.SIGCONT)
-eventually(lambda: (moorage.trim(), moorage.stats().held_bytes)[1] == 0)
+eventually(lambda: (moorage.trim(), moorage.stats()["held_bytes"])[1] == 0)
 """
     run(code)
 

@@ -1,4 +1,4 @@
-"""A process exports blocks beside a kernel that runs a while, and then beside one that waits for it.
+"""A process exports blocks beside a kernel that runs a while, and beside one that waits for it.
 
 Right: each export returns, and the block can be opened. The first shows no private block, and the
 second none that is allocated later.
