@@ -114,14 +114,17 @@ bool Pool::start_afresh(const std::function<bool(Tag)>& survivors) {
   // the page, the block is kept.
   for (const RangeView& block : live) {
     const bool is_kept = has_survivors && (block.tag == 0 || survives(block.tag));
-    if (!is_kept) free(block.extent.start, MOORAGE_STREAM_ANY);
+    if (!is_kept) free_unused(block.extent.start);
   }
   const gpu::OwnCalls own;
   const gpu::Relaxed relaxed;
   lock.lock();
   unpin_closed_arenas();
   unpin_closed_exports();
-  running_->reclaimer.trim(0, 0, {}, lock);
+  // Another context's work may never end. Only a page that is to be retired is worth a long wait.
+  Reclaimer::Asker asker;
+  if (has_survivors || std::ranges::count(live, 0, &RangeView::tag) == 0) asker.patience = kBriefWait;
+  running_->reclaimer.trim(0, 0, asker, lock);
   for (const RangeView& block : live) {
     if (block.tag == 0 && !has_survivors) running_->store->retire_address(block.extent.start);
   }

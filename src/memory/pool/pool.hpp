@@ -86,6 +86,8 @@ class Pool {
   }
   /// Marks the caller's stream, so that what it has freed in `lane` waits for no later work.
   void mark_frees(Lane& lane, gpu::Stream stream) noexcept;
+  /// For a block that no queued work can use, since its context has ended.
+  static void free_unused(std::uint64_t address);
   /// Frees as cudaFree does: first waits for the work of `context`, by default the primary one.
   static void wait_and_free(std::uint64_t address, const std::shared_ptr<gpu::Context>& context);
 

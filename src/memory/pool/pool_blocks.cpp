@@ -181,6 +181,10 @@ void Pool::free(std::uint64_t address, gpu::Stream stream, Users users) {
   free(lane_of(address), address, gpu::normalised(stream), users);
 }
 
+void Pool::free_unused(std::uint64_t address) {
+  free(lane_of(address), address, MOORAGE_STREAM_ANY, std::nullopt);
+}
+
 void Pool::wait_and_free(std::uint64_t address, const std::shared_ptr<gpu::Context>& context) {
   Lane& lane = lane_of(address);
   Running& running = *lane.pool().running_;

@@ -117,7 +117,7 @@ void clear_up_after_primary(int device) {
   for (const auto& context : gpu::Context::primaries_of(device)) context->forget_reference();
   Pool* pool = started_pool(device);
   if (pool == nullptr) return;
-  // Starting afresh waits for the work of the other contexts, which the driver would not.
+  // The program's other contexts keep their cache.
   const bool is_unaffected = pool->maps_pages() && has_only_native_clients(*pool) &&
                              !has_blocks(device, false) &&
                              !gpu::other_contexts().on(device).empty();
@@ -148,7 +148,7 @@ CUresult context_closed(CUcontext context) noexcept {
     Pool& pool = runtime::shared_pool(origin.source().device);
 
     for (const pool::RangeView& block : pool.live_ranges()) {
-      if (block.tag == tag) Pool::free(block.extent.start, MOORAGE_STREAM_ANY);
+      if (block.tag == tag) Pool::free_unused(block.extent.start);
     }
     lock.lock();
     origin.forget_blocks();
