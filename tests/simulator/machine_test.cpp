@@ -50,6 +50,9 @@ TEST_F(SimulatedMachine, EveryEntryPointIsFoundByName) {
   auto status = CU_GET_PROC_ADDRESS_SUCCESS;
   EXPECT_OK(cuGetProcAddress("cuStreamGetId", &found, 11080, 0, &status));
   EXPECT_EQ(status, CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT);
+  EXPECT_OK(cuGetProcAddress("cuMemcpyAsync", &found, 4000,
+                             CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM, nullptr));
+  EXPECT_EQ(found, nullptr);
 }
 
 TEST_F(SimulatedMachine, PerThreadVariantsUseTheThreadsStream) {

@@ -5,8 +5,6 @@
 namespace moorage {
 namespace {
 
-constexpr int kFirstCudaWithVariants = 7000;
-
 constexpr std::string_view suffix_or_none(std::string_view suffix) {
   return suffix != "__" ? suffix : "";
 }

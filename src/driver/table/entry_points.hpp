@@ -11,6 +11,8 @@ namespace moorage {
 
 /// The newest CUDA that the table describes, as `cuDriverGetVersion` writes it.
 inline constexpr int kNewestCuda = 13050;
+/// No per-thread variant is found under an earlier version.
+inline constexpr int kFirstCudaWithVariants = 7000;
 
 /// Why a function matters to a pool.
 enum class CallKind : std::uint8_t {

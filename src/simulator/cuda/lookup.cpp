@@ -89,8 +89,12 @@ CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint
   }
   *function = nullptr;
   auto outcome = CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
-  for (const moorage::EntryPoint& row : moorage::versions_of(name)) {
-    if (row.since > version) {
+  const auto rows = moorage::versions_of(name);
+  const bool lacks_variant = flags == CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM &&
+                             version < moorage::kFirstCudaWithVariants && !rows.empty() &&
+                             !rows.back().variant.empty();
+  for (const moorage::EntryPoint& row : rows) {
+    if (row.since > version || lacks_variant) {
       if (*function == nullptr) outcome = CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT;
       break;
     }
