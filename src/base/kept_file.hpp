@@ -1,59 +1,45 @@
 #pragma once
 
 #include <fcntl.h>
-#include <sys/stat.h>
 
 #include <array>
 #include <climits>
 #include <string>
 #include <utility>
 
-#include "base/descriptor.hpp"
+#include "base/kept_descriptor.hpp"
 
 namespace moorage {
 
-/// A file that stays open for appending, inside a program that may close every descriptor and then
-/// open a file of its own under the same number. Not thread-safe.
+/// A file that stays open for appending, even if the program closes it. Not thread-safe.
 class KeptFile {
  public:
-  KeptFile() = default;
-  KeptFile(const KeptFile&) = delete;
-  KeptFile& operator=(const KeptFile&) = delete;
-  ~KeptFile() { close(); }
-
   /// `flags` and `mode` are as for `open`. False, with `errno`, if that fails.
   bool open(const std::string& path, int flags, mode_t mode) {
-    close();
-    file_.reset(::open(path.c_str(), flags | O_WRONLY | O_APPEND | O_CLOEXEC, mode));
-    if (!file_) return false;
+    Descriptor opened{::open(path.c_str(), flags | O_WRONLY | O_APPEND | O_CLOEXEC, mode)};
+    if (!opened) return false;
     std::array<char, PATH_MAX> folder{};
-    const bool is_relative = !path.starts_with('/') && getcwd(folder.data(), folder.size());
+    const bool is_relative =
+        !path.starts_with('/') && getcwd(folder.data(), folder.size()) != nullptr;
     path_ = is_relative ? folder.data() + ('/' + path) : path;
-    identity_ = identity_of(file_.get());
+    file_.reset(std::move(opened));
     return true;
   }
   void close() {
-    if (identity_of(file_.get()) != identity_) file_.release();
     file_.reset();
+    path_.clear();
   }
-  explicit operator bool() const { return static_cast<bool>(file_); }
+  explicit operator bool() const { return !path_.empty(); }
 
-  /// Opens it again if the program has closed it. Negative if that fails.
+  /// Negative if it had to be opened again, and that failed.
   [[nodiscard]] int descriptor() {
-    if (file_ && identity_of(file_.get()) != identity_) open(std::string{path_}, 0, 0);
-    return file_.get();
+    const int fd = file_.get();
+    return fd < 0 && *this && open(std::string{path_}, 0, 0) ? file_.get() : fd;
   }
 
  private:
-  using Identity = std::pair<dev_t, ino_t>;
-  static Identity identity_of(int fd) {
-    struct stat file{};
-    return fd >= 0 && fstat(fd, &file) == 0 ? Identity{file.st_dev, file.st_ino} : Identity{};
-  }
-
-  std::string path_;
-  Descriptor file_;
-  Identity identity_;
+  std::string path_;  ///< Absolute.
+  KeptDescriptor file_;
 };
 
 }  // namespace moorage

@@ -57,6 +57,7 @@ class Context {
   void end_closing(bool is_gone);
   /// If so, `lease` waits for the context's work.
   [[nodiscard]] bool is_closing() const { return is_closing_; }
+  [[nodiscard]] bool is_gone() const { return is_gone_; }
 
   /// The guard's report that a GPU's primary context has been destroyed, with its events. The same
   /// handle serves again when it is next opened.

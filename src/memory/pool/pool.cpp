@@ -123,7 +123,8 @@ bool Pool::start_afresh(const std::function<bool(Tag)>& survivors) {
   unpin_closed_exports();
   // Another context's work may never end. Only a page that is to be retired is worth a long wait.
   Reclaimer::Asker asker;
-  if (has_survivors || std::ranges::count(live, 0, &RangeView::tag) == 0) asker.patience = kBriefWait;
+  if (has_survivors || std::ranges::count(live, 0, &RangeView::tag) == 0)
+    asker.patience = kBriefWait;
   running_->reclaimer.trim(0, 0, asker, lock);
   for (const RangeView& block : live) {
     if (block.tag == 0 && !has_survivors) running_->store->retire_address(block.extent.start);

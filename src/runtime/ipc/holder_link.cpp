@@ -3,8 +3,6 @@
 #include <fmt/core.h>
 #include <poll.h>
 
-#include <cerrno>
-
 #include "base/error.hpp"
 #include "base/home.hpp"
 #include "runtime/ipc/hidden_child.hpp"
@@ -35,17 +33,13 @@ HolderLink::HolderLink() {
 
 bool HolderLink::is_lost() {
   pollfd state{.fd = socket_->get()};
-  if (is_lost_ || poll(&state, 1, 0) <= 0) return is_lost_;
-  if ((state.revents & POLLNVAL) != 0) socket_->disown();
-  return is_lost_ = true;
+  is_lost_ = is_lost_ || state.fd < 0 || poll(&state, 1, 0) > 0;
+  return is_lost_;
 }
 
 bool HolderLink::send(const Note& note, std::span<const Descriptor> pages) {
   is_reply_due_ = send_note(socket_->get(), note, pages);
-  if (!is_reply_due_ && (errno == EBADF || errno == ENOTSOCK)) {
-    socket_->disown();
-    is_lost_ = true;
-  }
+  if (!is_reply_due_ && socket_->get() < 0) is_lost_ = true;
   return is_reply_due_;
 }
 

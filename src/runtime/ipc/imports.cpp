@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "driver/gpu/other_contexts.hpp"
 #include "driver/gpu/stream.hpp"
 #include "runtime/ipc/mapping.hpp"
 
@@ -25,6 +26,8 @@ struct Import {
   Secret token{};
   std::unique_ptr<Lease> lease;  ///< Null for a plain allocation.
   std::shared_ptr<Mapping> mapping;
+  /// The context that it ends with, which is null for the primary one. A ticket's has none.
+  std::optional<std::shared_ptr<gpu::Context>> owner;
 };
 
 struct Imports {
@@ -91,15 +94,34 @@ std::uint64_t add_import(const Ticket& ticket, std::uint64_t bytes, int device, 
   Imported facts{.extent = {address, address + bytes},
                  .context = context != nullptr ? context : mapping->context()};
 
+  const auto owner =
+      context != nullptr ? std::optional{gpu::other_contexts().find(context)} : std::nullopt;
+
   const std::lock_guard lock{imports().mutex};
   facts.number = ++imports().last_number;
   for (auto [same, end] = imports().by_address.equal_range(address); same != end; ++same) {
     if (same->second.token == ticket.token) facts.number = same->second.facts.number;
   }
   imports().by_address.emplace(
-      address, Import{facts, key, ticket.token, std::move(lease), std::move(mapping)});
+      address, Import{facts, key, ticket.token, std::move(lease), std::move(mapping), owner});
   any_imported = true;
   return address;
+}
+
+/// Their work has ended with their context, so nothing is waited for.
+template <typename IsOver>
+void close_imports(IsOver is_over) {
+  std::vector<Import> over;  // Unmapped once the mutex is let go.
+  std::unique_lock lock{imports().mutex};
+  auto& all = imports().by_address;
+  for (auto entry = all.begin(); entry != all.end();) {
+    const auto one = entry++;
+    if (is_over(one->second)) over.push_back(std::move(all.extract(one).mapped()));
+  }
+  lock.unlock();
+  over.clear();
+  lock.lock();
+  std::erase_if(imports().by_pages, [](const auto& known) { return known.second.expired(); });
 }
 
 }  // namespace
@@ -123,6 +145,17 @@ void close_import(std::uint64_t address) {
   imports().closing.push_back(std::move(imports().by_address.extract(oldest).mapped()));
   lock.unlock();
   finish_closing();
+}
+
+void close_imports_of_ended_contexts() {
+  close_imports(
+      [](const Import& one) { return one.owner && *one.owner && (*one.owner)->is_gone(); });
+}
+
+void close_imports_of_primary(int device) {
+  close_imports([=](const Import& one) {
+    return one.owner && !*one.owner && std::get<int>(one.key) == device;
+  });
 }
 
 std::optional<Imported> import_around(std::uint64_t address) {

@@ -14,6 +14,10 @@ namespace moorage::peers {
 [[nodiscard]] std::uint64_t import_block(const moorage_ticket& ticket, int device);
 [[nodiscard]] std::uint64_t import_block(const Handle& handle, int device);
 void close_import(std::uint64_t address);
+/// What was opened from a `Handle` ends with its context. These close what a created context that
+/// has gone had open, and what a GPU's primary context had.
+void close_imports_of_ended_contexts();
+void close_imports_of_primary(int device);
 
 struct Imported {
   /// A ticket does not say where its block ends, so that is the end of its pages.

@@ -5,17 +5,20 @@
 #include <mutex>
 #include <set>
 
+#include "base/signals_blocked.hpp"
+
 namespace moorage::peers {
 namespace {
 
-constinit std::mutex unforked_mutex;  // Nothing is locked under it.
-constinit std::set<Descriptor*>* all_unforked = nullptr;
+/// Nothing is locked under it. Signals are blocked, since a handler may fork.
+constinit std::mutex unforked_mutex;
+constinit std::set<KeptDescriptor*>* all_unforked = nullptr;
 
 [[gnu::constructor]] void close_unforked_in_children() {
   pthread_atfork([] { unforked_mutex.lock(); }, [] { unforked_mutex.unlock(); },
                  [] {
                    if (all_unforked != nullptr) {
-                     for (Descriptor* descriptor : *all_unforked) descriptor->reset();
+                     for (KeptDescriptor* descriptor : *all_unforked) descriptor->reset();
                    }
                    unforked_mutex.unlock();
                  });
@@ -23,21 +26,19 @@ constinit std::set<Descriptor*>* all_unforked = nullptr;
 
 }  // namespace
 
-Unforked::Unforked(Descriptor descriptor) : descriptor_{std::move(descriptor)} {
+Unforked::Unforked(Descriptor descriptor) {
+  descriptor_.reset(std::move(descriptor));
+  const SignalsBlocked blocked;
   const std::lock_guard lock{unforked_mutex};
-  if (all_unforked == nullptr) all_unforked = new std::set<Descriptor*>;
+  if (all_unforked == nullptr) all_unforked = new std::set<KeptDescriptor*>;
   all_unforked->insert(&descriptor_);
 }
 
 Unforked::~Unforked() {
+  const SignalsBlocked blocked;
   const std::lock_guard lock{unforked_mutex};
   all_unforked->erase(&descriptor_);
   descriptor_.reset();
-}
-
-void Unforked::disown() {
-  const std::lock_guard lock{unforked_mutex};
-  descriptor_.release();
 }
 
 }  // namespace moorage::peers

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/descriptor.hpp"
+#include "base/kept_descriptor.hpp"
 
 namespace moorage::peers {
 
@@ -13,12 +13,11 @@ class Unforked {
   Unforked& operator=(const Unforked&) = delete;
   ~Unforked();
 
+  /// -1 if the program has closed it.
   [[nodiscard]] int get() const { return descriptor_.get(); }
-  /// Leaves the number alone from now on: the program has closed it, and may use it again.
-  void disown();
 
  private:
-  Descriptor descriptor_;
+  KeptDescriptor descriptor_;
 };
 
 }  // namespace moorage::peers

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "runtime/ipc/imports.hpp"
 #include "runtime/native/answer.hpp"
 #include "runtime/native/libraries.hpp"
 #include "runtime/native/returner.hpp"
@@ -115,6 +116,7 @@ void clear_up_after_primary(int device) {
   has_any_context_gone = true;
   ++routes_edition;
   for (const auto& context : gpu::Context::primaries_of(device)) context->forget_reference();
+  peers::close_imports_of_primary(device);
   Pool* pool = started_pool(device);
   if (pool == nullptr) return;
   // The program's other contexts keep their cache.
@@ -135,6 +137,7 @@ CUresult context_closed(CUcontext context) noexcept {
   has_any_context_gone = true;
   routes_changed();
   return answer([&] {
+    peers::close_imports_of_ended_contexts();
     std::unique_lock lock{origins().mutex};
     const auto is_its = [&](const Origin& origin) {
       const auto& owner = origin.source().context;

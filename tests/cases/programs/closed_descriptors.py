@@ -1,5 +1,6 @@
 """A program closes the logs and sockets that it finds open, as a daemon does, and opens a file of
-its own under the same numbers. It goes on allocating. Wrapped, its allocations are logged.
+its own under the same numbers. It forks, and goes on allocating and exporting.
+Wrapped, its allocations are logged.
 
 Right: its files stay open and hold only what it wrote, and the log goes on.
 """
@@ -13,13 +14,19 @@ from common import Gpu, KiB, check, expect
 
 def program():
     gpu = Gpu()
-    gpu.allocate(KiB)
+    shared = gpu.allocate(KiB)
+    gpu.export(shared)
     taken = []
     with open("mine", "w") as mine:
         for link in Path("/proc/self/fd").iterdir():
             target = os.readlink(link) if link.is_symlink() else ""
             if "/logs/" in target or target.startswith("socket:"):
                 taken.append(os.dup2(mine.fileno(), int(link.name)))
+    if (child := os.fork()) == 0:
+        os._exit(not all(os.path.exists(f"/proc/self/fd/{fd}") for fd in taken))
+    expect(os.waitpid(child, 0)[1] == 0, "a forked child lost a file")
+    gpu.free(shared)
+    gpu.export(gpu.allocate(KiB))
     for _ in range(12):
         gpu.allocate(12345)
         time.sleep(0.1)
