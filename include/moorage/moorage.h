@@ -186,7 +186,7 @@ typedef struct moorage_ticket {
   unsigned char bytes[128];
 } moorage_ticket;
 
-/* The other process also gets access to whatever shares the block's pages. */
+/* Shows the block, rounded out to 2 MiB. Once freed, it is not reused while it is still open. */
 MOORAGE_API moorage_status moorage_export(void* pointer, moorage_ticket* ticket) MOORAGE_NOEXCEPT;
 
 /* The pages around a block. All blocks in the same pages get the same answer but for `offset`, so a

@@ -15,6 +15,10 @@ constexpr std::uint64_t kShedAhead = 256_MiB;
 /// many of its capacity is stranded.
 constexpr std::uint64_t kStrandedShare = 16;
 
+/// Blocks up to this size lie in pages of their own class, which are quick to split evenly. For a
+/// larger one that would mean all its pages, and so in turn all those of its neighbours.
+constexpr std::uint64_t kLargestCutEvenly = 1_MiB;
+
 Extent parts_around(Extent block) {
   return {round_down(block.start, kSmallestPage), round_up(block.end, kSmallestPage)};
 }
@@ -26,8 +30,9 @@ std::vector<Backing> pages_in_the_way(const PageTable& table, Extent block, Cut 
   const bool has_parts = std::erase_if(pages, [](const Backing& one) {
                            return one.extent.size() == kSmallestPage;
                          }) > 0;
+  const bool may_stay_whole = !has_parts && block.size() > kLargestCutEvenly;
   std::erase_if(pages, [&](const Backing& one) {
-    return cut == Cut::evenly ? !has_parts
+    return cut == Cut::evenly ? may_stay_whole
                               : own.start <= one.extent.start && one.extent.end <= own.end;
   });
   return pages;

@@ -139,7 +139,11 @@ TEST(SplitPages, OfOneSizeGoToAReceiverThatHasOnlyTheDriver) {
   EXPECT_NE(pages.descriptors, nullptr);
   EXPECT_EQ(pages.page_bytes, 2_MiB);
   EXPECT_EQ(pages.count, 10U);
-  Job::verify({arrays[1], arrays[2]});
+
+  const Array small = job.array(4_KiB);
+  ASSERT_DONE(moorage_export_pages(reinterpret_cast<void*>(small.cells.address), &pages));
+  EXPECT_EQ(pages.count * pages.page_bytes, 2_MiB);
+  Job::verify({arrays[1], arrays[2], small});
 }
 
 TEST(SplitPages, AndWholeOnesOpenAsOneBlock) {
