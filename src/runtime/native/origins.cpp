@@ -26,7 +26,7 @@ void Origin::open(Source source, std::uint64_t threshold) {
   is_open_ = true;
   cap_ = UINT64_MAX;
   threshold_ = threshold;
-  recent_peak_ = recent_need_ = kept_ = used_high_ = reserved_high_ = 0;
+  recent_peak_ = recent_need_ = kept_ = habit_ = used_high_ = reserved_high_ = 0;
   returns_ = {};
 }
 
@@ -44,14 +44,15 @@ std::uint64_t Origin::end_period() {
   const std::uint64_t peak = std::max(recent_peak_.exchange(used()), used());
   for (std::uint64_t* high : {&used_high_, &reserved_high_}) *high = std::max(*high, peak);
   const std::uint64_t needed = std::max(recent_need_.exchange(0), peak);
-  kept_ = std::max(kept_, needed);
+  kept_ = std::max(kept_.load(), needed);
   return needed;
 }
 
 std::uint64_t Origin::used_high() const { return std::max(used_high_, recent_peak_.load()); }
 
 std::uint64_t Origin::reserved() const {
-  const std::uint64_t kept = std::min(std::max(kept_, recent_peak_.load()), threshold_);
+  const std::uint64_t kept =
+      std::min(std::max(kept_.load(), recent_peak_.load()), threshold_.load());
   return round_up(std::max(used(), kept), kReserveUnit);
 }
 
@@ -78,16 +79,19 @@ void Origin::keep_at_most(std::uint64_t bytes) {
   if (kept_ <= bytes) return;
   begin_return();
   kept_ = bytes;
-  returns_.habit = std::min(returns_.habit, excess(bytes, used()));
+  habit_ = std::min(habit_.load(), excess(bytes, used()));
+  returns_.surplus_left = surplus();
 }
 
 std::uint64_t Origin::level() const {
-  return std::max({kept_, recent_peak_.load(), recent_need_.load()});
+  return std::max({kept_.load(), recent_peak_.load(), recent_need_.load()});
 }
 
 std::uint64_t Origin::surplus() const {
-  return excess(level(), std::max(used() + returns_.habit, threshold_));
+  return excess(level(), std::max(used() + habit_, threshold_.load()));
 }
+
+bool Origin::has_surplus() const { return surplus() >= kLeastSurplus; }
 
 bool Origin::has_new_surplus() {
   const std::uint64_t bytes = surplus();
@@ -97,9 +101,7 @@ bool Origin::has_new_surplus() {
          (bytes >= kLeastSurplus && 2 * used() < returns_.used_after);
 }
 
-bool Origin::has_late_surplus() const {
-  return returns_.has_more_later && surplus() >= kLeastSurplus;
-}
+bool Origin::has_late_surplus() const { return returns_.has_more_later && has_surplus(); }
 
 void Origin::begin_return() {
   const Clock::time_point now = Clock::now();
@@ -113,19 +115,20 @@ void Origin::begin_return() {
 void Origin::end_return(std::uint64_t returned_bytes, bool has_more_later) {
   returned_bytes = std::min(returned_bytes, surplus());
   end_period();
-  kept_ -= std::min(kept_, returned_bytes);
+  kept_ -= std::min(kept_.load(), returned_bytes);
   // What its habit keeps has not been unused for a period.
-  note_need(std::min(kept_, used() + returns_.habit));
+  note_need(std::min(kept_.load(), used() + habit_));
   returns_.surplus_left = surplus();
   returns_.has_more_later = has_more_later;
   returns_.time = Clock::now();
 }
 
 void Origin::note_growth() {
+  returns_.surplus_left = std::min(returns_.surplus_left, surplus());
   const std::uint64_t retaken =
       excess(std::min(used(), returns_.level_before), returns_.used_after);
-  if (retaken <= returns_.habit || Clock::now() - returns_.time >= kSoon) return;
-  returns_.habit = retaken;
+  if (retaken <= habit_ || Clock::now() - returns_.time >= kSoon) return;
+  habit_ = retaken;
   returns_.time = Clock::now();
 }
 

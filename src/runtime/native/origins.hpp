@@ -27,7 +27,7 @@ class alignas(64) Origin {
     bool operator==(const Source&) const = default;
   };
 
-  // These six are for any thread.
+  // These eight are for any thread.
   [[nodiscard]] bool admits(std::uint64_t bytes) const {
     return bytes <= excess(cap_.load(std::memory_order_relaxed), used());
   }
@@ -41,6 +41,10 @@ class alignas(64) Origin {
   [[nodiscard]] std::uint64_t used() const { return used_.load(std::memory_order_relaxed); }
   /// Constant while it has blocks.
   [[nodiscard]] const Source& source() const { return source_; }
+  /// What the pool still has of its freed memory, beyond what its threshold or its habit keeps.
+  [[nodiscard]] std::uint64_t surplus() const;
+  /// Whether that is worth returning.
+  [[nodiscard]] bool has_surplus() const;
 
   // The rest need the mutex of `Origins`.
   void open(Source source, std::uint64_t threshold);
@@ -71,9 +75,7 @@ class alignas(64) Origin {
 
   /// What the pool still has of its freed memory.
   [[nodiscard]] std::uint64_t cached() const { return excess(level(), used()); }
-  /// The part of that which neither its threshold nor its habit keeps.
-  [[nodiscard]] std::uint64_t surplus() const;
-  /// Whether that is worth returning, and its frees have changed much since the last try.
+  /// Whether its surplus is worth returning, and its frees have changed much since the last try.
   [[nodiscard]] bool has_new_surplus();
   /// Whether it is worth returning, and the last try found it behind queued work.
   [[nodiscard]] bool has_late_surplus() const;
@@ -96,15 +98,15 @@ class alignas(64) Origin {
   std::atomic<std::uint64_t> cap_{0};
   Source source_;
   bool is_open_ = false;
-  std::uint64_t threshold_ = 0;
+  std::atomic<std::uint64_t> threshold_{0};
+  std::atomic<std::uint64_t> habit_{0};  ///< The freed bytes that it has shown it takes again.
   // The peaks before the present period.
-  std::uint64_t kept_ = 0;
+  std::atomic<std::uint64_t> kept_{0};
   std::uint64_t used_high_ = 0;
   std::uint64_t reserved_high_ = 0;
 
+  /// Of the latest run of returns.
   struct Returns {
-    std::uint64_t habit = 0;  ///< The freed bytes that it has shown it takes again.
-    // Of the latest run of returns:
     std::uint64_t level_before = 0;
     std::uint64_t used_after = 0;
     std::uint64_t surplus_left = 0;

@@ -59,6 +59,7 @@ void carry_out(const Return& plan) {
 }  // namespace
 
 void return_surplus(Origin& origin) noexcept {
+  if (!origin.has_surplus()) return;
   static_cast<void>(answer_without_pass([&] {
     std::unique_lock lock{origins().mutex};
     if (!origin.has_new_surplus()) return CUDA_SUCCESS;

@@ -37,6 +37,16 @@ TEST_F(ServedSurplus, AFreeThatWasStillQueuedGoesBackAtALaterWait) {
   EXPECT_LE(stats().held_bytes, 64_MiB);
 }
 
+TEST_F(ServedSurplus, MemoryThatIsWantedAgainOnlyLaterIsNoHabit) {
+  CUstream stream = new_stream();
+  EXPECT_OK(free_on(stream, allocate_on(stream, 600_MiB)));
+  EXPECT_TRUE(comes_to_hold_at_most(64_MiB));
+  std::this_thread::sleep_for(std::chrono::milliseconds{1100});
+  EXPECT_OK(free_on(stream, allocate_on(stream, 600_MiB)));
+  EXPECT_OK(cu.cuStreamSynchronize(stream));
+  EXPECT_LE(stats().held_bytes, 64_MiB);
+}
+
 TEST_F(ServedSurplus, AHabitKeepsItsOwnSizeAndNoMore) {
   constexpr int kRounds = 200;
   const std::uint64_t takes = stats().driver_takes;
