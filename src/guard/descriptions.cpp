@@ -23,53 +23,65 @@ struct CopyEnd {
   Box start{0, 0, 0};
 };
 
-/// Adds all from the box's first byte to its last.
-void add_box(Description& it, const CopyEnd& end, const Box& box) {
+/// Adds all from the box's first byte to its last. Gives its rows, of which there may be none.
+Work::Source add_box(Description& it, const CopyEnd& end, const Box& box) {
   it.work.kind = Work::Kind::transfer;
   if (end.type == CU_MEMORYTYPE_ARRAY || box.width == 0 || box.height == 0 || box.depth == 0)
-    return;
+    return {};
   const std::uint64_t pitch = end.pitch != 0 ? end.pitch : box.width;
-  const std::uint64_t rows = end.rows != 0 ? end.rows : box.height;
+  const std::uint64_t layer_pitch = capped_product(pitch, end.rows != 0 ? end.rows : box.height);
   const auto offset = [&](const Box& at) {
-    return (at.depth * rows + at.height) * pitch + at.width;
+    return capped_sum(capped_product(at.depth, layer_pitch),
+                      capped_sum(capped_product(at.height, pitch), at.width));
   };
-  const std::uint64_t base =
-      end.type == CU_MEMORYTYPE_HOST ? reinterpret_cast<std::uintptr_t>(end.host) : end.device;
-  it.add_span(base + offset(end.start), offset({box.width, box.height - 1, box.depth - 1}));
+  const bool is_on_host = end.type == CU_MEMORYTYPE_HOST;
+  const std::uint64_t base = is_on_host ? reinterpret_cast<std::uintptr_t>(end.host) : end.device;
+  const std::uint64_t first = base + offset(end.start);
+  it.add_span(first, offset({box.width, box.height - 1, box.depth - 1}), first - base);
+  return {{first, box.width}, box.height, pitch, box.depth, layer_pitch, is_on_host};
+}
+
+void add_copy(Description& it, const CopyEnd& target, const CopyEnd& source, const Box& box) {
+  it.work.is_copy = true;
+  add_box(it, target, box);
+  const Work::Source rows = add_box(it, source, box);
+  if (source.type != CU_MEMORYTYPE_DEVICE && target.type != CU_MEMORYTYPE_HOST) it.add_source(rows);
 }
 
 template <typename Copy>
 void add_boxes(Description& it, const Copy& copy) {
-  const Box box{copy.WidthInBytes, copy.Height, copy.Depth};
   const Box to{copy.dstXInBytes, copy.dstY, copy.dstZ};
   const Box from{copy.srcXInBytes, copy.srcY, copy.srcZ};
-  add_box(it, {copy.dstMemoryType, copy.dstHost, copy.dstDevice, copy.dstPitch, copy.dstHeight, to},
-          box);
-  add_box(it,
-          {copy.srcMemoryType, copy.srcHost, copy.srcDevice, copy.srcPitch, copy.srcHeight, from},
-          box);
+  add_copy(it,
+           {copy.dstMemoryType, copy.dstHost, copy.dstDevice, copy.dstPitch, copy.dstHeight, to},
+           {copy.srcMemoryType, copy.srcHost, copy.srcDevice, copy.srcPitch, copy.srcHeight, from},
+           {copy.WidthInBytes, copy.Height, copy.Depth});
+}
+
+CopyEnd end_of(const CUmemcpy3DOperand& operand) {
+  if (operand.type != CU_MEMCPY_OPERAND_TYPE_POINTER) return {.type = CU_MEMORYTYPE_ARRAY};
+  const auto& place = operand.op.ptr;
+  return {.device = place.ptr, .pitch = place.rowLength, .rows = place.layerHeight};
+}
+
+Work::Source word_at(const std::uint64_t& word) {
+  return {.first_row = {reinterpret_cast<std::uintptr_t>(&word), sizeof word}, .is_on_host = true};
 }
 
 }  // namespace
 
-void Description::add_span(std::uint64_t address, std::uint64_t bytes) {
+void Description::add_span(std::uint64_t address, std::uint64_t bytes, std::uint64_t offset) {
   work.kind = Work::Kind::transfer;
-  if (bytes == 0) return;
-  if (work.span_count < few_.size()) {
-    few_[work.span_count] = {address, bytes};
-    work.spans = few_.data();
-  } else {
-    if (many_.empty()) many_.assign(few_.begin(), few_.end());
-    many_.push_back({address, bytes});
-    work.spans = many_.data();
-  }
-  ++work.span_count;
+  if (bytes > 0) work.spans = spans_.add({address, bytes, offset});
+}
+
+void Description::add_source(const Work::Source& source) {
+  if (source.first_row.bytes > 0) work.sources = sources_.add(source);
 }
 
 void Description::set_source_word(std::uint64_t word) {
   word_ = word;
-  work.source = {reinterpret_cast<std::uintptr_t>(&word_), sizeof word_};
-  work.is_source_on_host = true;
+  add_source(word_at(word_));
 }
 
 namespace describe {
@@ -109,12 +121,13 @@ void graph(Description& it, CUgraphExec executable, CUstream stream) {
 
 void copy(Description& it, CUdeviceptr target, CUdeviceptr source, size_t bytes) {
   copy_within(it, target, source, bytes);
-  it.work.source = {source, bytes};
+  it.add_source({.first_row = {source, bytes}});
 }
 
 void copy_in(Description& it, CUdeviceptr target, const void* source, size_t bytes) {
-  copy(it, target, reinterpret_cast<std::uintptr_t>(source), bytes);
-  it.work.is_source_on_host = true;
+  const auto address = reinterpret_cast<std::uintptr_t>(source);
+  copy_within(it, target, address, bytes);
+  it.add_source({.first_row = {address, bytes}, .is_on_host = true});
 }
 
 void copy_out(Description& it, void* target, CUdeviceptr source, size_t bytes) {
@@ -122,6 +135,7 @@ void copy_out(Description& it, void* target, CUdeviceptr source, size_t bytes) {
 }
 
 void copy_within(Description& it, CUdeviceptr target, CUdeviceptr source, size_t bytes) {
+  it.work.is_copy = true;
   it.add_span(target, bytes);
   it.add_span(source, bytes);
 }
@@ -133,11 +147,11 @@ void copy_to_peer(Description& it, CUdeviceptr target, CUcontext /*target_contex
 
 void copy_2d(Description& it, const CUDA_MEMCPY2D* copy) {
   if (copy == nullptr) return;
-  const Box box{copy->WidthInBytes, copy->Height};
   const Box to{copy->dstXInBytes, copy->dstY, 0};
   const Box from{copy->srcXInBytes, copy->srcY, 0};
-  add_box(it, {copy->dstMemoryType, copy->dstHost, copy->dstDevice, copy->dstPitch, 0, to}, box);
-  add_box(it, {copy->srcMemoryType, copy->srcHost, copy->srcDevice, copy->srcPitch, 0, from}, box);
+  add_copy(it, {copy->dstMemoryType, copy->dstHost, copy->dstDevice, copy->dstPitch, 0, to},
+           {copy->srcMemoryType, copy->srcHost, copy->srcDevice, copy->srcPitch, 0, from},
+           {copy->WidthInBytes, copy->Height});
 }
 
 void copy_3d(Description& it, const CUDA_MEMCPY3D* copy) {
@@ -157,8 +171,7 @@ void copies(Description& it, const CUdeviceptr* targets, const CUdeviceptr* sour
             const size_t* sizes, size_t count, CUmemcpyAttributes* /*attributes*/,
             size_t* /*starts*/, size_t /*attribute_count*/) {
   if (targets == nullptr || sources == nullptr || sizes == nullptr) return;
-  for (size_t i = 0; i < count; ++i) copy_within(it, targets[i], sources[i], sizes[i]);
-  if (count == 1) it.work.source = {sources[0], sizes[0]};
+  for (size_t i = 0; i < count; ++i) copy(it, targets[i], sources[i], sizes[i]);
 }
 
 void first_copies(Description& it, const CUdeviceptr* targets, const CUdeviceptr* sources,
@@ -170,23 +183,26 @@ void first_copies(Description& it, const CUdeviceptr* targets, const CUdeviceptr
 void copies_3d(Description& it, size_t count, const CUDA_MEMCPY3D_BATCH_OP* batch,
                unsigned long long /*flags*/) {
   if (batch == nullptr) return;
+  bool has_array = false;
   for (const CUDA_MEMCPY3D_BATCH_OP& one : std::span{batch, count}) {
-    for (const CUmemcpy3DOperand& end : {one.dst, one.src}) {
-      if (end.type != CU_MEMCPY_OPERAND_TYPE_POINTER) {
-        // Then the extent is in the array's elements, whose size only the driver knows.
-        it.work = {};
-        return;
-      }
-      const auto& place = end.op.ptr;
-      add_box(it, {.device = place.ptr, .pitch = place.rowLength, .rows = place.layerHeight},
-              {one.extent.width, one.extent.height, one.extent.depth});
-    }
+    const CopyEnd target = end_of(one.dst);
+    const CopyEnd source = end_of(one.src);
+    has_array =
+        has_array || target.type == CU_MEMORYTYPE_ARRAY || source.type == CU_MEMORYTYPE_ARRAY;
+    add_copy(it, target, source, {one.extent.width, one.extent.height, one.extent.depth});
   }
+  // Then sizes are in the array's elements, which only the driver knows, and spans may be longer.
+  if (has_array) it.work.kind = Work::Kind::unknown;
 }
 
 void first_copies_3d(Description& it, size_t count, const CUDA_MEMCPY3D_BATCH_OP* batch,
                      size_t* /*failed*/, unsigned long long flags) {
   copies_3d(it, count, batch, flags);
+}
+
+void fill_node(Description& it, const CUDA_MEMSET_NODE_PARAMS& fill) {
+  add_box(it, {.device = fill.dst, .pitch = fill.pitch},
+          {capped_product(fill.width, fill.elementSize), fill.height});
 }
 
 void write_32(Description& it, CUstream stream, CUdeviceptr address, cuuint32_t value,
@@ -218,6 +234,7 @@ void waits_and_writes(Description& it, CUstream stream, unsigned count,
         break;
       case CU_STREAM_MEM_OP_WRITE_VALUE_64:
         it.add_span(one.writeValue.address, 8);
+        it.add_source(word_at(one.writeValue.value64));
         break;
       case CU_STREAM_MEM_OP_BARRIER:
       case CU_STREAM_MEM_OP_FLUSH_REMOTE_WRITES:

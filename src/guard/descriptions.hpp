@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
@@ -12,6 +13,36 @@
 
 namespace moorage::guard {
 
+/// A list that allocates nothing for the members of one copy.
+template <typename Member>
+class ShortList {
+ public:
+  /// Gives all the members.
+  std::span<const Member> add(const Member& member) {
+    if (count_ < few_.size()) {
+      few_[count_++] = member;
+      return std::span{few_}.first(count_);
+    }
+    if (many_.empty()) many_.assign(few_.begin(), few_.end());
+    many_.push_back(member);
+    return many_;
+  }
+
+ private:
+  std::array<Member, 2> few_;
+  std::size_t count_ = 0;
+  std::vector<Member> many_;
+};
+
+// A size that overflows stays too large for any block.
+[[nodiscard]] inline std::uint64_t capped_product(std::uint64_t first, std::uint64_t second) {
+  std::uint64_t product = 0;
+  return __builtin_mul_overflow(first, second, &product) ? UINT64_MAX : product;
+}
+[[nodiscard]] inline std::uint64_t capped_sum(std::uint64_t first, std::uint64_t second) {
+  return first + std::min(second, UINT64_MAX - first);
+}
+
 /// A `Work`, with what it points to.
 class Description {
  public:
@@ -21,15 +52,16 @@ class Description {
   ~Description() = default;
 
   /// Makes it a transfer that uses these addresses too.
-  void add_span(std::uint64_t address, std::uint64_t bytes);
+  void add_span(std::uint64_t address, std::uint64_t bytes, std::uint64_t offset = 0);
+  void add_source(const Work::Source& source);
   /// The transfer writes this word, which may be an address, to the device.
   void set_source_word(std::uint64_t word);
 
   Work work;
 
  private:
-  std::array<Work::Span, 2> few_;
-  std::vector<Work::Span> many_;
+  ShortList<Work::Span> spans_;
+  ShortList<Work::Source> sources_;
   std::uint64_t word_ = 0;
 };
 
@@ -61,11 +93,13 @@ void copy_3d_to_peer(Description& it, const CUDA_MEMCPY3D_PEER* copy);
 template <typename Pointer>
 void to_array(Description& it, CUarray /*target*/, size_t /*offset*/, Pointer source,
               size_t bytes) {
+  it.work.is_copy = true;
   it.add_span(std::bit_cast<std::uint64_t>(source), bytes);
 }
 template <typename Pointer>
 void from_array(Description& it, Pointer target, CUarray /*source*/, size_t /*offset*/,
                 size_t bytes) {
+  it.work.is_copy = true;
   it.add_span(std::bit_cast<std::uint64_t>(target), bytes);
 }
 void between_arrays(Description& it, CUarray target, size_t target_offset, CUarray source,
@@ -86,15 +120,15 @@ void first_copies_3d(Description& it, size_t count, const CUDA_MEMCPY3D_BATCH_OP
 /// The length that a batch gives for its output is only a hint.
 inline constexpr auto& decompression = anything<CUmemDecompressParams*, size_t, unsigned, size_t*>;
 
+void fill_node(Description& it, const CUDA_MEMSET_NODE_PARAMS& fill);
 template <typename Element>
 void fill(Description& it, CUdeviceptr target, Element /*value*/, size_t count) {
-  it.add_span(target, count * sizeof(Element));
+  it.add_span(target, capped_product(count, sizeof(Element)));
 }
 template <typename Element>
-void fill_2d(Description& it, CUdeviceptr target, size_t pitch, Element /*value*/, size_t width,
+void fill_2d(Description& it, CUdeviceptr target, size_t pitch, Element value, size_t width,
              size_t height) {
-  it.add_span(target,
-              width == 0 || height == 0 ? 0 : (height - 1) * pitch + width * sizeof(Element));
+  fill_node(it, {target, pitch, value, sizeof(Element), width, height});
 }
 
 template <typename Value>

@@ -7,6 +7,7 @@
 #include "guard/behaviours.hpp"
 #include "guard/graphs.hpp"
 #include "guard/newer_calls.hpp"
+#include "guard/other_devices.hpp"
 #include "guard/queueing.hpp"
 #include "guard/synchronization.hpp"
 #include "guard/unknown_calls.hpp"

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "guard/behaviours.hpp"
+#include "guard/descriptions.hpp"
 #include "guard/work_feed.hpp"
 
 // Executable graphs. The pool reads what one uses from the graph that it was made from. A program
@@ -11,43 +12,88 @@ namespace moorage::guard {
 void set_edited(CUgraphExec executable, bool is_edited) noexcept;
 [[nodiscard]] bool was_edited(CUgraphExec executable) noexcept;
 
-/// For calls in which the driver may look a node's addresses up. A page that is moving has none, so
-/// the pool is told of a capture, during which no page moves.
+/// For calls in which the driver may look addresses up.
 template <typename... Arguments>
 CUresult with_pages_still(Real<Arguments...> real, Arguments... arguments) {
-  if (work_watch.load() != Watch::all || is_pool_thread || is_in_server)
-    return pass_on(real, arguments...);
-  static constinit thread_local char no_stream = 0;
-  auto* const key = reinterpret_cast<CUstream>(&no_stream);
-  feed_capture_begins(key);
-  const CUresult result = pass_on(real, arguments...);
-  feed_capture_ended(key);
-  return result;
+  const auto call = [&] { return real(arguments...); };
+  return hold_pages_and_call(DriverCall::to(call));
+}
+
+/// The memory that a call's arguments give to a node.
+class NodeOperands {
+ public:
+  template <typename... Arguments>
+  explicit NodeOperands(Arguments... arguments) {
+    quietly([&] { (add(arguments), ...); });
+  }
+
+  /// What the driver would answer if the pool's blocks were its own; or else `kNotServed`.
+  [[nodiscard]] CUresult refusal() const;
+  /// Makes a call that gives them to a node of an executable graph.
+  [[nodiscard]] CUresult edit(CUgraphExec executable, DriverCall call) const;
+
+ private:
+  template <typename Other>
+  void add(Other /*argument*/) {}
+  void add(const CUDA_MEMCPY3D* copy);
+  void add(const CUDA_MEMSET_NODE_PARAMS* fill);
+  void add(const CUDA_BATCH_MEM_OP_NODE_PARAMS* batch);
+  void add(CUgraphNodeParams* any);
+  void add(CUgraph child) { child_ = child; }
+
+  Description described_;
+  CUgraph child_ = nullptr;
+};
+
+/// For calls that add a node to a graph, or change one there.
+template <typename... Arguments>
+CUresult set_node(Real<Arguments...> real, Arguments... arguments) {
+  const CUresult refusal = NodeOperands{arguments...}.refusal();
+  return refusal != kNotServed ? refusal : with_pages_still(real, arguments...);
 }
 
 template <typename... Rest>
-inline constexpr auto& add_node =
-    with_pages_still<CUgraphNode*, CUgraph, const CUgraphNode*, Rest...>;
+inline constexpr auto& add_node = set_node<CUgraphNode*, CUgraph, const CUgraphNode*, Rest...>;
 
-/// The same for a call that takes memory too. Pages have to move to make room for it.
+/// For a call that takes memory too. Pages have to move to make room for it.
 template <typename... Arguments>
 CUresult load_graph(Real<Arguments...> real, Arguments... arguments) {
-  const CUresult result = with_pages_still(real, arguments...);
-  return result == CUDA_SUCCESS ? result : try_again(result, -1, 0, real, arguments...);
+  CUresult result = with_pages_still(real, arguments...);
+  for (RoomMaker room{-1, 0}; room.has_helped(result);) {
+    result = with_pages_still(real, arguments...);
+  }
+  return result == CUDA_SUCCESS ? result : note_result(result);
+}
+
+[[nodiscard]] inline bool is_refused(CUgraph graph) {
+  return ask<&MemoryServer::check_graph>(server_to_ask(), graph) != kNotServed;
 }
 
 template <typename... Rest>
 CUresult instantiate(Real<CUgraphExec*, CUgraph, Rest...> real, CUgraphExec* executable,
                      CUgraph graph, Rest... rest) {
+  if (is_refused(graph)) return CUDA_ERROR_INVALID_VALUE;
   const CUresult result = load_graph(real, executable, graph, rest...);
   if (result == CUDA_SUCCESS) feed_instantiated(*executable, graph);
   return result;
 }
 
+// After the driver has refused `call`, which updates an executable graph to match `graph`. Each
+// takes the arguments in which one version says why, and is true if the update is now made.
+bool retry_update(CUgraph graph, DriverCall call, const CUgraphNode* culprit,
+                  const CUgraphExecUpdateResult* reason);
+bool retry_update(CUgraph graph, DriverCall call, const CUgraphExecUpdateResultInfo* failure);
+
 template <typename... Rest>
 CUresult update_graph(Real<CUgraphExec, CUgraph, Rest...> real, CUgraphExec executable,
                       CUgraph graph, Rest... rest) {
-  const CUresult result = with_pages_still(real, executable, graph, rest...);
+  if (is_refused(graph)) return CUDA_ERROR_INVALID_VALUE;
+  const auto call = [&] { return real(executable, graph, rest...); };
+  CUresult result = hold_pages_and_call(DriverCall::to(call));
+  if (result == CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE &&
+      retry_update(graph, DriverCall::to(call), rest...)) {
+    result = CUDA_SUCCESS;
+  }
   if (result != CUDA_SUCCESS) return result;
   feed_instantiated(executable, graph);
   set_edited(executable, false);
@@ -57,9 +103,8 @@ CUresult update_graph(Real<CUgraphExec, CUgraph, Rest...> real, CUgraphExec exec
 template <typename... Rest>
 CUresult edit_graph(Real<CUgraphExec, CUgraphNode, Rest...> real, CUgraphExec executable,
                     CUgraphNode node, Rest... rest) {
-  const CUresult result = with_pages_still(real, executable, node, rest...);
-  if (result == CUDA_SUCCESS) set_edited(executable, true);
-  return result;
+  const auto call = [&] { return real(executable, node, rest...); };
+  return NodeOperands{rest...}.edit(executable, DriverCall::to(call));
 }
 
 inline CUresult destroy_graph(Real<CUgraphExec> real, CUgraphExec executable) {

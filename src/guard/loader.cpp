@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <span>
 
+#include "guard/first_lookup.hpp"
 #include "guard/scopes.hpp"
 
 namespace moorage::guard {
@@ -32,13 +33,7 @@ const char* find_loaded(Matches matches) {
 
 Dlsym libc_dlsym() noexcept {
   static constinit std::atomic<void*> cache{};
-  return reinterpret_cast<Dlsym>(cached(cache, []() -> void* {
-    // Only the C library's has a version: the present one, or the first on x86-64 or on AArch64.
-    for (const char* version : {"GLIBC_2.34", "GLIBC_2.2.5", "GLIBC_2.17"}) {
-      if (void* found = dlvsym(RTLD_NEXT, "dlsym", version)) return found;
-    }
-    return nullptr;
-  }));
+  return reinterpret_cast<Dlsym>(cached(cache, find_libc_dlsym));
 }
 
 void* next_symbol(const char* name) noexcept {

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "guard/work_feed.hpp"
+#include "guard/other_devices.hpp"
 
 namespace moorage::guard {
 namespace describe {
@@ -41,10 +41,9 @@ void fabric_copies(Description& it, size_t count, const FabricCopy* batch,
 }  // namespace describe
 
 CUresult begin_graphics_capture(Real<CUstream, void*> real, CUstream stream, void* parameters) {
-  const CUresult result = begin_capture(real, stream, parameters);
   // Nothing shows when that queue runs the work, so from now on no page may move.
-  if (result == CUDA_SUCCESS) note_unseen_work();
-  return result;
+  note_graphics_engine();
+  return begin_capture(real, stream, parameters);
 }
 
 CUresult end_graphics_capture(Real<CUstream> real, CUstream stream) {

@@ -32,17 +32,18 @@ class Queued<Describer, Null> {
   }
 
  private:
-  /// While nobody wants to see it, a call gains one store that is a fence, and a few loads.
+  /// While nobody wants to see it, a launch gains one store that is a fence, and a few loads.
   template <Retry Wanted, typename... Stream>
   [[gnu::always_inline]] static CUresult queue(
       std::type_identity_t<Real<Arguments..., Stream...>> real, Arguments... arguments,
       std::type_identity_t<Stream>... stream) {
     if (is_pools_call()) return pass_on(real, arguments..., stream...);
     Retry retry = Wanted;
-    if (CallCount* const count = own_calls) {
+    constexpr bool is_launch = Wanted == Retry::if_needed;  // Which has no `spans` or `sources`.
+    CallCount* const count = own_calls;
+    if (count != nullptr && (is_launch || server_to_ask() == nullptr)) {
       count->begin_unwatched();
       const Watch watch = work_watch;
-      constexpr bool is_launch = Wanted == Retry::if_needed;  // Which has no `source`.
       if (watch == Watch::nothing ||
           (is_launch && watch == Watch::addresses && !is_any_capture_open)) {
         const CUresult result = pass_on(real, arguments..., stream...);
@@ -69,11 +70,12 @@ class Queued<Describer, Null> {
     }
     ((it.work.stream = stream), ...);
     it.work.stream = meant_by<Null>(it.work.stream);
+    if (!it.work.spans.empty()) {
+      const CUresult refusal = ask<&MemoryServer::check_transfer>(server_to_ask(), &it.work);
+      if (refusal != kNotServed) return refusal;
+    }
     const auto call = [&] { return real(arguments..., stream...); };
-    const auto invoke = [](const void* closure) {
-      return (*static_cast<decltype(&call)>(closure))();
-    };
-    return show_and_queue(it.work, {invoke, &call}, retry);
+    return show_and_queue(it.work, DriverCall::to(call), retry);
   }
 };
 
@@ -96,14 +98,14 @@ inline CUresult create_texture(Real<CUtexObject*, const CUDA_RESOURCE_DESC*,
 inline CUresult bind_texture(Real<size_t*, CUtexref, CUdeviceptr, size_t> real, size_t* offset,
                              CUtexref texture, CUdeviceptr address, size_t bytes) {
   feed_kept(address);
-  return pass_on(real, offset, texture, address, bytes);
+  return with_pages_still(real, offset, texture, address, bytes);
 }
 
 inline CUresult bind_texture_2d(
     Real<CUtexref, const CUDA_ARRAY_DESCRIPTOR*, CUdeviceptr, size_t> real, CUtexref texture,
     const CUDA_ARRAY_DESCRIPTOR* shape, CUdeviceptr address, size_t pitch) {
   feed_kept(address);
-  return pass_on(real, texture, shape, address, pitch);
+  return with_pages_still(real, texture, shape, address, pitch);
 }
 
 }  // namespace moorage::guard

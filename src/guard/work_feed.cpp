@@ -45,6 +45,13 @@ CallCount* take_count() {
   return count;
 }
 
+CallCount& own_count_or(CallCount& uncounted) {
+  if (own_calls == nullptr) quietly([] { own_calls = take_count(); });
+  if (own_calls != nullptr) return *own_calls;
+  note_unseen_work();
+  return uncounted;
+}
+
 /// What the listener asks of the driver meanwhile is the pool's own doing.
 template <auto Member, typename... Arguments>
 void tell_listener(Arguments... arguments) {
@@ -116,10 +123,8 @@ void feed_instantiated(CUgraphExec executable, CUgraph graph) noexcept {
 void feed_kept(std::uint64_t address) noexcept { tell_if_watched<&WorkListener::kept>(address); }
 
 CUresult show_and_queue(const Work& work, DriverCall call, Retry retry) {
-  if (own_calls == nullptr) quietly([] { own_calls = take_count(); });
   CallCount uncounted;
-  if (own_calls == nullptr) note_unseen_work();
-  CallCount& count = own_calls != nullptr ? *own_calls : uncounted;
+  CallCount& count = own_count_or(uncounted);
 
   RoomMaker room{-1, 0, retry != Retry::never};
   if (retry == Retry::now && !room.has_helped(CUDA_ERROR_OUT_OF_MEMORY)) {
@@ -132,7 +137,7 @@ CUresult show_and_queue(const Work& work, DriverCall call, Retry retry) {
       count.count_watched();
       return note_result(queue_watched(work, call, room));
     }
-    if (watch == Watch::addresses && (work.source.bytes > 0 || is_any_capture_open)) {
+    if (watch == Watch::addresses && (!work.sources.empty() || is_any_capture_open)) {
       tell_if_watched<&WorkListener::glimpsed>(&work);
     }
     count.begin_unwatched();
@@ -144,6 +149,30 @@ CUresult show_and_queue(const Work& work, DriverCall call, Retry retry) {
     count.end_unwatched();
     if (!room.has_helped(result)) return note_result(result);
   }
+}
+
+CUresult hold_pages_and_call(DriverCall call) {
+  if (is_pools_call()) return pass_on(call.invoke, call.closure);
+  CallCount uncounted;
+  CallCount& count = own_count_or(uncounted);
+  // A pool that begins to watch meanwhile waits for this call, as it does for a launch.
+  count.begin_unwatched();
+  if (work_watch != Watch::all) {
+    const CUresult result = pass_on(call.invoke, call.closure);
+    count.withdraw();
+    return result;
+  }
+  count.withdraw();
+  // The pool is told of a capture, during which no page moves.
+  static constinit thread_local char no_stream = 0;
+  auto* const key = reinterpret_cast<CUstream>(&no_stream);
+  CUresult result = CUDA_SUCCESS;
+  quietly([&] {
+    feed_capture_begins(key);
+    result = pass_on(call.invoke, call.closure);
+    feed_capture_ended(key);
+  });
+  return result;
 }
 
 }  // namespace moorage::guard

@@ -32,7 +32,7 @@ class alignas(64) CallCount {
   /// that. All four are sequentially consistent, so at least one of the two sees the other.
   void begin_unwatched() { steps_.store(steps_.load(std::memory_order_relaxed) + 1); }
   void end_unwatched() { add(1); }
-  /// Takes back `begin_unwatched`, when the driver was not asked after all.
+  /// Takes back `begin_unwatched`, after a call that queued no work.
   void withdraw() { add(-std::uint64_t{1}); }
   void count_watched() { add(2); }
 
@@ -53,16 +53,13 @@ class alignas(64) CallCount {
 /// Null until the thread's first call through `show_and_queue`.
 inline constinit thread_local CallCount* own_calls = nullptr;
 
-/// A call to the driver with its arguments.
-struct DriverCall {
-  CUresult (*invoke)(const void* closure);
-  const void* closure;
-};
-
 /// What to do if the driver runs out of memory.
 enum class Retry : std::uint8_t { never, if_needed, now };
 
 /// Makes the call, and shows the listener as much of it as that has asked for.
 CUresult show_and_queue(const Work& work, DriverCall call, Retry retry);
+/// Makes a call in which the driver may look addresses up. A page that is moving has none, so no
+/// page moves meanwhile.
+CUresult hold_pages_and_call(DriverCall call);
 
 }  // namespace moorage::guard

@@ -122,8 +122,8 @@ def test_a_table_of_addresses_never_gives_a_wrong_result(way):
     paged = outcomes["paged"]
     # Addresses in a plain copy can be seen to escape, so that job has no reason to stop.
     if way != "copy" and isinstance(paged.status, int) and paged.status != 0:
-        assert "so the job stops" in paged.text, paged.text[-3000:]
-        assert "Run the job with --memory overflow" in paged.text
+        assert "no memory behind it" in paged.text, paged.text[-3000:]
+        assert "run it with --memory overflow" in paged.text
         assert '{"result"' not in paged.text
         del outcomes["paged"]
     check(outcomes, expected)

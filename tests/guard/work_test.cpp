@@ -31,13 +31,15 @@ struct Seen {
   std::vector<std::string> events;
   Work work;
   Spans spans;
+  std::vector<Work::Source> sources;
   std::uint64_t address = 0;
 
   void note(const char* event, const Work& shown) {
     events.emplace_back(event);
     work = shown;
+    sources.assign(shown.sources.begin(), shown.sources.end());
     spans.clear();
-    for (const Work::Span& span : std::span{shown.spans, shown.span_count}) {
+    for (const Work::Span& span : shown.spans) {
       spans.emplace_back(span.address, span.bytes);
     }
   }
@@ -228,11 +230,11 @@ TEST_F(WatchedWork, WatchingAddressesShowsOnlyWhereTheyMayEscape) {
   seen = {};
   CALL(cuMemcpyHtoD_v2)(0x1000, handle<void*>(0x2000), 8);
   EXPECT_THAT(seen.events, ElementsAre("glimpsed", "driver"));
-  EXPECT_EQ(seen.work.source.address, 0x2000U);
-  EXPECT_TRUE(seen.work.is_source_on_host);
+  EXPECT_EQ(seen.sources.at(0).first_row.address, 0x2000U);
+  EXPECT_TRUE(seen.sources.at(0).is_on_host);
   CALL(cuMemcpyAsync)(0x1000, 0x3000, 8, stream);
-  EXPECT_EQ(seen.work.source.address, 0x3000U);
-  EXPECT_FALSE(seen.work.is_source_on_host);
+  EXPECT_EQ(seen.sources.at(0).first_row.address, 0x3000U);
+  EXPECT_FALSE(seen.sources.at(0).is_on_host);
 
   CALL(cuStreamBeginCapture_v2)(stream, CU_STREAM_CAPTURE_MODE_GLOBAL);
   seen = {};
@@ -253,6 +255,48 @@ TEST_F(WatchedWork, WatchingAddressesShowsOnlyWhereTheyMayEscape) {
   CALL(cuTexObjectCreate)(nullptr, &texture, nullptr, nullptr);
   EXPECT_THAT(seen.events, ElementsAre("driver", "driver"));
   EXPECT_EQ(seen.address, 0U);
+}
+
+TEST_F(WatchedWork, RowsAndBatchesShowEachSourceThatMayHoldAddresses) {
+  watch_work(&recorder, Watch::addresses);
+  CUDA_MEMCPY3D deep{.srcMemoryType = CU_MEMORYTYPE_HOST, .dstMemoryType = CU_MEMORYTYPE_DEVICE};
+  deep.srcHost = handle<void*>(10'000);
+  deep.srcPitch = 100;
+  deep.srcHeight = 10;
+  deep.srcY = 1;
+  deep.WidthInBytes = 16;
+  deep.Height = 3;
+  deep.Depth = 2;
+  CALL(cuMemcpy3D_v2)(&deep);
+  const Work::Source rows = seen.sources.at(0);
+  EXPECT_THAT((std::array{rows.first_row.address, rows.first_row.bytes, rows.rows, rows.pitch,
+                          rows.layers, rows.layer_pitch}),
+              ElementsAre(10'100, 16, 3, 100, 2, 1000));
+
+  CUDA_MEMCPY2D flat{.srcMemoryType = CU_MEMORYTYPE_UNIFIED, .dstMemoryType = CU_MEMORYTYPE_DEVICE};
+  flat.srcDevice = 500;
+  flat.WidthInBytes = flat.Height = 8;
+  CALL(cuMemcpy2D_v2)(&flat);
+  EXPECT_EQ(seen.sources.at(0).first_row.address, 500U);
+
+  CUdeviceptr targets[] = {100, 200, 300};
+  CUdeviceptr sources[] = {400, 500, 600};
+  size_t sizes[] = {8, 8, 8};
+  CALL(cuMemcpyBatchAsync_v2)(targets, sources, sizes, 3, nullptr, nullptr, 0, stream);
+  EXPECT_EQ(seen.sources.at(2).first_row.address, 600U);
+}
+
+TEST_F(WatchedWork, AGraphCallThatBeganUnwatchedIsWaitedFor) {
+  watch_work(&recorder, Watch::nothing);
+  in_driver = [] {
+    watch_work(&recorder, Watch::all);
+    std::jthread{[] { EXPECT_EQ(unwatched_calls(), 1U); }}.join();
+    return CUDA_SUCCESS;
+  };
+  const std::uint64_t calls = calls_so_far();
+  CALL(cuGraphAddMemsetNode)(nullptr, nullptr, nullptr, 0, nullptr, nullptr);
+  EXPECT_EQ(unwatched_calls(), 0U);
+  EXPECT_EQ(calls_so_far(), calls);
 }
 
 TEST_F(WatchedWork, AGraphWhoseNodeWasChangedMayUseAnything) {

@@ -73,6 +73,9 @@ struct GuardLink {
   std::uint64_t (*calls_so_far)() noexcept;
   /// False once the program has a way to queue work that the guard cannot follow.
   bool (*sees_all_work)() noexcept;
+  /// The name of a video, ray-tracing or graphics engine that the process uses, or null. Nothing
+  /// shows which memory it has.
+  const char* (*engine_in_use)() noexcept;
 };
 
 /// The link that the guard exports as `moorage_guard_link`. Null if no guard is loaded, or one of

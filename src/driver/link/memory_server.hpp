@@ -4,6 +4,8 @@
 
 #include <cstddef>
 
+#include "driver/link/work_link.hpp"
+
 namespace moorage {
 
 /// The answer of a `MemoryServer` that leaves a call to the driver.
@@ -58,7 +60,20 @@ struct MemoryServer {
   /// Makes the call, unless it answers kNotServed. Nobody else opens the context meanwhile.
   CUresult (*close_primary)(CUdevice device, const PrimaryCall* call) noexcept;
 
+  /// These three refuse spans that the driver would refuse in its own allocations: those of work
+  /// that is about to be queued, of a graph's node, and of a graph that is about to become
+  /// executable.
+  CUresult (*check_transfer)(const Work* work) noexcept;
+  CUresult (*check_operands)(const Work* node) noexcept;
+  CUresult (*check_graph)(CUgraph graph) noexcept;
+  /// The driver has refused `call`. It is made again, with pages such as the driver expects.
+  CUresult (*repeat_graph_change)(const GraphChange* change, DriverCall call) noexcept;
+
   // News, whose result is ignored.
+  /// Another device is about to be given this memory.
+  CUresult (*pin)(CUdeviceptr address, std::size_t bytes) noexcept;
+  /// After this call no page can move, as `GuardLink::engine_in_use` will say.
+  CUresult (*engine_starts)() noexcept;
   /// A stream is about to go, or a device has another current mempool.
   CUresult (*routes_changed)() noexcept;
   CUresult (*context_closed)(CUcontext context) noexcept;

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "driver/link/guard_link.hpp"
 
@@ -22,6 +23,16 @@ struct Work {
   struct Span {
     std::uint64_t address = 0;
     std::uint64_t bytes = 0;
+    std::uint64_t offset = 0;  ///< Of `address`, from the pointer that the call was given.
+  };
+  /// What a copy to the device reads, if that is or may be host memory. Pitches are in bytes.
+  struct Source {
+    Span first_row;
+    std::uint64_t rows = 1;
+    std::uint64_t pitch = 0;
+    std::uint64_t layers = 1;
+    std::uint64_t layer_pitch = 0;
+    bool is_on_host = false;  ///< If not, only the driver can tell.
   };
 
   Kind kind = Kind::unknown;
@@ -35,14 +46,32 @@ struct Work {
   void** extra = nullptr;
   std::uint64_t grid_blocks = 0;
 
-  // A transfer's.
-  const Span* spans = nullptr;
-  std::size_t span_count = 0;
-  /// The source of a one-dimensional copy to the device, if it is or may be host memory.
-  Span source;
-  bool is_source_on_host = false;  ///< If not, only the driver can tell.
+  // A transfer's. Work of an unknown kind has those that could be told.
+  std::span<const Span> spans;
+  std::span<const Source> sources;
+  bool is_copy = false;
 
   CUgraphExec graph = nullptr;
+};
+
+/// A call to the driver with its arguments.
+struct DriverCall {
+  CUresult (*invoke)(const void* closure);
+  const void* closure;
+
+  /// `call` must outlive the result.
+  template <typename Call>
+  [[nodiscard]] static DriverCall to(const Call& call) {
+    return {[](const void* closure) { return (*static_cast<const Call*>(closure))(); }, &call};
+  }
+};
+
+/// A call that gives copy nodes of an executable graph new operands: `ends`, or those in `graph`.
+struct GraphChange {
+  std::span<const Work::Span> ends;  ///< The target and then the source, less any array.
+  CUgraph graph = nullptr;
+  /// Where the call writes which node of `graph` it has refused. Null if it does not.
+  const CUgraphNode* culprit = nullptr;
 };
 
 /// What the guard shows the pool of the program's work, on the program's own thread. It never shows
@@ -52,7 +81,7 @@ struct WorkListener {
   /// `after` follows on the same thread. A retry for lack of memory lies between the two.
   void (*before)(const Work* work) noexcept;
   void (*after)(CUresult result) noexcept;
-  /// With `Watch::addresses`, before the driver is asked: a transfer that has a `source`, or any
+  /// With `Watch::addresses`, before the driver is asked: a transfer that has `sources`, or any
   /// work while the process captures a graph.
   void (*glimpsed)(const Work* work) noexcept;
   /// With either: the driver has made `executable` from `graph`, or updated it to match.

@@ -1,4 +1,5 @@
-// dlsym, by which every CUDA runtime finds the driver's functions.
+// dlsym, by which every CUDA runtime finds the driver's functions, and dlvsym, by which NCCL and
+// its like find those of the network's library.
 //
 // What RTLD_NEXT and RTLD_DEFAULT mean depends on who calls, and the C library tells that from the
 // return address. So the guard's dlsym is a few instructions that ask where to go and then jump
@@ -12,6 +13,7 @@
 #include "guard/entry_points.hpp"
 #include "guard/lifetime.hpp"
 #include "guard/loader.hpp"
+#include "guard/other_devices.hpp"
 #include "guard/preload/rebinding.hpp"
 #include "guard/scopes.hpp"
 
@@ -22,6 +24,13 @@ namespace {
 Dlsym next_dlsym() {
   static constinit std::atomic<void*> cache{};
   return reinterpret_cast<Dlsym>(cached(cache, [] { return next_symbol("dlsym"); }));
+}
+
+using Dlvsym = void* (*)(void* handle, const char* name, const char* version);
+
+Dlvsym next_dlvsym() {
+  static constinit std::atomic<void*> cache{};
+  return reinterpret_cast<Dlvsym>(cached(cache, [] { return next_symbol("dlvsym"); }));
 }
 
 /// Nothing if host memory runs out.
@@ -69,6 +78,29 @@ void* find_in_driver(void* /*handle*/, const char* name, const void* /*caller*/)
   return guarded(name, ask_scopes([&](const Scopes& all) { return all.drivers_definition(name); }));
 }
 
+/// `found` is the loader's answer to the guard. `version` may be null.
+void* guarded_registration(void* found, void* handle, const char* name, const char* version,
+                           const void* caller) {
+  if (is_in_guard(found)) found = next_symbol(name);
+  if (found == nullptr && handle == RTLD_DEFAULT) {
+    found = ask_scopes([&](const Scopes& scopes) {
+      const LoadedFile* file = scopes.file_with(caller);
+      return file != nullptr ? scopes.local_definition(*file, name, version) : nullptr;
+    });
+    if (found != nullptr) dlerror();
+  }
+  return found != nullptr ? around_registration(name, found) : nullptr;
+}
+
+void* find_registration(void* handle, const char* name, const void* caller) {
+  return guarded_registration(next_dlsym()(handle, name), handle, name, nullptr, caller);
+}
+
+void* find_registration_by_version(void* handle, const char* name, const char* version) {
+  return guarded_registration(next_dlvsym()(handle, name, version), handle, name, version,
+                              __builtin_return_address(0));
+}
+
 /// As dlsym, with the caller's address as well.
 using Finder = void* (*)(void* handle, const char* name, const void* caller);
 
@@ -93,6 +125,8 @@ Finder finder_of_next(const Scopes& scopes, const char* name, const void* caller
 
 Finder finder_of(void* handle, const char* name, const void* caller) {
   if (handle != RTLD_NEXT && handle != RTLD_DEFAULT) rebind_unannounced_files();
+  if (is_registration(name)) return handle != RTLD_NEXT ? find_registration : nullptr;
+  if (starts_engine(name) && next_dlsym()(handle, name) != nullptr) note_engine_entry(name);
   if (!is_named_like_driver(name) || is_harmless(name)) return nullptr;
   if (handle == RTLD_NEXT) {
     return ask_scopes([&](const Scopes& scopes) { return finder_of_next(scopes, name, caller); });
@@ -116,22 +150,32 @@ extern "C" [[gnu::used]] void* moorage_choose_dlsym(void* handle, const char* na
                            : reinterpret_cast<void*>(next_dlsym());
 }
 
+extern "C" [[gnu::used]] moorage::guard::Dlvsym moorage_choose_dlvsym(void* handle,
+                                                                      const char* name) {
+  using namespace moorage::guard;
+  const bool matters = handle != RTLD_NEXT && is_registration(name);
+  return matters ? find_registration_by_version : next_dlvsym();
+}
+
 #if defined(__x86_64__)
 asm(R"(
+  .macro moorage_lookup name
   .pushsection .text
-  .globl dlsym
-  .type dlsym, @function
-dlsym:
+  .globl \name
+  .type \name, @function
+\name:
   .cfi_startproc
   endbr64
+  .ifc \name,dlsym
   mov (%rsp), %rdx
+  .endif
   push %rdi
   .cfi_adjust_cfa_offset 8
   push %rsi
   .cfi_adjust_cfa_offset 8
   push %rdx
   .cfi_adjust_cfa_offset 8
-  call moorage_choose_dlsym
+  call moorage_choose_\name
   pop %rdx
   .cfi_adjust_cfa_offset -8
   pop %rsi
@@ -140,36 +184,46 @@ dlsym:
   .cfi_adjust_cfa_offset -8
   jmp *%rax
   .cfi_endproc
-  .size dlsym, . - dlsym
+  .size \name, . - \name
   .popsection
+  .endm
+  moorage_lookup dlsym
+  moorage_lookup dlvsym
 )");
 #elif defined(__aarch64__)
 asm(R"(
+  .macro moorage_lookup name
   .pushsection .text
   .balign 4
-  .globl dlsym
-  .type dlsym, %function
-dlsym:
+  .globl \name
+  .type \name, %function
+\name:
   .cfi_startproc
   hint 34  // bti c
-  stp x29, x30, [sp, #-32]!
-  .cfi_def_cfa_offset 32
-  .cfi_offset 29, -32
-  .cfi_offset 30, -24
-  stp x0, x1, [sp, #16]
+  .ifc \name,dlsym
   mov x2, x30
-  bl moorage_choose_dlsym
+  .endif
+  stp x29, x30, [sp, #-48]!
+  .cfi_def_cfa_offset 48
+  .cfi_offset 29, -48
+  .cfi_offset 30, -40
+  stp x0, x1, [sp, #16]
+  str x2, [sp, #32]
+  bl moorage_choose_\name
   mov x16, x0
   ldp x0, x1, [sp, #16]
-  ldp x29, x30, [sp], #32
+  ldr x2, [sp, #32]
+  ldp x29, x30, [sp], #48
   .cfi_def_cfa_offset 0
   .cfi_restore 29
   .cfi_restore 30
-  mov x2, x30
   br x16
   .cfi_endproc
-  .size dlsym, . - dlsym
+  .size \name, . - \name
   .popsection
+  .endm
+  moorage_lookup dlsym
+  moorage_lookup dlvsym
 )");
 #else
 #error "CUDA runs on x86-64 and AArch64 only"

@@ -1,6 +1,7 @@
 // Loading and unloading, and what the guard exports that is its own.
 
 #include "guard/behaviours.hpp"
+#include "guard/other_devices.hpp"
 #include "guard/work_feed.hpp"
 
 namespace {
@@ -30,7 +31,8 @@ const moorage::GuardLink moorage_guard_link{.build = MOORAGE_LINK_BUILD,
                                             .watch = moorage::guard::watch_work,
                                             .unwatched_calls = moorage::guard::unwatched_calls,
                                             .calls_so_far = moorage::guard::calls_so_far,
-                                            .sees_all_work = moorage::guard::sees_all_work};
+                                            .sees_all_work = moorage::guard::sees_all_work,
+                                            .engine_in_use = moorage::guard::engine_in_use};
 
 /// AddressSanitizer refuses to run after any preloaded library, in case that replaces malloc.
 /// A program's own default options take the place of these.

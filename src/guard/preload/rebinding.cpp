@@ -12,6 +12,7 @@
 #include "guard/entry_points.hpp"
 #include "guard/lifetime.hpp"
 #include "guard/loader.hpp"
+#include "guard/other_devices.hpp"
 #include "guard/preload/next.hpp"
 #include "guard/scopes.hpp"
 
@@ -31,7 +32,9 @@ Name name_of(const Reference& reference) {
   return {reference.name, reference.version != nullptr ? reference.version : ""};
 }
 
-bool matters(const char* name) { return is_named_like_driver(name) && !is_harmless(name); }
+bool matters(const char* name) {
+  return is_registration(name) || (is_named_like_driver(name) && !is_harmless(name));
+}
 
 /// Calls `visit(LoadedFile)` for each file of the last `loads`, and perhaps for a few before them.
 /// Needs the loader held.
@@ -83,6 +86,11 @@ class Rebinder {
     auto* const bound = reinterpret_cast<void*>(word - reference.addend);
     const LoadedFile* const owner = scopes_.file_with(bound);
     if (owner != nullptr && owner->is_driver()) return in_place_of_driver(reference, bound);
+    // A library that was opened with RTLD_DEEPBIND finds these without the guard.
+    const bool is_in_library = owner != nullptr && owner != &file_ && owner > &scopes_.guard();
+    if (is_in_library && is_registration(reference.name)) {
+      return around_registration(reference.name, bound);
+    }
 
     const bool is_unbound = reference.kind == Reference::Kind::call && owner == &file_ &&
                             bound != file_.definition(reference.name, reference.version);
@@ -102,6 +110,9 @@ class Rebinder {
     void* const real = global != nullptr
                            ? global
                            : scopes_.local_definition(file_, reference.name, reference.version);
+    if (real != nullptr && is_registration(reference.name)) {
+      return around_registration(reference.name, real);
+    }
     if (real != nullptr && !scopes_.leads_to_driver(real)) return real;
     if (real == nullptr && reference.is_weak && reference.kind == Reference::Kind::address) {
       return nullptr;

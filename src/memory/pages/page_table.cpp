@@ -92,6 +92,12 @@ std::vector<Extent> PageTable::on_host(Extent extent) const {
   return host_.within(extent);
 }
 
+bool PageTable::holds(std::uint64_t address) const {
+  const std::lock_guard lock{changing_};
+  const Page* page = find(round_down(address, page_bytes_));
+  return page != nullptr && (!page->is_split || part_addresses_.contains({address, address + 1}));
+}
+
 std::uint64_t PageTable::host_bytes() const {
   const std::lock_guard lock{changing_};
   return host_.bytes();

@@ -61,10 +61,12 @@ class PageTable {
   /// The memory that a page has: less than `page_bytes` if parts of it have gone.
   [[nodiscard]] std::uint64_t bytes_of(std::uint64_t address) const;
 
-  // These four are for any thread. Without the pool's mutex, the answer may be out of date.
+  // These five are for any thread. Without the pool's mutex, the answer may be out of date.
   /// The runs of host pages within `extent`.
   [[nodiscard]] std::vector<Extent> on_host(Extent extent) const;
   [[nodiscard]] std::uint64_t host_bytes() const;
+  /// Whether there is memory behind the address.
+  [[nodiscard]] bool holds(std::uint64_t address) const;
   [[nodiscard]] bool is_split(std::uint64_t address) const;
   /// The addresses of a tier's pages that are not pinned, in order.
   [[nodiscard]] std::vector<std::uint64_t> unpinned(gpu::Tier tier) const;

@@ -19,6 +19,7 @@ enum class Obstacle : std::uint8_t {
   capture,       ///< A stream is being captured.
   endless_work,  ///< Queued work did not end in time.
   pinned,        ///< Another process or a network card can reach the pages.
+  engine,        ///< A video, ray-tracing or graphics engine may be using any of them.
   full_host,
   full_device,
   driver,  ///< It failed a call. Nothing was lost.

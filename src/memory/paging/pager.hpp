@@ -9,6 +9,7 @@
 
 #include "driver/gpu/capture_gate.hpp"
 #include "memory/paging/claims.hpp"
+#include "memory/paging/disguise.hpp"
 #include "memory/paging/gate.hpp"
 #include "memory/paging/mover.hpp"
 #include "memory/paging/sighting.hpp"
@@ -35,6 +36,7 @@ class Pager {
   [[nodiscard]] pool::Pool& pool() const { return pool_; }
   [[nodiscard]] Mode mode() const { return mode_; }
   [[nodiscard]] bool is_engaged() const { return is_engaged_; }
+  [[nodiscard]] bool has_been_engaged() const { return has_been_engaged_; }
   [[nodiscard]] bool is_displaced() const { return is_displaced_; }
   [[nodiscard]] bool is_asleep() const { return pool_.paging_counters().is_asleep; }
   /// Of the pages behind the pool's addresses, not its spare ones.
@@ -59,6 +61,8 @@ class Pager {
   /// As `pool::Observer::split_pages`.
   void split_pages(std::chrono::seconds patience,
                    const std::function<void(const pool::Splitter&)>& action);
+  /// Calls `action` while no page moves and these seem to be where they say, if that can be had.
+  void with_disguises(std::span<const Disguise> disguises, const std::function<void()>& action);
   /// From `Mode::device` to `Mode::overflow`.
   void allow_overflow();
   /// The primary context, in which pages are copied, may be about to end. Once this returns, no
@@ -168,6 +172,7 @@ class Pager {
   const std::uint64_t page_bytes_;
   std::atomic<Mode> mode_;
   std::atomic<bool> is_engaged_{false};
+  std::atomic<bool> has_been_engaged_{false};
   std::atomic<bool> is_displaced_{false};  ///< Its pages were given up, and work should fetch them.
   std::atomic<Phase> phase_{Phase::working};
   std::atomic<bool> has_moved_beside_work_{false};

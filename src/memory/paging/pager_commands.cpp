@@ -80,6 +80,25 @@ void Pager::pin_at_home(Extent pages, const std::function<void()>& pin) {
   pin();
 }
 
+void Pager::with_disguises(std::span<const Disguise> disguises,
+                           const std::function<void()>& action) {
+  const std::lock_guard moving{moving_};
+  if (!DisguisedPages::are_needed(pool_.table(), disguises)) {
+    action();
+    return;
+  }
+  if (phase_ == Phase::stopped) return;
+  const gpu::OwnCalls own;
+  engage();
+  guarded([&] {
+    const Standstill standstill{*this};
+    if (standstill.obstacle != Obstacle::none) return;
+    pool::Pool::Pages pages{pool_};
+    DisguisedPages disguised{pool_, pages};
+    if (disguised.put_on(disguises)) action();
+  });
+}
+
 /// Needs `moving_`. It does nothing if the GPU cannot hold them all.
 void Pager::bring_home(Extent wanted) {
   if (pool_.table().on_host(wanted).empty()) return;

@@ -18,7 +18,7 @@ void Pager::engage() {
     const std::lock_guard lock{mutex_};
     progress_.has_lost_track = true;
     is_copied_elsewhere_ = gpus_ > 1;
-    is_engaged_ = true;
+    is_engaged_ = has_been_engaged_ = true;
     change(Phase::resting, Phase::working);
     last_pressure_ = Clock::now();
   }
@@ -90,6 +90,7 @@ void Pager::run() {
 
 /// Needs `moving_`. True if it moved any.
 bool Pager::move_ahead() {
+  if (engine_in_use() != nullptr) return false;
   Lock lock{mutex_};
   if (progress_.has_lost_track || calls_awaiting_pages_ > 0 || is_displaced_ || stuck_ ||
       Clock::now() < no_moves_until_ || !sees_all_work() || !gpu::CaptureGate::is_surely_open()) {

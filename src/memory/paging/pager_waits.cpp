@@ -2,7 +2,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <thread>
 
 #include "base/files.hpp"
@@ -45,6 +44,7 @@ Pager::Standstill::~Standstill() {
 /// The gate is closed.
 Obstacle Pager::drain() {
   if (!sees_all_work()) return Obstacle::no_guard;
+  if (engine_in_use() != nullptr) return Obstacle::engine;
   if (!gpu::CaptureGate::is_surely_open()) return Obstacle::capture;
   if (phase_ == Phase::closing) return Obstacle::driver;
   update_watch();  // Another thread may be half way through `engage`.
@@ -151,8 +151,8 @@ bool Pager::guarded(const std::function<void()>& action) {
   return false;
 }
 
-/// The context is broken, and the program will hear that from its own next call. But it may not
-/// check, and it cannot know why.
+/// The context is broken, and the program will hear that from its own next call. It may have a bug
+/// of its own, but it cannot know of the other cause.
 void Pager::note_fault(const CudaError& error) {
   change(Phase::working, Phase::resting);
   if (!gpu::is_bad_access(error) || !has_moved_beside_work_) return;
@@ -160,12 +160,9 @@ void Pager::note_fault(const CudaError& error) {
   std::call_once(once, [] {
     write_quietly(
         STDERR_FILENO,
-        "moorage: a kernel used an address with no memory behind it, so the job stops. Under "
-        "--memory "
-        "paged that happens when a kernel reaches a moving page through an address that is not "
-        "among "
-        "its arguments. Run the job with --memory overflow, which is right for every program.\n");
-    std::_Exit(1);
+        "moorage: a kernel used an address with no memory behind it. Under --memory paged that can "
+        "happen when a kernel reaches a moving page through an address that is not among its "
+        "arguments. If the program is right without paging, run it with --memory overflow.\n");
   });
 }
 

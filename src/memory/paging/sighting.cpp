@@ -27,22 +27,22 @@ void Sighting::clear() {
   escapes.clear();
 }
 
-void Sighting::take(const Work& work) {
+void Sighting::take(const Work& work, bool is_captured) {
   clear();
   if (work.kind == Work::Kind::kernel) {
     take_kernel(work);
   } else if (work.kind == Work::Kind::transfer) {
     take_spans(work);
-    take_source(work);
   } else {
     is_opaque = true;
     function = reinterpret_cast<std::uint64_t>(work.graph);
   }
+  take_sources(work, is_captured);
 }
 
 void Sighting::take_escapes(const Work& work) {
   clear();
-  take_source(work);
+  take_sources(work, false);
 }
 
 void Sighting::take_escape(std::uint64_t address) {
@@ -67,7 +67,7 @@ void Sighting::take_kernel(const Work& work) {
 }
 
 void Sighting::take_spans(const Work& work) {
-  for (const auto [address, bytes] : std::span{work.spans, work.span_count}) {
+  for (const auto [address, bytes, offset] : work.spans) {
     pool::Lane* lane = lane_directory.find(address);
     if (lane == nullptr) continue;
     // One that runs out of the pool is either refused, or has gaps as a two-dimensional copy does.
@@ -80,18 +80,30 @@ void Sighting::take_spans(const Work& work) {
   }
 }
 
-void Sighting::take_source(const Work& work) {
-  const auto [address, bytes] = work.source;
+void Sighting::take_sources(const Work& work, bool is_captured) {
+  for (const Work::Source& source : work.sources) {
+    // In a graph, an address that the driver does not know may be the graph's own memory, with no
+    // pages yet.
+    if (source.is_on_host || !is_captured) take_source(source);
+  }
+}
+
+void Sighting::take_source(const Work::Source& source) {
+  const auto [address, bytes, offset] = source.first_row;
   if (bytes < sizeof(std::uint64_t) || lane_directory.find(address) != nullptr ||
       !gpu::is_host_memory(address))
     return;
-  bool has_found_any = false;
-  for (std::uint64_t at = 0;
-       at + sizeof(std::uint64_t) <= bytes && (has_found_any || at < kBytesAlwaysSearched);
-       at += sizeof(std::uint64_t)) {
-    std::uint64_t word = 0;
-    std::memcpy(&word, reinterpret_cast<const void*>(address + at), sizeof word);
-    has_found_any = escape(word) || has_found_any;
+  std::uint64_t bytes_left = kBytesAlwaysSearched;
+  for (std::uint64_t layer = 0; layer < source.layers; ++layer) {
+    for (std::uint64_t row = 0; row < source.rows; ++row) {
+      const std::uint64_t start = address + layer * source.layer_pitch + row * source.pitch;
+      for (std::uint64_t at = 0; at + sizeof(std::uint64_t) <= bytes; at += sizeof(std::uint64_t)) {
+        std::uint64_t word = 0;
+        std::memcpy(&word, reinterpret_cast<const void*>(start + at), sizeof word);
+        bytes_left = escape(word) ? UINT64_MAX : bytes_left - sizeof word;
+        if (bytes_left == 0) return;
+      }
+    }
   }
 }
 

@@ -18,7 +18,8 @@ struct Sighting {
   };
 
   /// Looks at the call, in the program's context, and marks the blocks that it finds.
-  void take(const Work& work);
+  /// `is_captured` if the work will run only as part of a graph.
+  void take(const Work& work, bool is_captured = false);
   /// Only looks for addresses in the data that the call copies.
   void take_escapes(const Work& work);
   /// The program has given the address to something that keeps it.
@@ -37,7 +38,8 @@ struct Sighting {
   void clear();
   void take_kernel(const Work& work);
   void take_spans(const Work& work);
-  void take_source(const Work& work);
+  void take_sources(const Work& work, bool is_captured);
+  void take_source(const Work::Source& source);
   bool escape(std::uint64_t address);
 
   std::vector<std::uint64_t> words_;

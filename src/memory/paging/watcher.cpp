@@ -78,11 +78,8 @@ void note_escapes(const Sighting& sighting) {
 bool add_if_captured(const Work& work) {
   const auto capture = gpu::graph_in_capture(work.stream);
   if (!capture) return false;
-  // An address that the driver does not know may be the graph's own memory, with no pages yet.
-  Work readable = work;
-  if (!work.is_source_on_host) readable.source = {};
   Sighting sighting;
-  sighting.take(readable);
+  sighting.take(work, true);
   note_escapes(sighting);
   graphs().add(*capture, sighting);
   return true;
@@ -169,6 +166,8 @@ bool sees_all_work() {
          gpu::capture_gate().is_informed();
 }
 
+const char* engine_in_use() { return guard_link()->engine_in_use(); }
+
 bool has_unwatched_calls() { return guard_link()->unwatched_calls() > 0; }
 
 std::uint64_t calls_so_far() { return guard_link()->calls_so_far(); }
@@ -197,6 +196,18 @@ void update_watch() {
     if (pager.is_engaged()) what = Watch::all;
   });
   guard_link()->watch(&kWorkListener, what);
+}
+
+void wake_for_graphs() {
+  if (!gpu::CaptureGate::is_surely_open()) return;
+  pagers.for_each([](Pager& pager) {
+    const int ordinal = pager.pool().ordinal();
+    if (pager.is_displaced() && gpu::device_of(nullptr).value_or(ordinal) == ordinal) pager.wake();
+  });
+}
+
+void bring_all_home() {
+  pagers.for_each([](Pager& pager) { pager.pin_at_home({0, UINT64_MAX}, [] {}); });
 }
 
 void stop_pagers() {

@@ -10,6 +10,8 @@ namespace moorage::paging {
 [[nodiscard]] bool can_page();
 /// Whether it is still true that no work can pass the gate unseen.
 [[nodiscard]] bool sees_all_work();
+/// As `GuardLink::engine_in_use`. While there is one, no page moves. Needs a guard.
+[[nodiscard]] const char* engine_in_use();
 /// Whether a call that began before a pager was engaged is still on its way to the driver.
 [[nodiscard]] bool has_unwatched_calls();
 /// Grows with each call that queues work: before it reaches the gate, or if it passes unwatched, by
@@ -37,6 +39,11 @@ void add_witness(Witness& witness);
 
 /// Asks the guard for as much as the pagers now need.
 void update_watch();
+/// The program is about to capture, build or change a graph on the current GPU. No page can come
+/// home meanwhile, and a copy node that is made on host pages is slow to change later.
+void wake_for_graphs();
+/// Waits for the moves under way, and brings each pool's pages to its GPU if they all fit.
+void bring_all_home();
 /// For the process's exit, before the driver's own handler runs.
 void stop_pagers();
 

@@ -1,12 +1,12 @@
 #include "runtime/native/apparent.hpp"
 
+#include "runtime/native/buffer_ids.hpp"
 #include "runtime/native/origins.hpp"
 
 namespace moorage::native {
 namespace {
 
-// The driver counts its own ids from one.
-constexpr std::uint64_t kFirstOwnId = std::uint64_t{1} << 48;
+/// Above the driver's ids and those of our own blocks.
 constexpr std::uint64_t kFirstImportedId = std::uint64_t{1} << 49;
 
 /// Null unless the block was served for one of the driver's calls.
@@ -50,7 +50,7 @@ void Apparent::pin() const {
 }
 
 std::uint64_t Apparent::buffer_id() const {
-  return region_ ? kFirstOwnId + region_->pool->pin(*region_) : kFirstImportedId + import_->number;
+  return region_ ? buffer_id_of(*region_) : kFirstImportedId + import_->number;
 }
 
 }  // namespace moorage::native

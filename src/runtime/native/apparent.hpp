@@ -21,9 +21,8 @@ class Apparent {
   [[nodiscard]] CUmemoryPool mempool() const;
   [[nodiscard]] bool can_be_exported() const;
 
-  /// For a caller that may give the memory to a network card, which we would not see.
+  /// For a caller that is about to give the memory to another device.
   void pin() const;
-  /// Pins it too. Caches of registered memory notice by this that an address has a new owner.
   [[nodiscard]] std::uint64_t buffer_id() const;
 
  private:

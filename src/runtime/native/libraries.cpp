@@ -41,6 +41,9 @@ std::string plain_name(std::string_view library) {
 struct Names {
   std::mutex mutex;
   std::map<const pool::Pool*, std::set<std::string, std::less<>>> by_pool;
+  /// A bit for the account of each of those, and of each that stands for a library with a cache.
+  std::map<const pool::Pool*, std::uint32_t> served;
+  std::map<const pool::Pool*, std::uint32_t> caching;
 };
 Names& names() {
   static auto* const instance = new Names;
@@ -81,12 +84,23 @@ const pool::Client& client_for(pool::Pool& pool, std::string_view library) {
   if (!is_free(name) || (!ours.contains(name) && ours.size() >= kMostNames)) name = kOtherLibraries;
   const pool::Client& client = pool.client(name);
   ours.insert(name);
+  names().served[&pool] |= client.bit();
+  // Their adapters have them allocate each buffer, where they would have cut it from a segment.
+  const std::string_view framework = framework_of(library);
+  if (framework == "jax" || framework == "tensorflow") names().caching[&pool] |= client.bit();
   return client;
 }
 
 bool has_only_native_clients(pool::Pool& pool) {
   const std::lock_guard lock{names().mutex};
   return names().by_pool[&pool].size() == pool.client_stats().size();
+}
+
+bool are_direct(pool::Pool& pool, std::uint32_t clients) {
+  const std::lock_guard lock{names().mutex};
+  const auto served = names().served.find(&pool);
+  return served != names().served.end() &&
+         (clients & ~(served->second & ~names().caching[&pool])) == 0;
 }
 
 }  // namespace moorage::native

@@ -17,5 +17,8 @@ namespace moorage::native {
 [[nodiscard]] const pool::Client& client_for(pool::Pool& pool, std::string_view library);
 /// Whether every client of the pool came from `client_for`.
 [[nodiscard]] bool has_only_native_clients(pool::Pool& pool);
+/// Whether each of these clients, which have a bit for each account, would have taken each of its
+/// blocks straight from the driver without moorage.
+[[nodiscard]] bool are_direct(pool::Pool& pool, std::uint32_t clients);
 
 }  // namespace moorage::native

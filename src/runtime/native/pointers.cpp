@@ -4,6 +4,7 @@
 #include <mutex>
 #include <set>
 
+#include "memory/paging/watcher.hpp"
 #include "runtime/native/answer.hpp"
 #include "runtime/native/apparent.hpp"
 #include "runtime/native/contexts.hpp"
@@ -74,7 +75,6 @@ CUcontext context_that_copies(const Apparent& allocation) {
 /// empty view may lie there. But it belongs to no allocation.
 bool is_true_of_free_memory(CUpointer_attribute which) {
   switch (which) {
-    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
     case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
     case CU_POINTER_ATTRIBUTE_IS_MANAGED:
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
@@ -88,14 +88,15 @@ bool is_true_of_free_memory(CUpointer_attribute which) {
 /// Writes the value, or else gives the address for which the driver's answer is the right one.
 std::optional<CUdeviceptr> write_attribute(const Apparent& allocation, void* value,
                                            CUpointer_attribute which, CUdeviceptr address) {
+  // Also where pages have gone to the host.
+  if (which == CU_POINTER_ATTRIBUTE_MEMORY_TYPE)
+    return write(value, unsigned{CU_MEMORYTYPE_DEVICE});
   if (!allocation.exists()) return is_true_of_free_memory(which) ? address : kNowhere;
   const pool::Extent extent = allocation.extent();
   const std::uint64_t mapping_start = round_down(extent.start, pool::kSmallestPage);
   switch (which) {
     case CU_POINTER_ATTRIBUTE_CONTEXT:
       return write(value, reinterpret_cast<std::uintptr_t>(allocation.context()));
-    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:  // Also where pages have overflowed to the host.
-      return write(value, unsigned{CU_MEMORYTYPE_DEVICE});
     case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
       return write(value, address);
     case CU_POINTER_ATTRIBUTE_HOST_POINTER:
@@ -121,9 +122,17 @@ std::optional<CUdeviceptr> write_attribute(const Apparent& allocation, void* val
     case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES:
       return write(value, std::uint64_t{CU_MEM_HANDLE_TYPE_NONE});
     case CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE:
-      if (allocation.mempool() != nullptr ||
-          (allocation.region() && !allocation.region()->pool->is_on_device(*allocation.region()))) {
-        return write(value, 0U);
+      if (allocation.mempool() != nullptr) return write(value, 0U);
+      if (const auto& region = allocation.region();
+          region && !region->pool->is_on_device(*region)) {
+        // A pager brings the pages home when they are registered.
+        const pool::Pool& pool = *region->pool;
+        int can_be = 0;
+        if (paging::pager_of(pool) != nullptr) {
+          cuda().cuDeviceGetAttribute(&can_be, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED,
+                                      pool.ordinal());
+        }
+        return write(value, can_be);
       }
       return address;
     case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
@@ -164,8 +173,6 @@ CUresult get_range(CUdeviceptr* base, std::size_t* bytes, CUdeviceptr address) n
   return answer_about(address, [&](const Apparent& allocation) {
     if (gpu::current_context() == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
     if (!allocation.exists()) return CUDA_ERROR_NOT_FOUND;
-    // NCCL and UCX make no other call that shows that they are about to register the memory.
-    allocation.pin();
     if (base != nullptr) *base = allocation.extent().start;
     if (bytes != nullptr) *bytes = allocation.extent().size();
     return CUDA_SUCCESS;
@@ -207,7 +214,7 @@ CUresult set_attribute(const void* value, CUpointer_attribute which, CUdeviceptr
     if (!allocation.exists()) return CUDA_ERROR_INVALID_VALUE;
     // The first byte says it of a bool and of an int. Other blocks may still need the setting.
     if (*static_cast<const unsigned char*>(value) == 0) return CUDA_SUCCESS;
-    allocation.pin();
+    allocation.pin();  // NVIDIA asks for this setting before any device is given the memory.
     return synced_contexts().add(context_that_copies(allocation));
   });
 }
@@ -230,8 +237,12 @@ CUresult retain_pages(CUmemGenericAllocationHandle* /*pages*/, void* address) no
 
 CUresult export_to_device(void* /*handle*/, CUdeviceptr address, std::size_t bytes,
                           CUmemRangeHandleType /*type*/, unsigned long long /*flags*/) noexcept {
+  return pin(address, bytes);
+}
+
+CUresult pin(CUdeviceptr address, std::size_t bytes) noexcept {
   return answer([&] {
-    // The caller has widened its buffer to the host's pages, so other blocks may come first.
+    // The caller may have widened its buffer to the host's pages, so other blocks may come first.
     for (CUdeviceptr at = address; at - address < bytes;) {
       const std::optional<Apparent> allocation = Apparent::around(at);
       if (!allocation) break;
@@ -239,6 +250,13 @@ CUresult export_to_device(void* /*handle*/, CUdeviceptr address, std::size_t byt
       at = round_up(allocation->exists() ? allocation->extent().end : at + 1,
                     pool::RangeHeap::kUnit);
     }
+    return kNotServed;
+  });
+}
+
+CUresult engine_starts() noexcept {
+  return answer([] {
+    paging::bring_all_home();
     return kNotServed;
   });
 }

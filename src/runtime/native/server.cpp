@@ -1,7 +1,9 @@
 // Offers the pool to the guard as soon as this library is loaded.
 #include "driver/link/guard_link.hpp"
 #include "runtime/native/allocations.hpp"
+#include "runtime/native/bounds.hpp"
 #include "runtime/native/contexts.hpp"
+#include "runtime/native/graph_edits.hpp"
 #include "runtime/native/legacy_ipc.hpp"
 #include "runtime/native/mempools.hpp"
 #include "runtime/native/pointers.hpp"
@@ -33,6 +35,12 @@ constexpr MemoryServer kServer{.allocate = allocate,
                                .open_handle = open_handle,
                                .close_handle = close_handle,
                                .close_primary = close_primary,
+                               .check_transfer = check_transfer,
+                               .check_operands = check_operands,
+                               .check_graph = check_graph,
+                               .repeat_graph_change = repeat_graph_change,
+                               .pin = pin,
+                               .engine_starts = engine_starts,
                                .routes_changed = routes_changed,
                                .context_closed = context_closed,
                                .synchronized = synchronized,

@@ -57,6 +57,11 @@ std::string words_for(Obstacle obstacle, pool::Pool& pool) {
     case Obstacle::pinned:
       return "another process or a network card can reach some of its pages; free the blocks that "
              "it has shared.";
+    case Obstacle::engine: {
+      const char* engine = paging::engine_in_use();
+      return fmt::format("it uses {}, which may hold any of its pages; they stay where they are.",
+                         engine != nullptr ? engine : "another engine of the GPU");
+    }
     case Obstacle::full_host:
       return "no more host memory can be had; raise --host-limit." +
              programs_on_host(pool.ordinal());

@@ -8,6 +8,7 @@
 #include "driver/gpu/capture_gate.hpp"
 #include "driver/gpu/closing_gate.hpp"
 #include "driver/gpu/other_contexts.hpp"
+#include "memory/paging/watcher.hpp"
 #include "memory/sharing/errands.hpp"
 #include "runtime/process/messages.hpp"
 #include "runtime/process/neighbours.hpp"
@@ -89,6 +90,7 @@ constexpr ContextListener kContextListener{
     .capture_begins =
         []() noexcept {
           const gpu::PrimaryPass pass;
+          paging::wake_for_graphs();
           gpu::capture_gate().capture_begins();
         },
     .capture_ended = []() noexcept { gpu::capture_gate().capture_ended(); },

@@ -1,8 +1,8 @@
 // Graphs, their instances and launches, and the user objects that they keep alive.
 
-#include <algorithm>
+#include "simulator/cuda/graphs.hpp"
 
-#include "simulator/cuda/driver.hpp"
+#include <algorithm>
 
 namespace moorage::simulated {
 namespace {
@@ -37,6 +37,11 @@ void require_mapped(Driver& state, const Graph& graph) {
 }
 
 }  // namespace
+
+void take_references(Driver& state, Graph& instance, const Graph& graph) {
+  retain_all(state, graph.references);
+  release_all(state, std::exchange(instance.references, graph.references));
+}
 
 void Driver::destroy_graph(CUgraph graph) {
   const auto removed = graphs.extract(graph);
@@ -82,6 +87,8 @@ CUresult cuGraphDestroy(CUgraph graph) {
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* instance, CUgraph graph, unsigned long long) {
   return entry(__func__, [&](Driver& state) {
     require(state.graphs.contains(graph));
+    require(std::ranges::none_of(state.graphs[graph].steps, &Step::spoils_graph));
+    name_nodes(state, state.graphs[graph]);
     out(instance) = state.new_handle<CUgraphExec>();
     retain_all(state, (state.graph_instances[*instance] = state.graphs[graph]).references);
   });

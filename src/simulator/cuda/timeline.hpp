@@ -20,6 +20,7 @@ namespace moorage::simulated {
 struct Capture;
 struct Context;
 struct Stream;
+struct Transfer;
 
 struct Range {
   std::uint64_t address = 0;
@@ -43,9 +44,12 @@ struct Step {
   std::vector<Point> after;
   std::vector<Range> touches;
   std::function<void()> action;
+  std::shared_ptr<const Transfer> transfer;  ///< What a copy or a set was made from.
+  CUgraphNode node = nullptr;                ///< In a graph, once it needs a handle.
   bool on_host = false;          ///< The action is the user's: it runs on another thread, unlocked.
   bool checks_itself = false;    ///< The action tests its addresses when it runs.
   bool may_lose_memory = false;  ///< Its addresses may be unmapped while it is queued.
+  bool spoils_graph = false;     ///< No graph with it can be instantiated.
   std::optional<std::chrono::steady_clock::time_point> repeating_since;
 };
 

@@ -1,86 +1,81 @@
 // Work that touches memory: sets, copies, advice and prefetches.
 
 #include <algorithm>
-#include <cstring>
+#include <array>
+#include <span>
 
-#include "simulator/cuda/driver.hpp"
+#include "simulator/cuda/transfer_steps.hpp"
 
 using namespace moorage::simulated;
 
 namespace {
 
-/// What one end of a copy may be.
-enum class Side { device, any };
-
-struct Copy {
-  std::uint64_t target = 0;
-  Side target_side = Side::device;
-  std::uint64_t source = 0;
-  Side source_side = Side::device;
-  std::uint64_t bytes = 0;
-  // Between GPUs, each end is reached as its own context would. Null is the stream's.
-  CUcontext target_context = nullptr;
-  CUcontext source_context = nullptr;
-};
-
 std::uint64_t address_of(const void* pointer) { return reinterpret_cast<std::uint64_t>(pointer); }
 
-/// Whether this end is ordinary host memory. Refuses one that the context cannot use.
-bool check_end(Driver& state, const Context& context, Range range, Side side, Use use) {
-  require(range.address != 0);
-  if (side != Side::device && state.is_unknown(range.address)) return true;
-  require(state.can_reach(context, range, use));
-  return false;
+/// Queues all the copies or none.
+void queue_copies(Driver& state, std::span<const Copy> copies, CUstream handle, bool waits) {
+  const auto stream = state.find_stream(handle);
+  if (std::ranges::all_of(copies, &Copy::is_empty)) return;
+  if (waits && stream->capture) {
+    state.invalidate(*stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
+                     "the stream is capturing");
+  }
+  // The driver is done with pageable memory when the call returns.
+  const auto writes_pageable = [&](const Copy& copy) { return is_pageable(state, copy.target); };
+  const bool blocks = waits || (!stream->capture && std::ranges::any_of(copies, writes_pageable));
+  std::vector<Step> steps;
+  for (const Copy& copy : copies) {
+    if (copy.is_empty()) continue;
+    steps.push_back(step_of(state, *stream->context, copy, !blocks && !stream->capture));
+  }
+  for (Step& step : steps) state.enqueue(*stream, std::move(step));
+  if (!blocks) return;
+  state.timeline.reach({stream->tail()});
+  require_no_fault(*stream->context);
 }
 
-CUresult queue_copy(std::string_view symbol, Copy copy, CUstream handle, bool waits) {
+CUresult queue_copy(std::string_view symbol, const Copy& copy, CUstream handle, bool waits) {
+  return entry(symbol, [&](Driver& state) { queue_copies(state, {&copy, 1}, handle, waits); });
+}
+
+CUresult queue_set(std::string_view symbol, const CUDA_MEMSET_NODE_PARAMS& set, CUstream handle) {
   return entry(symbol, [&](Driver& state) {
     const auto stream = state.find_stream(handle);
-    if (copy.bytes == 0) return;
-    if (waits && stream->capture) {
-      state.invalidate(*stream->capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
-                       "the stream is capturing");
-    }
-    const auto context_of = [&](CUcontext given) {
-      return given != nullptr ? &state.context(given) : stream->context;
-    };
-    const Context* reader = context_of(copy.source_context);
-    const Context* writer = context_of(copy.target_context);
-    const Range to{copy.target, copy.bytes};
-    Range from{copy.source, copy.bytes};
-    const bool from_pageable = check_end(state, *reader, from, copy.source_side, Use::read);
-    const bool to_pageable = check_end(state, *writer, to, copy.target_side, Use::write);
-    Step step{.checks_itself = true};
-    if (!from_pageable) step.touches.push_back(from);
-    if (!to_pageable) step.touches.push_back(to);
-    // The driver is done with pageable memory when the call returns.
-    std::shared_ptr<std::string> staged;
-    const bool blocks = waits || (to_pageable && !stream->capture);
-    if (from_pageable && !blocks && !stream->capture) {
-      staged =
-          std::make_shared<std::string>(static_cast<char*>(as_pointer(from.address)), from.bytes);
-      from.address = address_of(staged->data());
-    }
-    step.action = [&state, reader, writer, from, to, from_pageable, to_pageable, staged] {
-      if (!from_pageable && !state.reach_or_fault(from, Use::read, reader)) return;
-      if (!to_pageable && !state.reach_or_fault(to, Use::write, writer)) return;
-      state.copy_bytes(to.address, from.address, to.bytes);
-      state.timeline.running().nanoseconds +=
-          std::max(state.nanoseconds_for(from), state.nanoseconds_for(to));
-    };
-    state.enqueue(*stream, std::move(step));
-    if (!blocks) return;
-    state.timeline.reach({stream->tail()});
-    require_no_fault(*stream->context);
+    if (set.width == 0 || set.height == 0) return;
+    state.enqueue(*stream, step_of(state, *stream->context, set, stream->capture != nullptr));
   });
 }
 
 Copy to_host(void* target, CUdeviceptr source, size_t bytes) {
-  return {address_of(target), Side::any, source, Side::device, bytes};
+  return {{address_of(target), Side::any}, {source}, bytes};
 }
 
 Copy to_device(CUdeviceptr target, const void* source, size_t bytes) {
-  return {target, Side::device, address_of(source), Side::any, bytes};
+  return {{target}, {address_of(source), Side::any}, bytes};
+}
+
+Copy unified(CUdeviceptr target, CUdeviceptr source, size_t bytes) {
+  return {{target, Side::any}, {source, Side::any}, bytes};
+}
+
+Copy copy_of_rows(const CUDA_MEMCPY2D& flat) {
+  CUDA_MEMCPY3D deep{};
+  deep.srcXInBytes = flat.srcXInBytes;
+  deep.srcY = flat.srcY;
+  deep.srcMemoryType = flat.srcMemoryType;
+  deep.srcHost = flat.srcHost;
+  deep.srcDevice = flat.srcDevice;
+  deep.srcPitch = flat.srcPitch;
+  deep.dstXInBytes = flat.dstXInBytes;
+  deep.dstY = flat.dstY;
+  deep.dstMemoryType = flat.dstMemoryType;
+  deep.dstHost = flat.dstHost;
+  deep.dstDevice = flat.dstDevice;
+  deep.dstPitch = flat.dstPitch;
+  deep.WidthInBytes = flat.WidthInBytes;
+  deep.Height = flat.Height;
+  deep.Depth = 1;
+  return copy_of(deep);
 }
 
 void check_hint_location(Driver& state, CUmemLocation location) {
@@ -112,33 +107,75 @@ CUdevice device_or(CUmemLocation location, CUdevice otherwise) {
 }  // namespace
 
 CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t bytes, CUstream handle) {
-  return entry(__func__, [&](Driver& state) {
-    const auto stream = state.find_stream(handle);
-    if (bytes == 0) return;
-    const Range range{address, bytes};
-    require(state.can_reach(*stream->context, range, Use::write));
-    const auto set = [&state, range, value] {
-      if (!state.reach_or_fault(range, Use::write)) return;
-      std::memset(as_pointer(range.address), value, range.bytes);
-      state.timeline.running().nanoseconds += state.nanoseconds_for(range);
-    };
-    state.enqueue(*stream, {.touches = {range}, .action = set, .checks_itself = true});
-  });
+  return queue_set(__func__, {address, 0, value, 1, bytes, 1}, handle);
+}
+
+CUresult cuMemsetD16Async(CUdeviceptr address, unsigned short value, size_t count,
+                          CUstream handle) {
+  return queue_set(__func__, {address, 0, value, 2, count, 1}, handle);
+}
+
+CUresult cuMemsetD32Async(CUdeviceptr address, unsigned value, size_t count, CUstream handle) {
+  return queue_set(__func__, {address, 0, value, 4, count, 1}, handle);
+}
+
+CUresult cuMemsetD2D8Async(CUdeviceptr address, size_t pitch, unsigned char value, size_t width,
+                           size_t height, CUstream handle) {
+  return queue_set(__func__, {address, pitch, value, 1, width, height}, handle);
+}
+
+CUresult cuMemsetD2D16Async(CUdeviceptr address, size_t pitch, unsigned short value, size_t width,
+                            size_t height, CUstream handle) {
+  return queue_set(__func__, {address, pitch, value, 2, width, height}, handle);
+}
+
+CUresult cuMemsetD2D32Async(CUdeviceptr address, size_t pitch, unsigned value, size_t width,
+                            size_t height, CUstream handle) {
+  return queue_set(__func__, {address, pitch, value, 4, width, height}, handle);
+}
+
+CUresult cuStreamWriteValue32(CUstream handle, CUdeviceptr address, cuuint32_t value,
+                              unsigned /*flags*/) {
+  return queue_set(__func__, {address, 0, value, 4, 1, 1}, handle);
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes, CUstream handle) {
-  return queue_copy(__func__, {target, Side::any, source, Side::any, bytes}, handle, false);
+  return queue_copy(__func__, unified(target, source, bytes), handle, false);
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes, CUstream handle) {
-  return queue_copy(__func__, {.target = target, .source = source, .bytes = bytes}, handle, false);
+  return queue_copy(__func__, {{target}, {source}, bytes}, handle, false);
 }
 
 CUresult cuMemcpyPeerAsync(CUdeviceptr target, CUcontext target_context, CUdeviceptr source,
                            CUcontext source_context, size_t bytes, CUstream handle) {
-  return queue_copy(
-      __func__, {target, Side::device, source, Side::device, bytes, target_context, source_context},
-      handle, false);
+  const Copy copy{{.address = target, .context = target_context},
+                  {.address = source, .context = source_context},
+                  bytes};
+  return queue_copy(__func__, copy, handle, false);
+}
+
+CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* copy, CUstream handle) {
+  return entry(__func__, [&](Driver& state) {
+    queue_copies(state, std::array{copy_of_rows(out(copy))}, handle, false);
+  });
+}
+
+CUresult cuMemcpy3DAsync(const CUDA_MEMCPY3D* copy, CUstream handle) {
+  return entry(__func__, [&](Driver& state) {
+    queue_copies(state, std::array{copy_of(out(copy))}, handle, false);
+  });
+}
+
+CUresult cuMemcpyBatchAsync(CUdeviceptr* targets, CUdeviceptr* sources, size_t* sizes, size_t count,
+                            CUmemcpyAttributes* /*attributes*/, size_t* /*starts*/,
+                            size_t /*attribute_count*/, CUstream handle) {
+  return entry(__func__, [&](Driver& state) {
+    require(targets != nullptr && sources != nullptr && sizes != nullptr && count > 0);
+    std::vector<Copy> copies(count);
+    for (size_t at = 0; at < count; ++at) copies[at] = unified(targets[at], sources[at], sizes[at]);
+    queue_copies(state, copies, handle, false);
+  });
 }
 
 CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t bytes, CUstream handle) {

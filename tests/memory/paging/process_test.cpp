@@ -47,7 +47,7 @@ TEST_P(PagingProcess, SaysAtTheStartThatHostPagesAreRefused) {
   EXPECT_THAT(ending.errors.substr(0, ending.errors.find("<started>")), HasSubstr("host"));
 }
 
-TEST_P(PagingProcess, AHiddenAccessIsRightOrStopsTheJobWithAdvice) {
+TEST_P(PagingProcess, AHiddenAccessIsRightOrAnErrorWithAdvice) {
   for (const std::uint64_t mask : {std::uint64_t{0}, std::uint64_t{0x5a5a5a5a5a5a5a5a}}) {
     const Ending ending = in_child([mask] {
       Job job{GetParam()};
@@ -70,9 +70,21 @@ TEST_P(PagingProcess, AHiddenAccessIsRightOrStopsTheJobWithAdvice) {
     EXPECT_EQ(GetParam(), "paged") << ending.errors;
     EXPECT_NE(ending.status, W_EXITCODE(kFailedExpectation, 0))
         << "the job ended with a wrong number";
-    EXPECT_THAT(ending.errors, HasSubstr("so the job stops"));
+    EXPECT_THAT(ending.errors, HasSubstr("no memory behind it"));
     EXPECT_THAT(ending.errors, HasSubstr("--memory overflow"));
   }
+}
+
+TEST_P(PagingProcess, LeavesAFaultOfTheProgramsOwnToTheProgram) {
+  const Ending ending = in_child([] {
+    Job job{GetParam()};
+    auto arrays = job.oversized();
+    job.page(arrays);
+    launch(Store{8, 1}, nullptr);
+    EXPECT_EQ(cuCtxSynchronize(), CUDA_ERROR_ILLEGAL_ADDRESS);
+    EXPECT_NE(moorage_pool_sleep(job.pool), MOORAGE_OK);
+  });
+  EXPECT_EQ(ending.status, 0) << ending.errors;
 }
 
 TEST_P(PagingProcess, GoesOnAfterADeviceReset) {

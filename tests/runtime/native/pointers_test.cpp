@@ -177,7 +177,7 @@ TEST_F(ServedLibrary, OnlyWhatATransportDoesPinsABlock) {
   const unsigned on = 1;
   int dma_buf = -1;
   const std::vector<std::function<void(CUdeviceptr)>> transports{
-      buffer_id, handle_of, ask_for_range,
+      handle_of,
       [&](CUdeviceptr at) {
         DRIVER(cuPointerSetAttribute)(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, at);
       },
@@ -193,7 +193,21 @@ TEST_F(ServedLibrary, OnlyWhatATransportDoesPinsABlock) {
   const CUdeviceptr address = take(1024);
   pointer_attribute(address, CU_POINTER_ATTRIBUTE_CONTEXT);
   pointer_attribute(address, CU_POINTER_ATTRIBUTE_DEVICE_POINTER);
+  buffer_id(address);
+  range_around(address);
   EXPECT_FALSE(is_pinned(address));
+}
+
+TEST_F(ServedLibrary, ABlockKeepsItsIdWhileThousandsComeAndGo) {
+  const CUdeviceptr kept = take(512);
+  const std::uint64_t id = buffer_id(kept);
+  std::set ids{id};
+  for (std::uint64_t life = 1; life < 2500; ++life) {
+    const CUdeviceptr address = take(512);
+    ASSERT_TRUE(ids.insert(buffer_id(address)).second);
+    if (life % 2 == 0) give(address);
+  }
+  EXPECT_EQ(buffer_id(kept), id);
 }
 
 TEST_F(ServedLibrary, OverflowedPagesAnswerAsDeviceMemory) {

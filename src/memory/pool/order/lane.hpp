@@ -59,10 +59,11 @@ struct RangeView {
   Tag tag = 0;  ///< Unless it is free.
 };
 
-/// Bits that the pager keeps on a block, so that they end with the block's life.
+/// Bits that others keep on a block, so that they end with the block's life.
 using Marks = std::uint8_t;
 inline constexpr Marks kWasNamed = 8;
 inline constexpr Marks kHasEscaped = 16;
+inline constexpr Marks kHasId = 32;
 
 struct MarkedBlock {
   Extent extent;

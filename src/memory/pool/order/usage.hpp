@@ -26,6 +26,16 @@ class Usage {
     bump(accounts_[kAllClients].live, -bytes);
   }
 
+  /// A bit for the account of each client that has ever had a block here. For any thread.
+  [[nodiscard]] std::uint32_t clients_so_far() const {
+    std::uint32_t clients = 0;
+    for (unsigned client = 1; client < kAccounts; ++client) {
+      if (accounts_[client].allocations.load(std::memory_order_relaxed) > 0)
+        clients |= 1U << client;
+    }
+    return clients;
+  }
+
  private:
   friend class Meter;
   using Counter = std::atomic<std::uint64_t>;

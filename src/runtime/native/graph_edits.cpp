@@ -1,0 +1,116 @@
+#include "runtime/native/graph_edits.hpp"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "driver/gpu/graph_nodes.hpp"
+#include "memory/paging/watcher.hpp"
+#include "runtime/native/answer.hpp"
+#include "runtime/process/pools.hpp"
+
+namespace moorage::native {
+namespace {
+
+using gpu::Tier;
+using paging::Disguise;
+using paging::Pager;
+
+/// The driver tells an end that has pages on both sides from the other two kinds.
+enum class Side : std::uint8_t { device, host, both };
+struct Sides {
+  Side target;
+  Side source;
+};
+/// The likeliest first.
+constexpr std::array kAllSides{Sides{Side::device, Side::device}, Sides{Side::host, Side::host},
+                               Sides{Side::device, Side::host},   Sides{Side::host, Side::device},
+                               Sides{Side::both, Side::device},   Sides{Side::device, Side::both},
+                               Sides{Side::both, Side::host},     Sides{Side::host, Side::both},
+                               Sides{Side::both, Side::both}};
+
+/// In the order of their GPUs, which is also that of their locks.
+std::vector<Pager*> pagers_that_have_worked() {
+  std::vector<Pager*> pagers;
+  for (const pool::Pool* pool : runtime::shared_pools()) {
+    Pager* pager = paging::pager_of(*pool);
+    if (pager != nullptr && pager->has_been_engaged()) pagers.push_back(pager);
+  }
+  return pagers;
+}
+
+template <typename End>
+std::vector<Disguise> disguises_of(End target, End source, Sides sides) {
+  std::vector<Disguise> disguises;
+  for (const auto& [end, side] :
+       {std::pair{target, sides.target}, std::pair{source, sides.source}}) {
+    const std::uint64_t last = end.address + end.bytes;
+    const std::uint64_t middle = std::min(last, round_up(end.address + 1, pool::kSmallestPage));
+    disguises.push_back({{end.address, middle}, side == Side::host ? Tier::host : Tier::device});
+    disguises.push_back({{middle, last}, side == Side::device ? Tier::device : Tier::host});
+  }
+  return disguises;
+}
+
+/// Runs `action` in the program's own context, unless the pages cannot be disguised.
+void in_disguise(const std::vector<Pager*>& pagers, const std::vector<Disguise>& disguises,
+                 const std::function<void()>& action) {
+  std::function<void()> nested = [&action, context = gpu::current_context()] {
+    std::optional<gpu::Current> current;
+    if (context != nullptr) current.emplace(context);
+    action();
+  };
+  for (auto pager = pagers.rbegin(); pager != pagers.rend(); ++pager) {
+    nested = [&disguises, outer = *pager, inner = std::move(nested)] {
+      outer->with_disguises(disguises, inner);
+    };
+  }
+  nested();
+}
+
+bool repeat_edit(const std::vector<Pager*>& pagers, std::span<const Work::Span> ends,
+                 DriverCall call) {
+  const Work::Span source = ends.size() > 1 ? ends.back() : Work::Span{};
+  return std::ranges::any_of(kAllSides, [&](Sides sides) {
+    bool is_done = false;
+    in_disguise(pagers, disguises_of(ends.front(), source, sides),
+                [&] { is_done = call.invoke(call.closure) == CUDA_SUCCESS; });
+    return is_done;
+  });
+}
+
+/// The new graph's nodes were made before this call, so they are the ones that must change sides.
+bool repeat_update(const std::vector<Pager*>& pagers, const GraphChange& change, DriverCall call) {
+  const auto culprit = [&] { return change.culprit != nullptr ? *change.culprit : nullptr; };
+  for (std::set<CUgraphNode> tried; tried.insert(culprit()).second;) {
+    CUgraphNode suspect = culprit();
+    const std::vector<gpu::CopyNode> nodes =
+        suspect != nullptr ? gpu::copy_nodes_in(suspect) : gpu::copy_nodes_in(change.graph);
+    if (nodes.empty()) return false;
+    for (const Sides& sides : kAllSides) {
+      for (const gpu::CopyNode& node : nodes) {
+        in_disguise(pagers, disguises_of(node.target(), node.source(), sides),
+                    [&] { static_cast<void>(node.renew()); });
+      }
+      bool is_done = false;
+      in_disguise(pagers, {}, [&] { is_done = call.invoke(call.closure) == CUDA_SUCCESS; });
+      if (is_done) return true;
+      if (culprit() != suspect) break;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+CUresult repeat_graph_change(const GraphChange* change, DriverCall call) noexcept {
+  return answer([&] {
+    const std::vector<Pager*> pagers = pagers_that_have_worked();
+    if (pagers.empty()) return kNotServed;
+    const bool is_done = change->ends.empty() ? repeat_update(pagers, *change, call)
+                                              : repeat_edit(pagers, change->ends, call);
+    return is_done ? CUDA_SUCCESS : kNotServed;
+  });
+}
+
+}  // namespace moorage::native
