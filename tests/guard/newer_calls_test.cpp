@@ -4,6 +4,7 @@
 
 #include <gtest/gtest.h>
 
+#include "guard/other_devices.hpp"
 #include "guard/through_guard.hpp"
 #include "guard/work_feed.hpp"
 
@@ -22,7 +23,7 @@ TEST(NewerCalls, AFabricCopyNamesItsPointersAndNotItsEndpoints) {
   Description it;
   describe::fabric_copies(it, 1, &copy, 0);
   EXPECT_EQ(it.work.kind, Work::Kind::transfer);
-  ASSERT_EQ(it.work.span_count, 1U);
+  ASSERT_EQ(it.work.spans.size(), 1U);
   EXPECT_EQ(it.work.spans[0].address, 0x1000U);
   EXPECT_EQ(it.work.spans[0].bytes, 64U);
 }
@@ -47,7 +48,7 @@ TEST(NewerCalls, ACaptureForGraphicsIsACaptureAfterWhichNoPageMoves) {
   EXPECT_TRUE(is_listed_as_capturing(stream));
   succeed_as("cuStreamEndCaptureToCig", stream);
   EXPECT_FALSE(is_listed_as_capturing(stream));
-  EXPECT_FALSE(sees_all_work());
+  EXPECT_STREQ(engine_in_use(), "a graphics queue");
 }
 
 }  // namespace
