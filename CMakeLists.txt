@@ -2,12 +2,16 @@ cmake_minimum_required(VERSION 3.22)
 project(moorage VERSION 0.1.0 LANGUAGES C CXX)
 
 option(MOORAGE_PYTHON "Build the Python package" ON)
+option(MOORAGE_SELF_CONTAINED "Need only glibc 2.28 and libgcc, as the wheel does" OFF)
 option(MOORAGE_TESTS "Build the tests" OFF)
 option(MOORAGE_BENCHMARKS "Build the benchmarks" OFF)
 option(MOORAGE_UNITY "Compile each layer as one unit, which takes half the time" ON)
 option(MOORAGE_WERROR "Treat warnings as errors" OFF)
 set(MOORAGE_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
 
+if(SKBUILD)
+  set(MOORAGE_SELF_CONTAINED ON)
+endif()
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
@@ -37,7 +41,7 @@ foreach(target moorage_machine moorage_plan moorage_discover moorage_records moo
 endforeach()
 
 # What runs once for a job gains nothing from -O2, which would make `pip install` much slower.
-if(SKBUILD)
+if(MOORAGE_SELF_CONTAINED)
   foreach(target moorage_machine moorage_plan moorage_discover moorage_launch moorage_view
                  moorage_doctor moorage_options moorage_cli moorage_keeper moorage_simulated_nvml
                  moorage_torchrun)

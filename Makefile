@@ -4,8 +4,8 @@ VENV := .venv
 PACKAGES := g++ cmake ninja-build pkg-config python3-dev python3-venv libhwloc-dev libcli11-dev \
   libfmt-dev nlohmann-json3-dev liblzma-dev libtomlplusplus-dev libgtest-dev libgmock-dev
 
-.PHONY: demo test setup test-setup install wheel fuzz lint format newest-torch sanitize release \
-  newest-torch-test oldest-dask soak gpu-test bench docs clean
+.PHONY: demo test setup test-setup install wheel tarball tarball-test fuzz lint format \
+  newest-torch sanitize release newest-torch-test oldest-dask soak gpu-test bench docs clean
 
 demo: install
 	$(VENV)/bin/python examples/demo.py
@@ -22,7 +22,7 @@ setup:
 	@$(MAKE) --no-print-directory -s $(VENV)/.can-build
 
 test-setup: setup
-	@tools/apt.sh default-jre-headless openssl tmux zsh fish
+	@tools/apt.sh default-jre-headless openssl tmux zsh fish bubblewrap
 	@$(MAKE) --no-print-directory -s $(VENV)/.can-test build/newest-cuda/.installed
 
 $(VENV)/.can-build: tools/requirements-build.txt
@@ -53,6 +53,20 @@ wheel: setup
 	  --plat manylinux_2_28_$$(uname -m) --wheel-dir dist dist/*.whl
 	rm dist/*-linux_*.whl
 	$(VENV)/bin/python tools/check_libraries.py dist/*.whl
+
+# A folder that can be unpacked anywhere, and needs neither Python nor a compiler.
+TARBALL = moorage-$(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)-linux-$(shell uname -m)
+tarball: setup
+	cmake --preset tarball --log-level=WARNING
+	cmake --build --preset tarball
+	rm -rf build/$(TARBALL) dist/moorage-*-linux-*.tar.gz
+	umask 022 && cmake --install build/tarball --strip --prefix build/$(TARBALL) >/dev/null
+	$(VENV)/bin/python tools/check_libraries.py build/$(TARBALL)
+	mkdir -p dist
+	tar czf dist/$(TARBALL).tar.gz --owner=0 --group=0 --sort=name -C build $(TARBALL)
+
+tarball-test: test-setup tarball
+	PYTHONPATH=tests/python $(VENV)/bin/python -m pytest tests/tarball
 
 # libFuzzer needs Clang. Findings and the inputs worth keeping stay in build/fuzz.
 # By default it runs every parser of tests/parsers/rules.cpp, which the program lists.

@@ -1,8 +1,8 @@
-# A wheel is installed where the build's libraries are not, so it carries them inside its binaries.
-# tools/check_libraries.py holds it to that. Other builds use the system's shared libraries.
+# The wheel and the tarball go where the build's libraries are not, so they carry them inside their
+# binaries. tools/check_libraries.py holds them to that. Other builds use shared libraries.
 add_library(moorage_fmt INTERFACE)
 add_library(moorage_hwloc INTERFACE)
-if(NOT SKBUILD)
+if(NOT MOORAGE_SELF_CONTAINED)
   target_link_libraries(moorage_fmt INTERFACE fmt::fmt)
   target_link_libraries(moorage_hwloc INTERFACE PkgConfig::hwloc)
   return()
@@ -45,13 +45,22 @@ if(MOORAGE_HWLOC_LINKS)
   # MPI libraries bring an hwloc of their own into the same process.
   target_link_options(moorage_hwloc INTERFACE LINKER:--exclude-libs,libhwloc-wheel.a)
 else()
-  message(WARNING "hwloc cannot be linked statically here, so this wheel will need libhwloc")
+  message(WARNING "hwloc cannot be linked statically here, so this build will need libhwloc")
   target_link_libraries(moorage_hwloc INTERFACE PkgConfig::hwloc)
 endif()
 
 # The notices of what is compiled in, as Debian and Ubuntu ship them.
+if(SKBUILD)
+  set(licences ${SKBUILD_METADATA_DIR}/licenses)
+else()
+  set(licences share/doc/moorage/licenses)
+  install(FILES LICENSE NOTICE DESTINATION ${licences})
+endif()
 foreach(package libhwloc-dev libfmt-dev libcli11-dev nlohmann-json3-dev liblzma-dev
                 libtomlplusplus-dev)
   install(FILES /usr/share/doc/${package}/copyright OPTIONAL
-          DESTINATION ${SKBUILD_METADATA_DIR}/licenses RENAME ${package})
+          DESTINATION ${licences} RENAME ${package})
 endforeach()
+string(REGEX MATCH "^[0-9]+" major ${CMAKE_CXX_COMPILER_VERSION})
+install(FILES /usr/share/doc/gcc-${major}-base/copyright OPTIONAL
+        DESTINATION ${licences} RENAME libstdc++)

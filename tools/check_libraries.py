@@ -1,8 +1,8 @@
 """Fail if a binary of moorage needs more than a bare Linux system with glibc 2.28 has.
 
-python tools/check_libraries.py [WHEEL]
+python tools/check_libraries.py [WHEEL | FOLDER]
 
-Without a wheel, it checks the installation of the Python that runs it.
+With neither, it checks the installation of the Python that runs it.
 """
 
 import re
@@ -57,6 +57,8 @@ def check(paths: list[Path]) -> int:
 def main() -> int:
     if len(sys.argv) == 1:
         return check([Path(file.locate()) for file in files("moorage") or []])
+    if Path(sys.argv[1]).is_dir():
+        return check(list(Path(sys.argv[1]).rglob("*")))
     with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(sys.argv[1]) as wheel:
         wheel.extractall(folder)
         return check(list(Path(folder).rglob("*")))

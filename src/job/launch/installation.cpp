@@ -60,6 +60,11 @@ void put_first(Environment& environment, const std::string& name, const std::str
 
 }  // namespace
 
+bool has_python_package(const fs::path& folder) {
+  std::error_code unreadable;
+  return fs::exists(folder / "_boot", unreadable);
+}
+
 Environment with_installation(Environment environment, const fs::path& folder, Host host) {
   if (host == Host::ours) environment = with_absolute_paths(std::move(environment));
   const bool guarded = lookup(environment, "MOORAGE_GUARD") != "off";
@@ -67,8 +72,8 @@ Environment with_installation(Environment environment, const fs::path& folder, H
 
   const std::string hook = folder / "_boot";
   remove_entry(environment, "PYTHONPATH", hook);
-  if (guarded || shared || environment.contains(rank_notice_variable))
-    put_first(environment, "PYTHONPATH", hook);
+  const bool wants_hook = guarded || shared || environment.contains(rank_notice_variable);
+  if (wants_hook && has_python_package(folder)) put_first(environment, "PYTHONPATH", hook);
 
   const fs::path guard = folder / guard_file;
   const bool has_space = guard.string().find(' ') != std::string::npos;

@@ -14,6 +14,9 @@ inline constexpr const char* rank_notice_variable = "MOORAGE_RANK_NOTICE";
 /// Where an environment will be used. Another host has the installation, but not our state.
 enum class Host { ours, any };
 
+/// False for the tarball, and for any other build with MOORAGE_PYTHON=OFF.
+[[nodiscard]] bool has_python_package(const std::filesystem::path& folder = home());
+
 /// `environment` with the parts of the installation that its MOORAGE_SHARE and MOORAGE_GUARD call
 /// for: the import hook first on PYTHONPATH and the guard first on LD_PRELOAD. Parts that an outer
 /// job added are not repeated, and are taken out if they are not called for. For our own host,

@@ -12,6 +12,7 @@
 #include "job/launch/installation.hpp"
 #include "job/launch/run_recorder.hpp"
 #include "job/launch/stand_in.hpp"
+#include "job/launch/unadapted.hpp"
 #include "records/identity.hpp"
 
 namespace moorage {
@@ -83,6 +84,11 @@ int run_wrapped(const Command& command, const Plan& plan, const Request& request
   Environment& environment = placement.environment;
   environment.try_emplace(status::wrap_variable, fmt::format("wrap-{}", getpid()));
   check_command(command, environment);
+  if (!has_python_package()) {
+    for (const std::string& warning : make_up_for_adapters(environment)) {
+      write_quietly(STDERR_FILENO, fmt::format("moorage: warning: {}\n", warning));
+    }
+  }
 
   std::vector<std::unique_ptr<Observer>> observers;
   if (auto recorder = run_recorder(plan, command, request.supervision)) {

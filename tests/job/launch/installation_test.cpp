@@ -9,6 +9,7 @@ namespace moorage {
 TEST(Installation, GoesFirstAndOnlyOnce) {
   ScratchFolder folder;
   const std::string guard = folder.write("lib/libmoorage_guard.so", "");
+  folder.write("_boot/sitecustomize.py", "");
   const Environment once =
       with_installation({{"PYTHONPATH", "/mine"}, {"LD_PRELOAD", ""}}, folder.path());
   EXPECT_EQ(once.at("PYTHONPATH"), folder.path().string() + "/_boot:/mine");
@@ -19,6 +20,7 @@ TEST(Installation, GoesFirstAndOnlyOnce) {
 TEST(Installation, AnInnerJobCanSwitchItOff) {
   ScratchFolder folder;
   folder.write("lib/libmoorage_guard.so", "");
+  folder.write("_boot/sitecustomize.py", "");
   Environment inner = with_installation({{"LD_PRELOAD", "libmine.so"}}, folder.path());
   inner["MOORAGE_GUARD"] = "off";
   EXPECT_EQ(with_installation(inner, folder.path()).at("LD_PRELOAD"), "libmine.so");
@@ -44,7 +46,15 @@ TEST(Installation, AFolderWithASpaceIsLinkedOrSearchedAndOneWithAColonRefused) {
   unsetenv("MOORAGE_STATE_DIR");
   EXPECT_EQ(spaced.at("LD_PRELOAD"), "libmoorage_guard.so");
   EXPECT_EQ(spaced.at("LD_LIBRARY_PATH"), folder.path() / "my env/lib");
-  EXPECT_THROW((void)with_installation({}, "/a:b"), Error);
+  folder.write("a:b/lib/libmoorage_guard.so", "");
+  EXPECT_THROW((void)with_installation({}, folder.path() / "a:b"), Error);
+}
+
+TEST(Installation, WithNoPythonPackageLeavesPythonAlone) {
+  ScratchFolder folder;
+  folder.write("lib/libmoorage_guard.so", "");
+  EXPECT_FALSE(with_installation({}, folder.path()).contains("PYTHONPATH"));
+  EXPECT_EQ(with_installation({{"PYTHONPATH", "/mine"}}, folder.path()).at("PYTHONPATH"), "/mine");
 }
 
 }  // namespace moorage
