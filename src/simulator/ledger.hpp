@@ -20,7 +20,7 @@ namespace moorage::simulated {
 /// What each process holds on one simulated device, for those that name the same folder in
 /// MOORAGE_SIMULATE_SHARED.
 ///
-/// A process locks as many bytes of an empty file as it holds, at an offset made from its id. The
+/// A process locks one byte of an empty file to claim a slot, and as many more as it holds. The
 /// kernel drops the lock when the process dies, a forked child does not inherit it, and nobody
 /// waits for a stopped process. Closing any descriptor of the file would drop it too, so none is.
 class Ledger {
@@ -40,16 +40,18 @@ class Ledger {
 
   explicit operator bool() const { return file_ >= 0; }
 
-  /// Tells the others what this process now holds.
+  /// Tells the others what this process now holds. Needs the driver's lock.
   void declare(std::uint64_t bytes) const {
     if (file_ < 0) return;
-    const off_t start = getpid() * kSlot;
-    const auto held = static_cast<off_t>(std::min<std::uint64_t>(bytes, kSlot - 1));
-    if (held > 0) (void)ask(F_SETLK, F_WRLCK, start, start + held);
-    (void)ask(F_SETLK, F_UNLCK, start + held, start + kSlot);
+    if (owner_ != getpid()) claim_slot();
+    const off_t start = slot_ * kSlot;
+    const auto end = start + 1 + static_cast<off_t>(std::min<std::uint64_t>(bytes, kSlot - 2));
+    (void)ask(F_SETLK, F_WRLCK, start, end);
+    (void)ask(F_SETLK, F_UNLCK, end, start + kSlot);
   }
 
-  /// Bytes by process id, this process's included.
+  /// Bytes by process id, this process's included. One that has no id in this PID namespace gets a
+  /// number that no process has.
   [[nodiscard]] std::map<pid_t, std::uint64_t> holders() const {
     std::map<pid_t, std::uint64_t> found;
     std::vector<std::pair<off_t, off_t>> unsearched{{0, kProcessIds}};
@@ -60,9 +62,10 @@ class Ledger {
       // Unlike F_GETLK, this reports the caller's own locks too.
       const struct flock lock = ask(F_OFD_GETLK, F_WRLCK, first * kSlot, last * kSlot);
       if (lock.l_type == F_UNLCK) continue;
-      const off_t id = std::clamp(lock.l_start / kSlot, first, last - 1);
-      found[static_cast<pid_t>(id)] = static_cast<std::uint64_t>(lock.l_len);
-      unsearched.insert(unsearched.end(), {{first, id}, {id + 1, last}});
+      const off_t slot = std::clamp(lock.l_start / kSlot, first, last - 1);
+      const pid_t id = lock.l_pid > 0 ? lock.l_pid : static_cast<pid_t>(kProcessIds + slot);
+      if (lock.l_len > 1) found[id] = static_cast<std::uint64_t>(lock.l_len - 1);
+      unsearched.insert(unsearched.end(), {{first, slot}, {slot + 1, last}});
     }
     return found;
   }
@@ -83,7 +86,19 @@ class Ledger {
     return lock;
   }
 
+  /// A process in another PID namespace may have the same id, and so have taken that slot.
+  void claim_slot() const {
+    owner_ = getpid();
+    for (slot_ = owner_;; slot_ = (slot_ + 1) % kProcessIds) {
+      const off_t start = slot_ * kSlot;
+      if (ask(F_SETLK, F_WRLCK, start, start + 1).l_type != F_UNLCK) return;
+      if (errno != EAGAIN && errno != EACCES) return;
+    }
+  }
+
   int file_ = -1;
+  mutable pid_t owner_ = 0;  ///< Of the slot. A forked child claims its own.
+  mutable off_t slot_ = 0;
 };
 
 }  // namespace moorage::simulated
