@@ -17,7 +17,7 @@ target_link_libraries(moorage_cli PRIVATE
   CLI11::CLI11
   moorage_warnings)
 add_dependencies(moorage_cli moorage_keeper moorage_cuda_order moorage_simulated_nvml)
-add_dependencies(moorage_cli moorage_guard_preload moorage_simulated_cuda)
+add_dependencies(moorage_cli moorage_guard_preload moorage_entry moorage_simulated_cuda)
 install(TARGETS moorage_cli RUNTIME DESTINATION ${MOORAGE_INSTALL_BIN})
 
 add_executable(moorage_spark_gpus spark/discovery_main.cpp)

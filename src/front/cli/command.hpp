@@ -71,6 +71,7 @@ Subcommand simulate_command();
 Subcommand top_command();
 Subcommand report_command();
 Subcommand replay_command();
+Subcommand cdi_command();
 Subcommand completion_command();
 // These four are in errands.cpp.
 Subcommand sleep_command();

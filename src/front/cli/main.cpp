@@ -31,6 +31,7 @@ std::vector<Subcommand> subcommands() {
       limit_command(),        //
       report_command(),       //
       replay_command(),       //
+      cdi_command(),          //
       completion_command(),   //
   };
 }

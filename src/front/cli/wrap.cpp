@@ -12,6 +12,8 @@
 namespace moorage::cli {
 namespace {
 
+constexpr Flag kArgv0Flag{"argv0", "NAME", "Tell CMD that this is its name, as `exec -a` does"};
+
 std::vector<Flag> wrap_flags() {
   std::vector<Flag> flags{{options::config_option, "FILE",
                            "Defaults for these options, in TOML; $MOORAGE_OPTIONS holds more"}};
@@ -23,6 +25,7 @@ std::vector<Flag> wrap_flags() {
       flag.help = "On a finding: report it, or also fail the command [warn]";
     if (flag.name == "log-dir") flag.help = "Keep a record for `moorage report` in this folder";
   }
+  flags.push_back(kArgv0Flag);
   return flags;
 }
 
@@ -30,7 +33,9 @@ std::vector<Flag> wrap_flags() {
 options::Settings wrap_settings(const Arguments& arguments, Environment inherited) {
   // A worker has had the variable's defaults, and the command line's changes to them.
   if (inherited.contains("MOORAGE_DEVICE_UUID")) inherited.erase(options::defaults_variable);
-  options::Settings settings = options::with_defaults(arguments.flags, Scope::job, inherited);
+  OptionValues given = arguments.flags;
+  given.erase(std::string{kArgv0Flag.name});
+  options::Settings settings = options::with_defaults(std::move(given), Scope::job, inherited);
   for (const Option& option : request_options()) {
     if (!applies_to_wrapped(option)) settings.values.erase(std::string{option.name});
   }
@@ -61,7 +66,8 @@ int wrap(const Arguments& arguments) {
     Plan plan = plan_wrapped(found, request, settings.values);
     plan.workers.front().env[options::defaults_variable] = handed_down(settings.values, inherited);
     warn(plan.warnings);
-    return run_wrapped(arguments.command, plan, request);
+    return run_wrapped(arguments.command, plan, request,
+                       arguments.value(kArgv0Flag.name).value_or(""));
   } catch (const RequestError& error) {
     throw RequestError{with_origins_named(
         error.what(), {.options = settings.values, .defaults = settings.defaults})};

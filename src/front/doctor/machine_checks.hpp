@@ -37,6 +37,10 @@ struct MachineChecks {
 // Each is in a file of its own.
 [[nodiscard]] Checks check_gpus(const Survey& found);
 [[nodiscard]] Checks check_variables(const Survey& found);
+[[nodiscard]] Checks check_features();
 [[nodiscard]] Checks check_bridges();
+
+/// One of the features: whether this installation can be mounted in an image.
+[[nodiscard]] Check check_containers();
 
 }  // namespace moorage::doctor

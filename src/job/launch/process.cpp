@@ -87,7 +87,9 @@ void bind_this_process(const Placement& placement) {
 
 void become(const Command& command, const Placement& placement) {
   bind_this_thread(placement);
-  ArgumentVector arguments{command};
+  Command words = command;
+  if (!placement.argv0.empty()) words.front() = placement.argv0;
+  ArgumentVector arguments{words};
   ArgumentVector environment{placement.environment};
   // execvpe would search our own PATH, not the new one.
   char** const own = std::exchange(environ, environment.get());

@@ -16,6 +16,8 @@ struct Placement {
   Environment environment;  ///< The whole of it.
   IdSet cpus;               ///< Empty to inherit.
   IdSet memory_nodes;       ///< Empty to inherit.
+  /// For `become`: the name that the program is told, unless this is empty.
+  std::string argv0;
 };
 
 /// A command that cannot be run. The status is a shell's: 127 if it is missing, else 126.

@@ -79,8 +79,10 @@ void make_log_folder(const std::string& path) {
 
 }  // namespace
 
-int run_wrapped(const Command& command, const Plan& plan, const Request& request) {
+int run_wrapped(const Command& command, const Plan& plan, const Request& request,
+                std::string argv0) {
   Placement placement{with_installation(changed(current_environment(), plan.workers.front().env))};
+  placement.argv0 = std::move(argv0);
   Environment& environment = placement.environment;
   environment.try_emplace(status::wrap_variable, fmt::format("wrap-{}", getpid()));
   check_command(command, environment);
