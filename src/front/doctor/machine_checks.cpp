@@ -6,6 +6,7 @@
 #include <array>
 
 #include "base/error.hpp"
+#include "job/launch/installation.hpp"
 #include "job/machine/discover/survey.hpp"
 #include "records/directory.hpp"
 
@@ -43,7 +44,10 @@ MachineChecks check_machine() {
   }
   for (Check& check : check_variables(found)) checks.push_back(std::move(check));
   checks.push_back(check_state_directory());
-  for (Check& check : check_bridges()) checks.push_back(std::move(check));
+  for (Check& check : check_features()) checks.push_back(std::move(check));
+  if (has_python_package()) {
+    for (Check& check : check_bridges()) checks.push_back(std::move(check));
+  }
   return {found.inventory.name, found.inventory.simulated, std::move(checks)};
 }
 
