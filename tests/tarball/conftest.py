@@ -47,7 +47,8 @@ def folder(root):
 @pytest.fixture(scope="session")
 def program(root, folder):
     """The path in the root of tests/programs/holds_blocks.c, built for any glibc."""
-    old_glibc = [SOURCE / "build/tarball/old-glibc/stand-ins.o", "-Wl,--wrap=__libc_start_main"]
+    parts = SOURCE / "build/tarball/old-glibc"
+    old_glibc = [parts / "stand-ins.o", *parts.glob("lib*.so.?"), "-Wl,--wrap=__libc_start_main"]
     words = ["cc", "-O1", SOURCE / "tests/programs/holds_blocks.c", "-o", root / "holds_blocks"]
     driver = folder / "lib/moorage/lib/simulator/libcuda.so.1"
     subprocess.run([*words, driver, *old_glibc, "-Wl,--gc-sections"], check=True)
