@@ -21,6 +21,7 @@ nav:
   - Guides:
       - guides/paging.md
       - guides/sharing-a-gpu.md
+      - guides/containers.md
       - guides/libraries.md
       - guides/workers.md
       - guides/clusters.md
