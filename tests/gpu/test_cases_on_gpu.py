@@ -1,4 +1,8 @@
-"""The cases that suit a real GPU pass there as on the simulator, alone and wrapped."""
+"""The cases that suit a real GPU pass there as on the simulator, alone and wrapped.
+
+Two cannot pass even alone there. The driver's own threads outlive `main_pthread_exit`, and the
+driver has cancellation points, at which the threads of `signals_and_cancels` stop.
+"""
 
 import os
 import subprocess
@@ -12,7 +16,6 @@ SMALL = [
     "cancel_thread",
     "error_709",
     "exit_in_every_order",
-    "importer_context_ends",
     "ipc_after_free",
     "ipc_exporter_stopped",
     "ipc_other_network_namespace",
@@ -22,7 +25,6 @@ SMALL = [
     "overlong_copy_to_import",
     "random_calls",
     "release_after_reset",
-    "signals_and_cancels",
 ]
 #: They are sized for an empty GPU of 80 GB.
 LARGE = [
@@ -30,6 +32,7 @@ LARGE = [
     "free_during_capture",
     "free_then_hand_over",
     "holes",
+    "importer_context_ends",
     "stream_per_task",
     "work_at_exit",
 ]

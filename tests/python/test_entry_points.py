@@ -38,6 +38,10 @@ def typedefs(headers):
     return {(name, int(since), variant or "_"): rest for name, since, variant, rest in found}
 
 
+def count_of(parameters):
+    return 0 if parameters == "void" else len(parameters.split(","))
+
+
 def differences(rows, headers):
     versions, symbols = set(), set()
     for row in rows:
@@ -105,7 +109,7 @@ def test_no_newer_version_of_a_guarded_function_is_harmless(rows):
 def test_behaviours_and_our_own_types_fit_the_headers(rows, headers, tmp_path):
     parameters = typedefs(headers)
     checks = [
-        f'static_assert(takes(&({row.behaviour})) == {len(declared.split(","))}, "{row.symbol}");'
+        f'static_assert(takes(&({row.behaviour})) == {count_of(declared)}, "{row.symbol}");'
         for row in rows
         if row.behaviour and (declared := parameters[plain(row.symbol), row.since, "_"])
     ]

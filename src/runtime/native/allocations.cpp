@@ -24,6 +24,11 @@ bool is_captured(gpu::Stream stream) {
   return !gpu::CaptureGate::is_surely_open() && gpu::may_be_capturing(stream);
 }
 
+Pool::Wishes wishes_for(const Route& route, std::size_t bytes) {
+  return {.tag = route.tag,
+          .is_aligned = route.call.stream == MOORAGE_STREAM_ANY && bytes > kLargestPacked};
+}
+
 [[gnu::noinline]] CUresult allocate_slowly(const Route& route, CUdeviceptr& address,
                                            std::size_t bytes) {
   const gpu::PrimaryPass pass;
@@ -32,10 +37,8 @@ bool is_captured(gpu::Stream stream) {
     const CUresult result = answer_at_cap(*route.origin, address, bytes);
     if (result != kNotServed) return result;
   }
-  const gpu::Stream stream = route.call.stream;
-  const Pool::Wishes wishes{.tag = route.tag,
-                            .is_aligned = stream == MOORAGE_STREAM_ANY && bytes > kLargestPacked};
-  const auto allocation = route.client->pool->allocate(*route.client, bytes, stream, wishes);
+  const auto allocation = route.client->pool->allocate(*route.client, bytes, route.call.stream,
+                                                       wishes_for(route, bytes));
   address = allocation.address;
   route.origin->add(bytes);
   if (allocation.entered_driver) {
@@ -46,6 +49,19 @@ bool is_captured(gpu::Stream stream) {
     const std::lock_guard lock{origins().mutex};
     route.origin->note_growth();
   }
+  return CUDA_SUCCESS;
+}
+
+/// `from_lane(Pool&)` is the common path, which calls no driver and so needs no pass. It gives zero
+/// if it declines.
+template <typename FromLane>
+[[gnu::always_inline]] inline CUresult allocate_by(const Route& route, CUdeviceptr& address,
+                                                   std::size_t bytes, FromLane from_lane) {
+  if (route.client == nullptr) return kNotServed;
+  const std::uint64_t block = route.origin->admits(bytes) ? from_lane(*route.client->pool) : 0;
+  if (block == 0) return allocate_slowly(route, address, bytes);
+  route.origin->add(bytes);
+  address = block;
   return CUDA_SUCCESS;
 }
 
@@ -96,9 +112,12 @@ CUresult free_served(CUdeviceptr address, Free free) {
 
 CUresult allocate(const char* library, CUdeviceptr* address, std::size_t bytes) noexcept {
   if (address == nullptr || bytes == 0) return kNotServed;
-  return answer([&] {
-    const Route& route = route_for({library, MOORAGE_STREAM_ANY, nullptr, gpu::current_context()});
-    return route.client != nullptr ? allocate_slowly(route, *address, bytes) : kNotServed;
+  return answer_without_pass([&] {
+    const Call call{library, MOORAGE_STREAM_ANY, nullptr, gpu::current_context()};
+    const Route& route = route_for(call);
+    return allocate_by(route, *address, bytes, [&](Pool& pool) {
+      return pool.try_allocate_unheld(*route.client, bytes, call.stream, wishes_for(route, bytes));
+    });
   });
 }
 
@@ -109,16 +128,11 @@ CUresult allocate_in_order(const char* library, CUdeviceptr* address, std::size_
   return answer_without_pass([&]() __attribute__((always_inline)) {
     if (is_captured(stream)) return kNotServed;
     CUcontext context = gpu::is_default(stream) ? gpu::current_context() : nullptr;
-    const Route& route = route_for({library, stream, mempool, context});
-    if (route.client == nullptr) return kNotServed;
-    const std::uint64_t block =
-        route.origin->admits(bytes)
-            ? route.client->pool->try_allocate(*route.client, bytes, stream, route.tag)
-            : 0;
-    if (block == 0) return allocate_slowly(route, *address, bytes);
-    route.origin->add(bytes);
-    *address = block;
-    return CUDA_SUCCESS;
+    const Call call{library, stream, mempool, context};
+    const Route& route = route_for(call);
+    return allocate_by(route, *address, bytes, [&](Pool& pool) __attribute__((always_inline)) {
+      return pool.try_allocate(*route.client, bytes, stream, route.tag);
+    });
   });
 }
 

@@ -126,13 +126,15 @@ TEST_F(Native, ATransferStopsAtTheSizeThatWasAskedFor) {
 
 TEST_F(Native, AStreamOrderedBlockHasBoundsToo) {
   CUstream stream = new_stream();
-  const Transfers transfers{context, stream, allocate_on(stream, 4096)};
+  const CUdeviceptr other = allocate_on(stream, 4096);
+  const Transfers transfers{context, stream, other};
   const CUdeviceptr block = allocate_on(stream, kOddSize);
   ASSERT_OK(cu.cuStreamSynchronize(stream));
   transfers.expect(CUDA_SUCCESS, block + kOddSize);
   transfers.expect(CUDA_ERROR_INVALID_VALUE, block + kOddSize + 4);
   EXPECT_OK(free_on(stream, block));
   transfers.expect(CUDA_ERROR_INVALID_VALUE, block + kOddSize);
+  EXPECT_OK(free_on(stream, other));
 }
 
 TEST_F(Native, AFreedBlockIsRefused) {
