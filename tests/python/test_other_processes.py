@@ -80,8 +80,8 @@ def leave_descriptors(count):
 
 @pytest.fixture
 def run(cli):
-    def run(code, status=0):
-        flags = ("--workers", 1, "--pool-limit", "1GiB")
+    def run(code, status=0, memory="device"):
+        flags = ("--workers", 1, "--pool-limit", "1GiB", "--memory", memory)
         return cli.workers("dgx-1", PRELUDE + code, *flags, status=status, timeout=25)
 
     return run
@@ -105,8 +105,10 @@ assert driver.moorage_sim_calls(b"cuMemMap") == driver.moorage_sim_calls(b"cuMem
 
 
 @pytest.mark.parametrize("ending", ["close", "exit", "kill"])
-@pytest.mark.parametrize("size", [512, 5 << 20])
-def test_a_freed_block_is_kept_until_its_last_importer_has_gone(run, size, ending):
+@pytest.mark.parametrize(
+    ("size", "memory"), [(512, "device"), (5 << 20, "device"), (5 << 20, "plain")]
+)
+def test_a_freed_block_is_kept_until_its_last_importer_has_gone(run, size, memory, ending):
     code = f"""
 IMPORTER = {PRELUDE!r} + '''
 view = receive(bytes.fromhex(input()))
@@ -142,7 +144,37 @@ for importer in importers:
         importer.wait()
 assert held() == 0
 """
-    run(code)
+    run(code, memory=memory)
+
+
+def test_a_plain_block_that_a_reset_took_from_its_importer_is_not_used_again(run):
+    code = f"""
+IMPORTER = {PRELUDE!r} + '''
+view = receive(bytes.fromhex(sys.argv[1]))
+print(flush=True)
+sys.stdin.read()
+done(pool.moorage_import_close(c_void_p(view)))
+'''
+block = take(32 * MiB)
+command = [sys.executable, "-c", IMPORTER, export(block).hex()]
+importer = subprocess.Popen(command, stdin=-1, stdout=-1)
+assert importer.stdout.readline()
+done(pool.moorage_free(block, None))
+assert moorage.stats()["waiting_bytes"] == 32 * MiB
+assert driver.cuDevicePrimaryCtxReset_v2(0) == 0
+assert moorage.stats()["waiting_bytes"] == moorage.stats()["held_bytes"] == 0
+importer.communicate()
+context = c_void_p()
+assert driver.cuDevicePrimaryCtxRetain(byref(context), 0) == driver.cuCtxSetCurrent(context) == 0
+for _ in range(2):
+    block = take(32 * MiB)
+    assert driver.cuMemsetD8Async(block, 1, c_size_t(32 * MiB), None) == 0
+    export(block)
+    done(pool.moorage_free(block, None))
+    moorage.trim()
+assert moorage.stats()["held_bytes"] == 0
+"""
+    run(code, memory="plain")
 
 
 @pytest.mark.parametrize("adopts_orphans", [0, 1])

@@ -119,6 +119,7 @@ bool Pool::start_afresh(const std::function<bool(Tag)>& survivors) {
   const gpu::OwnCalls own;
   const gpu::Relaxed relaxed;
   lock.lock();
+  if (!running_->store->remaps()) unpin_lost_exports();
   unpin_closed_arenas();
   unpin_closed_exports();
   // Another context's work may never end. Only a page that is to be retired is worth a long wait.

@@ -105,6 +105,9 @@ class Pool {
   [[nodiscard]] static std::optional<Region> region_around(std::uint64_t address);
   /// Keeps the pages where they are until the block is freed or the arena closed.
   PinId pin(const Region& region);
+  /// Splits the pages that hold more than `share` should give with the region. A pinned page cannot
+  /// be split, so this comes first. It waits `patience` for a long kernel or a capture.
+  void cut_out(const Region& region, Cut cut, std::chrono::seconds patience = {});
   struct Shared {
     PinId pin = 0;
     BlockPages pages;
@@ -253,6 +256,7 @@ class Pool {
   void end_pin(PinId pin, Extent extent);
   void unpin_closed_arenas();
   void unpin_closed_exports();
+  void unpin_lost_exports();
 
   void seal(PinId pin, Extent block, Extent pages);
   /// False if there were none.

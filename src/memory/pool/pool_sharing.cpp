@@ -1,5 +1,6 @@
 // What a pool does for those who reach its memory behind its back: other processes and devices.
 #include <algorithm>
+#include <utility>
 
 #include "memory/pool/accounts/misuse.hpp"
 #include "memory/pool/pool.hpp"
@@ -113,7 +114,9 @@ void Pool::end_pin(PinId pin, Extent extent) {
 void Pool::unpin_closed_exports() {
   if (pins_.lingering.empty()) return;
   for (const PinId id : observer_->take_closed_pins(*this)) {
-    const Pins::Lingering closed = std::move(pins_.lingering.extract(id).mapped());
+    const auto entry = pins_.lingering.extract(id);
+    if (!entry) continue;  // It was lost in a reset.
+    const Pins::Lingering& closed = entry.mapped();
     end_pin(id, closed.extent);
     if (closed.retired == nullptr) {
       closed.arena->set_pinned(std::ranges::any_of(
@@ -125,6 +128,16 @@ void Pool::unpin_closed_exports() {
                                              closed.retired, closed.extent, {.whole_device = true});
     pins_.lingering_bytes -= closed.extent.size();
   }
+}
+
+/// Needs the mutex. The chunks have gone with their context, so there is nothing left to keep for
+/// importers, and the driver may give their addresses out again. Only blocks linger in chunks.
+void Pool::unpin_lost_exports() {
+  for (const auto& [id, lost] : std::exchange(pins_.lingering, {})) {
+    end_pin(id, lost.extent);
+    lane_directory.find(lost.extent.start)->release(lost.retired, 0);
+  }
+  pins_.lingering_bytes = 0;
 }
 
 /// Needs the mutex. A block that outlives its arena may have been reached through a run, and so

@@ -40,22 +40,22 @@ std::vector<Backing> pages_in_the_way(const PageTable& table, Extent block, Cut 
 
 }  // namespace
 
-Pool::Shared Pool::share(const Region& region, Cut cut) {
+void Pool::cut_out(const Region& region, Cut cut, std::chrono::seconds patience) {
   const auto splittable = [&] {
     std::vector<Backing> pages = pages_in_the_way(table(), region.extent, cut);
     std::erase_if(pages, [&](const Backing& one) { return table().at(one.extent.start).pins > 0; });
     return pages;
   };
-  PoolLock lock{mutex_};
-  const bool must_split = maps_pages() && !splittable().empty();
-  lock.unlock();
-  if (must_split) {
-    observer_->split_pages(*this, kPatienceToSplit, [&](const Splitter& split) {
-      for (const Backing& page : splittable()) split(page.extent.start, {page.extent});
-    });
-  }
+  if (const std::lock_guard lock{mutex_}; !maps_pages() || splittable().empty()) return;
+  observer_->split_pages(*this, patience, [&](const Splitter& split) {
+    for (const Backing& page : splittable()) split(page.extent.start, {page.extent});
+  });
+}
+
+Pool::Shared Pool::share(const Region& region, Cut cut) {
+  cut_out(region, cut, kPatienceToSplit);
   const PinId id = pin(region);
-  lock.lock();
+  const std::lock_guard lock{mutex_};
   BlockPages pages = running_->store->pages_of(region.extent);
   if (cut == Cut::closely && region.block && !pages.handles.empty()) {
     seal(id, region.extent, pages.extent);

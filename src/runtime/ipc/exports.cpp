@@ -17,8 +17,11 @@ Ticket plain_ticket(const pool::Region& region, pool::Extent allocation) {
 
 Ticket offer(const pool::Region& region) {
   auto [pin, pages] = region.pool->share(region, pool::Cut::closely);
-  if (pages.handles.empty()) return plain_ticket(region, pages.extent);
-  return Offers::get().offer_block(pin, region, std::move(pages));
+  const CUipcMemHandle legacy =
+      pages.handles.empty() ? plain_ticket(region, pages.extent).legacy : CUipcMemHandle{};
+  Ticket ticket = Offers::get().offer_block(pin, region, std::move(pages));
+  ticket.legacy = legacy;
+  return ticket;
 }
 
 }  // namespace

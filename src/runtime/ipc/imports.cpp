@@ -24,7 +24,7 @@ struct Import {
   Imported facts;
   PagesKey key;
   Secret token{};
-  std::unique_ptr<Lease> lease;  ///< Null for a plain allocation.
+  std::unique_ptr<Lease> lease;  ///< Null if the ticket names no holder.
   std::shared_ptr<Mapping> mapping;
   /// The context that it ends with, which is null for the primary one. A ticket's has none.
   std::optional<std::shared_ptr<gpu::Context>> owner;
@@ -88,7 +88,7 @@ std::shared_ptr<Mapping> mapping_for(const Ticket& ticket, const Lease* lease, c
 std::uint64_t add_import(const Ticket& ticket, std::uint64_t bytes, int device, CUcontext context) {
   finish_closing();
   const PagesKey key{ticket.holder_name, ticket.run, ticket.bytes, device};
-  auto lease = ticket.is_plain() ? nullptr : std::make_unique<Lease>(ticket);
+  auto lease = ticket.has_holder() ? std::make_unique<Lease>(ticket) : nullptr;
   std::shared_ptr<Mapping> mapping = mapping_for(ticket, lease.get(), key, device);
   const std::uint64_t address = mapping->base() + ticket.offset;
   Imported facts{.extent = {address, address + bytes},

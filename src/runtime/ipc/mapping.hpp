@@ -8,7 +8,7 @@ namespace moorage::peers {
 /// Another process's pages or plain allocation, mapped here for one GPU.
 class Mapping {
  public:
-  /// `lease` is null for a plain ticket.
+  /// A plain ticket needs no `lease`.
   Mapping(const Ticket& ticket, const Lease* lease, int ordinal);
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;

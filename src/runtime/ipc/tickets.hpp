@@ -2,6 +2,7 @@
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 
@@ -25,8 +26,11 @@ struct Ticket {
   /// A holder's tickets with the same number are for the same pages.
   std::uint64_t run = 0;
 
-  /// Then it has no holder, and `legacy` names an allocation of the driver's.
-  [[nodiscard]] bool is_plain() const { return run == 0; }
+  [[nodiscard]] bool has_holder() const { return run != 0; }
+  /// Then `legacy` names an allocation of the driver's, and a holder only knows who has it open.
+  [[nodiscard]] bool is_plain() const {
+    return !has_holder() || std::ranges::any_of(legacy.reserved, [](char c) { return c != 0; });
+  }
 };
 
 [[nodiscard]] moorage_ticket encode(const Ticket& ticket);

@@ -15,6 +15,15 @@ const Origin::Source* source_of(const std::optional<pool::Region>& region) {
   return is_served ? &origins()[region->block->tag].source() : nullptr;
 }
 
+/// PyTorch's own handle would show the whole segment around it, and its format for a tensor needs
+/// pages of one size.
+bool is_in_a_segment(const pool::Region& region) {
+  if (!region.block) return true;
+  const moorage_block block = pool::Pool::describe(region.extent.start);
+  return block.client != nullptr &&
+         reinterpret_cast<const pool::Client*>(block.client)->name == "torch";
+}
+
 }  // namespace
 
 std::optional<Apparent> Apparent::around(std::uint64_t address) {
@@ -46,7 +55,12 @@ bool Apparent::can_be_exported() const {
 }
 
 void Apparent::pin() const {
-  if (region_) region_->pool->pin(*region_);
+  if (!region_) return;
+  // Communication libraries pin a buffer first, and export it afterwards.
+  if (can_be_exported() && !is_in_a_segment(*region_)) {
+    region_->pool->cut_out(*region_, pool::Cut::closely);
+  }
+  region_->pool->pin(*region_);
 }
 
 std::uint64_t Apparent::buffer_id() const {

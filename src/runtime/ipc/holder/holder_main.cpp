@@ -111,7 +111,7 @@ class Holder {
       runs_[unoffered_ = run].batches.push_back(*batch);
       return {Kind::done};
     }
-    if (request.note.kind == Kind::offer && runs_.contains(run)) {
+    if (request.note.kind == Kind::offer) {  // The run of a plain allocation has no pages.
       if (offers_.try_emplace(request.note.tokens.front(), Offer{run}).second) ++runs_[run].offers;
       return {Kind::done};
     }
