@@ -73,6 +73,19 @@ assert fits(48 * MiB, 1)
     run(code)
 
 
+def test_devices_may_be_named_by_anything_that_rmm_can_iterate(run):
+    code = """
+import numpy
+for named in numpy.arange(1, 3), iter([1, 2]):
+    rmm.reinitialize(pool_allocator=True, devices=named)
+    resources = map(mr.get_per_device_resource, range(3))
+    assert [isinstance(one, mr.PoolMemoryResource) for one in resources] == [0, 1, 1]
+    rmm.reinitialize(managed_memory=True, devices=iter([1]))
+    assert type(mr.get_per_device_resource(1)) is mr.ManagedMemoryResource
+"""
+    run(code)
+
+
 def test_only_devices_in_use_are_logged_and_each_in_its_own_file(run):
     code = """
 def logs():

@@ -76,6 +76,19 @@ print(type(rmm.mr.get_per_device_resource(0)).__module__, calls(b"cuInit"))
     assert "keeps its own" not in done.stderr and "through Python" not in done.stderr
 
 
+def test_a_child_that_is_forked_after_cuda_started_may_import_the_libraries(cli):
+    code = """
+import ctypes, os
+ctypes.CDLL("libcuda.so.1").cuInit(0)
+if os.fork() == 0:
+    import cupy, numba.cuda, rmm
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+    done = cli.on("dgx-1", "wrap", "--guard", "strict", "--", sys.executable, "-c", code)
+    assert "moorage:" not in done.stderr
+
+
 CUPY = """
 import importlib, cupy, moorage
 from cupy.cuda import ExternalStream, Stream

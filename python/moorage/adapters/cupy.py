@@ -96,8 +96,10 @@ def attach() -> None:
     before_a_hook(pool.see_allocations)
     if is_default:
         cupy.cuda.set_allocator(_allocator.allocate)
-    # Asking for the limit starts CUDA, and so did setting one. The variable is read later.
-    if _core.cuda_has_started() and "CUPY_GPU_MEMORY_LIMIT" not in os.environ:
+    # Asking for the limit starts CUDA, and so did setting one. The variable is read later. An
+    # import has had no time to set one, and may be in a forked child, which must not call CUDA.
+    is_late = not getattr(cupy.__spec__, "_initializing", False)
+    if is_late and _core.cuda_has_started() and "CUPY_GPU_MEMORY_LIMIT" not in os.environ:
         with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):
             if limit := own_pool.get_limit():
                 pool.set_limit(size=limit)

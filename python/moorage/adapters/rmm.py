@@ -59,8 +59,8 @@ class _Resources:
 
     def reinitialize(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         options = inspect.signature(original).bind(*args, **kwargs).arguments
-        devices = options.get("devices") or 0
-        self._named = [devices] if isinstance(devices, int) else list(devices)
+        devices = 0 if options.get("devices") is None else options["devices"]
+        self._named = options["devices"] = [devices] if isinstance(devices, int) else list(devices)
         if options.get("managed_memory"):
             stays_outside("rmm", "the program chose managed memory")
             original(**options)
