@@ -19,6 +19,9 @@ target_link_libraries(moorage_guard_preload PRIVATE
   fmt::fmt-header-only moorage_link_build moorage_nvidia_headers Threads::Threads ${CMAKE_DL_LIBS})
 # With a fixed separator, fmt leaves out the C++ library's locales.
 target_compile_definitions(moorage_guard_preload PRIVATE "FMT_STATIC_THOUSANDS_SEPARATOR=','")
+if(MOORAGE_SANITIZE)
+  target_compile_definitions(moorage_guard_preload PRIVATE MOORAGE_IS_SANITIZED)
+endif()
 target_compile_options(moorage_guard_preload PRIVATE
   -fno-sanitize=all -ftls-model=initial-exec)
 target_link_options(moorage_guard_preload PRIVATE

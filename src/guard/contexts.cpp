@@ -35,7 +35,9 @@ CUresult open_context(CUdevice device, Real<CUcontext*, Arguments...> real, CUco
     const std::unique_ptr<status::DeviceUse> owned{use};
     if (owned && result == CUDA_SUCCESS) monitor().opened(std::move(*owned), *context);
   });
-  if (result == CUDA_SUCCESS) load_server();
+  if (result != CUDA_SUCCESS) return result;
+  load_server();
+  ask<&MemoryServer::context_opened>(server_to_ask());
   return result;
 }
 

@@ -39,6 +39,7 @@ class LoadedFile {
   [[nodiscard]] bool holds(const void* address) const {
     return holds(reinterpret_cast<std::uintptr_t>(address));
   }
+  [[nodiscard]] std::string_view path() const { return path_; }
   [[nodiscard]] bool is_driver() const;
   /// Whether another file's list of needs would mean this one by `name`.
   [[nodiscard]] bool is_named(std::string_view name) const;

@@ -7,7 +7,9 @@
 #include <cstdint>
 #include <span>
 
+#include "guard/file_walk.hpp"
 #include "guard/first_lookup.hpp"
+#include "guard/lifetime.hpp"
 #include "guard/scopes.hpp"
 
 namespace moorage::guard {
@@ -25,7 +27,7 @@ const char* find_loaded(Matches matches) {
     if (state.matches(*file)) state.found = file->dlpi_name;
     return state.found != nullptr ? 1 : 0;
   };
-  dl_iterate_phdr(visit, &search);
+  walk_files(visit, &search);
   return search.found;
 }
 
@@ -42,12 +44,18 @@ void* next_symbol(const char* name) noexcept {
   return found;
 }
 
+bool keep_loaded(const char* path) noexcept {
+  return path != nullptr && dlopen(path, RTLD_LAZY | RTLD_NOLOAD) != nullptr;
+}
+
 void* driver_symbol(const char* name) noexcept {
-  if (void* found = next_symbol(name); leads_to_driver(found)) return found;
-  const char* path = loaded_driver();
-  // Never closed: the caller keeps the address.
-  void* driver = path != nullptr ? dlopen(path, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
-  return driver != nullptr ? libc_dlsym()(driver, name) : nullptr;
+  // The caller keeps the address.
+  static constinit std::atomic<bool> is_driver_kept{false};
+  if (!is_driver_kept && keep_loaded(loaded_driver())) is_driver_kept = true;
+  void* found = nullptr;
+  quietly(
+      [&] { found = Scopes::with([&](const Scopes& all) { return all.way_to_driver(name); }); });
+  return found;
 }
 
 void* global_symbol(const char* name) noexcept {

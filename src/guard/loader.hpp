@@ -29,10 +29,13 @@ Value* cached(std::atomic<Value*>& cache, LookUp look_up) {
 /// The definition that the guard's own hides, or null.
 [[nodiscard]] void* next_symbol(const char* name) noexcept;
 /// The function of an interposer or of the driver, even one that was opened privately. It is never
-/// the program's own, and it loads nothing.
+/// the program's own, and it loads nothing. Only its first call waits for a library's constructor.
 [[nodiscard]] void* driver_symbol(const char* name) noexcept;
 /// A symbol of the program or of a global library, or null. It leaves no `dlerror`.
 [[nodiscard]] void* global_symbol(const char* name) noexcept;
+
+/// From now on no `dlclose` unloads that file. False if `path` is null, or is not loaded.
+bool keep_loaded(const char* path) noexcept;
 
 /// The path of the loaded driver, or null.
 [[nodiscard]] const char* loaded_driver() noexcept;

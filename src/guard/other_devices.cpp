@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "driver/link/work_link.hpp"
+#include "guard/file_walk.hpp"
 #include "guard/first_lookup.hpp"
 
 namespace moorage::guard {
@@ -138,7 +139,7 @@ const char* loaded_engine() {
     }
     return state.found != nullptr ? 1 : 0;
   };
-  dl_iterate_phdr(visit, &search);
+  walk_files(visit, &search);
   if (search.found == nullptr) loads_without_engine = search.loads;
   return search.found;
 }

@@ -13,7 +13,7 @@ Scopes::Scopes() {
     static_cast<std::vector<LoadedFile>*>(files)->emplace_back(*file);
     return 0;
   };
-  dl_iterate_phdr(add, &files_);
+  walk_files(add, &files_);
 }
 
 const LoadedFile* Scopes::file_with(const void* address) const {
@@ -81,6 +81,19 @@ void* Scopes::drivers_definition(const char* name) const {
     if (found != nullptr) return found;
   }
   return nullptr;
+}
+
+void* Scopes::way_to_driver(const char* name) const {
+  for (const LoadedFile* file = &guard() + 1; file <= &files_.back(); ++file) {
+    void* const found = file->is_driver() ? nullptr : file->definition(name);
+    if (found != nullptr && is_interposer(*file)) return found;
+  }
+  return drivers_definition(name);
+}
+
+bool Scopes::outlasts(const LoadedFile& file, const LoadedFile& user) const {
+  return &file <= std::ranges::max(with_needs(files_.front())) ||
+         std::ranges::count(with_needs(user), &file) > 0;
 }
 
 bool Scopes::is_interposer(const LoadedFile& file) const {

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "guard/file_walk.hpp"
 #include "guard/loaded_file.hpp"
 
 // Where the loader would find a symbol if the guard were not there, and whose that symbol is.
@@ -30,7 +31,7 @@ class Scopes {
       (*static_cast<Action*>(closure))(*program);
       return 1;
     };
-    dl_iterate_phdr(visit, &action);
+    walk_files(visit, &action);
   }
 
   [[nodiscard]] const std::vector<LoadedFile>& files() const { return files_; }
@@ -47,6 +48,10 @@ class Scopes {
   [[nodiscard]] void* definition_before_guard(const LoadedFile* first, const char* name,
                                               const char* version = nullptr) const;
   [[nodiscard]] void* drivers_definition(const char* name) const;
+  /// That of the first interposer after the guard, or else the driver's.
+  [[nodiscard]] void* way_to_driver(const char* name) const;
+  /// Whether `file` stays loaded for as long as `user` does, without any help.
+  [[nodiscard]] bool outlasts(const LoadedFile& file, const LoadedFile& user) const;
 
   /// Whether it is a preloaded library that looks symbols up, as one that wraps the driver must.
   [[nodiscard]] bool is_interposer(const LoadedFile& file) const;

@@ -18,6 +18,15 @@ struct CallRegisters {
   const std::byte* stack;
   alignas(16) std::array<std::byte, 128> vectors;
 
+  /// The return address, while a `CallHandler` runs.
+  [[nodiscard]] const void* caller() const {
+#if defined(__x86_64__)
+    return reinterpret_cast<const void* const*>(stack)[-1];
+#else
+    return reinterpret_cast<const void* const*>(stack)[-3];
+#endif
+  }
+
   [[nodiscard]] std::uint64_t result() const {
 #if defined(__x86_64__)
     return extra;

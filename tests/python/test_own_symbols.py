@@ -97,6 +97,45 @@ def test_a_function_may_arrive_after_its_caller(shop):
     assert same(shop, shop.compile("opens", OPENS), *libraries) == "42"
 
 
+def test_a_closed_library_stays_while_a_plug_in_uses_its_function(shop):
+    user = shop.compile("user.so", DECLARATIONS + 'void run() { printf("%g", cuLaunch(21)); }')
+    main = """
+        int main(int count, char** paths) {
+          void* owner = dlopen(paths[1], RTLD_NOW | RTLD_GLOBAL);
+          void (*run)() = dlsym(dlopen(paths[2], RTLD_NOW), "run");
+          dlclose(owner);
+          run();
+        }
+    """
+    owner = shop.compile("owner.so", DECLARATIONS + OWN)
+    assert same(shop, shop.compile("closes", DECLARATIONS + main), owner, user) == "42"
+
+
+@pytest.mark.parametrize("flag", ["-nostartfiles", "-Wl,-init,start"])
+def test_a_constructor_calls_its_own_function_without_the_start_files(shop, flag):
+    code = """
+        void start() {}
+        __attribute__((constructor)) static void use() { printf("%g", cuLaunch(21)); }
+    """
+    plug_in = shop.compile("plug_in.so", DECLARATIONS + OWN + code, flag)
+    assert same(shop, shop.compile("opens", OPENS), plug_in) == "42"
+
+
+@pytest.mark.parametrize("linking", ["lazy", "now"])
+def test_a_function_of_the_driver_has_one_address(shop, linking):
+    code = """
+        int cuInit();
+        int main() { printf("%d", dlsym(RTLD_DEFAULT, "cuInit") == cuInit); }
+    """
+    program = shop.compile("compares", DECLARATIONS + code, *LINKINGS[linking], SIMULATED_DRIVER)
+    assert same(shop, program) == "1"
+
+
+def test_no_network_library_follows_the_program(shop):
+    code = 'int main() { printf("%d", dlsym(RTLD_NEXT, "ibv_reg_mr") != 0); }'
+    assert same(shop, shop.compile("probes", DECLARATIONS + code)) == "0"
+
+
 def test_each_version_of_a_function_is_found(shop):
     versions = shop.write("versions", "ONE { global: *; }; TWO { global: cuLaunch; } ONE;")
     code = """

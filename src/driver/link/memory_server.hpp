@@ -76,6 +76,9 @@ struct MemoryServer {
   CUresult (*engine_starts)() noexcept;
   /// A stream is about to go, or a device has another current mempool.
   CUresult (*routes_changed)() noexcept;
+  /// The pool asks the dynamic loader now, since later calls may hold its locks: a library's
+  /// constructor holds the loader's lock, and may allocate.
+  CUresult (*context_opened)() noexcept;
   CUresult (*context_closed)(CUcontext context) noexcept;
   /// The program has waited for a stream, an event or a context.
   CUresult (*synchronized)() noexcept;

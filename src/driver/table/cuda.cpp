@@ -2,6 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <atomic>
+#include <memory>
+
 #include "base/shared_library.hpp"
 
 namespace moorage {
@@ -19,6 +22,12 @@ Cuda load() {
   return table;
 }
 
+[[gnu::noinline]] const Cuda& load_into(std::atomic<const Cuda*>& table) {
+  auto fresh = std::make_unique<const Cuda>(load());
+  const Cuda* first = nullptr;
+  return table.compare_exchange_strong(first, fresh.get()) ? *fresh.release() : *first;
+}
+
 }  // namespace
 
 void Cuda::fail(CUresult result, std::string_view operation) const {
@@ -29,8 +38,11 @@ void Cuda::fail(CUresult result, std::string_view operation) const {
 }
 
 const Cuda& cuda() {
-  static const Cuda table = load();
-  return table;
+  // A static's own lock would be held while the loader is asked. A library's constructor holds the
+  // loader's lock, and may be waiting here.
+  static constinit std::atomic<const Cuda*> table{nullptr};
+  const Cuda* current = table.load(std::memory_order_acquire);
+  return current != nullptr ? *current : load_into(table);
 }
 
 }  // namespace moorage

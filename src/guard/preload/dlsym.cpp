@@ -96,6 +96,10 @@ void* find_registration(void* handle, const char* name, const void* caller) {
   return guarded_registration(next_dlsym()(handle, name), handle, name, nullptr, caller);
 }
 
+void* find_next_registration(void* handle, const char* name, const void* caller) {
+  return guarded_registration(next_symbol(name), handle, name, nullptr, caller);
+}
+
 void* find_registration_by_version(void* handle, const char* name, const char* version) {
   return guarded_registration(next_dlvsym()(handle, name, version), handle, name, version,
                               __builtin_return_address(0));
@@ -125,7 +129,15 @@ Finder finder_of_next(const Scopes& scopes, const char* name, const void* caller
 
 Finder finder_of(void* handle, const char* name, const void* caller) {
   if (handle != RTLD_NEXT && handle != RTLD_DEFAULT) rebind_unannounced_files();
-  if (is_registration(name)) return handle != RTLD_NEXT ? find_registration : nullptr;
+  if (is_registration(name)) {
+    if (handle != RTLD_NEXT) return find_registration;
+    const auto would_find_guard = [&](const Scopes& scopes) {
+      const LoadedFile* file = scopes.file_with(caller);
+      return file != nullptr && file < &scopes.guard() &&
+             scopes.definition_before_guard(file + 1, name) == nullptr;
+    };
+    return ask_scopes(would_find_guard) ? find_next_registration : nullptr;
+  }
   if (starts_engine(name) && next_dlsym()(handle, name) != nullptr) note_engine_entry(name);
   if (!is_named_like_driver(name) || is_harmless(name)) return nullptr;
   if (handle == RTLD_NEXT) {

@@ -1,10 +1,14 @@
 // The driver's functions under their own names, for programs that are linked against it. Each is a
 // jump, so it suits any signature.
 
+#include <dlfcn.h>
+
 #include <cstdio>
 
 #include "guard/entry_points.hpp"
+#include "guard/lifetime.hpp"
 #include "guard/loader.hpp"
+#include "guard/preload/rebinding.hpp"
 #include "guard/scopes.hpp"
 #include "guard/trampolines.hpp"
 
@@ -29,13 +33,29 @@ int no_driver() {
   return 34;
 }
 
+/// It may be the program's own function: one that was loaded after the caller, or one that a
+/// constructor calls in a file that nothing has announced.
+void* meant_by_caller(const char* symbol, const void* caller) {
+  void* found = next_symbol(symbol);
+  if (found != nullptr) return found;
+  dlerror();
+  quietly([&] {
+    found = Scopes::with([&](const Scopes& scopes) {
+      const LoadedFile* file = scopes.file_with(caller);
+      return file != nullptr ? scopes.local_definition(*file, symbol) : nullptr;
+    });
+  });
+  return found;
+}
+
 }  // namespace
 
-extern "C" [[gnu::used]] void* moorage_handle_export(CallRegisters& /*registers*/,
+extern "C" [[gnu::used]] void* moorage_handle_export(CallRegisters& registers,
                                                      std::uintptr_t which) {
   Export& it = *reinterpret_cast<Export*>(which);
-  // The program's own function, from a library that was loaded after the caller.
-  if (void* own = next_symbol(it.symbol); own != nullptr && !leads_to_driver(own)) return own;
+  rebind_unannounced_files();
+  void* const meant = meant_by_caller(it.symbol, registers.caller());
+  if (meant != nullptr && !leads_to_driver(meant)) return meant;
   void* target = cached(it.target, [&] { return guarded(it.symbol, driver_symbol(it.symbol)); });
   return target != nullptr ? target : reinterpret_cast<void*>(&no_driver);
 }

@@ -40,4 +40,12 @@ const moorage::GuardLink moorage_guard_link{.build = MOORAGE_LINK_BUILD,
 [[gnu::visibility("default")]] const char* __asan_default_options() {
   return "verify_asan_link_order=0";
 }
+
+#ifndef MOORAGE_IS_SANITIZED
+/// ThreadSanitizer sees our locks and allocations but not our atomics, so it would report races.
+// NOLINTNEXTLINE(bugprone-reserved-identifier): the name is ThreadSanitizer's.
+[[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
+  return "race:libmoorage\n";
+}
+#endif
 }

@@ -6,10 +6,12 @@
 #include <cstring>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "driver/table/entry_points.hpp"
 #include "guard/entry_points.hpp"
+#include "guard/first_lookup.hpp"
 #include "guard/lifetime.hpp"
 #include "guard/loader.hpp"
 #include "guard/other_devices.hpp"
@@ -36,6 +38,13 @@ bool matters(const char* name) {
   return is_registration(name) || (is_named_like_driver(name) && !is_harmless(name));
 }
 
+bool is_lookup(const char* name) {
+  return is_same_symbol(name, "dlsym") || is_same_symbol(name, "dlvsym");
+}
+
+/// Only a file that the program opens can be made to find the C library's look-ups first.
+bool matters_when_opened(const char* name) { return matters(name) || is_lookup(name); }
+
 /// Calls `visit(LoadedFile)` for each file of the last `loads`, and perhaps for a few before them.
 /// Needs the loader held.
 template <typename Visit>
@@ -54,8 +63,8 @@ void for_last_files(unsigned long long loads, Visit visit) {
     if (it.files_left-- <= it.loads) it.visit(LoadedFile{*file});
     return 0;
   };
-  dl_iterate_phdr(count, &walk);
-  dl_iterate_phdr(step, &walk);
+  walk_files(count, &walk);
+  walk_files(step, &walk);
 }
 
 /// Mends one file's references. It lives while the loader is held.
@@ -74,11 +83,21 @@ class Rebinder {
       if (const std::optional<void*> target = target_of(reference, global)) {
         const std::uintptr_t word = reinterpret_cast<std::uintptr_t>(*target) + reference.addend;
         file_.write(reference.place, &word, sizeof word);
+        if (global != nullptr) note_need_of(global);
       }
     }
   }
 
+  /// The paths of the files that the loader would have kept loaded for the mended references.
+  std::set<std::string> unkept_files;
+
  private:
+  void note_need_of(const void* definition) {
+    const LoadedFile* const owner = scopes_.file_with(definition);
+    if (owner == nullptr || !checked_files_.insert(owner).second) return;
+    if (!scopes_.outlasts(*owner, file_)) unkept_files.emplace(owner->path());
+  }
+
   /// Nothing if the reference is right as it is.
   std::optional<void*> target_of(const Reference& reference, void* global) {
     std::uintptr_t word = 0;
@@ -94,6 +113,10 @@ class Rebinder {
 
     const bool is_unbound = reference.kind == Reference::Kind::call && owner == &file_ &&
                             bound != file_.definition(reference.name, reference.version);
+    if (is_lookup(reference.name)) {
+      const bool is_libcs = owner != nullptr && owner->holds(reinterpret_cast<void*>(libc_dlsym()));
+      return is_unbound || is_libcs ? guards_lookup(reference) : std::nullopt;
+    }
     if (is_unbound) {
       if (void* only = sole_definition_in_driver(reference)) {
         return in_place_of_driver(reference, only);
@@ -105,7 +128,9 @@ class Rebinder {
     void* const exported = scopes_.guard().definition(reference.name);
     if (exported == nullptr || !(is_unbound || bound == exported)) return {};
     // The common case, which needs no search of scopes.
-    if (!reference.is_weak && sole_definition_in_driver(reference) != nullptr) return {};
+    if (void* only = reference.is_weak ? nullptr : sole_definition_in_driver(reference)) {
+      return in_place_of_driver(reference, global != nullptr ? global : only);
+    }
 
     void* const real = global != nullptr
                            ? global
@@ -113,11 +138,18 @@ class Rebinder {
     if (real != nullptr && is_registration(reference.name)) {
       return around_registration(reference.name, real);
     }
-    if (real != nullptr && !scopes_.leads_to_driver(real)) return real;
-    if (real == nullptr && reference.is_weak && reference.kind == Reference::Kind::address) {
-      return nullptr;
+    if (real != nullptr) {
+      return scopes_.leads_to_driver(real) ? in_place_of_driver(reference, real) : real;
     }
+    if (reference.is_weak && reference.kind == Reference::Kind::address) return nullptr;
     return {};
+  }
+
+  /// With the C library's, a file would give the pool's memory straight to the driver.
+  [[nodiscard]] std::optional<void*> guards_lookup(const Reference& reference) const {
+    if (file_.definition(reference.name) != nullptr) return {};
+    if (scopes_.definition_before_guard(scopes_.files().data(), reference.name)) return {};
+    return scopes_.guard().definition(reference.name);
   }
 
   /// An interposer's calls are on their way from the guard already.
@@ -140,6 +172,7 @@ class Rebinder {
   const Scopes& scopes_;
   const LoadedFile& file_;
   std::optional<bool> is_interposer_;
+  std::set<const LoadedFile*> checked_files_;
 };
 
 /// False if files came or went meanwhile.
@@ -155,9 +188,10 @@ bool try_rebinding() {
     for_last_files(loads, [&](const LoadedFile& file) {
       if (file.is_driver()) loads = loader.dlpi_adds;
     });
+    const auto wanted = loads_done == 0 ? matters : matters_when_opened;
     for_last_files(loads, [&](const LoadedFile& file) {
       if (file.is_driver()) return;
-      std::vector<Reference> references = file.references(matters);
+      std::vector<Reference> references = file.references(wanted);
       for (const Reference& reference : references) globals[name_of(reference)] = nullptr;
       if (!references.empty()) files.emplace_back(file, std::move(references));
     });
@@ -168,12 +202,15 @@ bool try_rebinding() {
   // These also wait for any other thread that is still relocating one of the files.
   for (auto& [name, address] : globals) {
     const auto& [symbol, version] = name;
-    if (!version.empty()) address = dlvsym(RTLD_NEXT, symbol.c_str(), version.c_str());
+    if (!version.empty() && !is_lookup(symbol.c_str())) {
+      address = dlvsym(RTLD_NEXT, symbol.c_str(), version.c_str());
+    }
     if (address == nullptr) address = next_symbol(symbol.c_str());
     dlerror();
   }
 
   bool is_current = false;
+  std::set<std::string> unkept_files;
   Scopes::with_loader_held([&](const dl_phdr_info& loader) {
     is_current = counts == std::pair{loader.dlpi_adds, loader.dlpi_subs};
     if (!is_current) return;
@@ -181,9 +218,11 @@ bool try_rebinding() {
     for (const auto& [file, references] : files) {
       Rebinder rebinder{scopes, *std::ranges::find(scopes.files(), file)};
       for (const Reference& each : references) rebinder.rebind(each, globals.at(name_of(each)));
+      unkept_files.merge(rebinder.unkept_files);
     }
     loads_done = loader.dlpi_adds;
   });
+  for (const std::string& path : unkept_files) keep_loaded(path.c_str());
   return is_current;
 }
 

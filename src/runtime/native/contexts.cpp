@@ -133,6 +133,12 @@ CUresult routes_changed() noexcept {
   return CUDA_SUCCESS;
 }
 
+CUresult context_opened() noexcept {
+  const Shield shield;
+  gpu::if_possible([] { static_cast<void>(cuda()); });
+  return CUDA_SUCCESS;
+}
+
 CUresult context_closed(CUcontext context) noexcept {
   has_any_context_gone = true;
   routes_changed();

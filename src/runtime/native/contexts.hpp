@@ -6,6 +6,7 @@
 namespace moorage::native {
 
 CUresult routes_changed() noexcept;
+CUresult context_opened() noexcept;
 CUresult context_closed(CUcontext context) noexcept;
 CUresult close_primary(CUdevice device, const PrimaryCall* call) noexcept;
 

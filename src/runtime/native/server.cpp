@@ -1,4 +1,6 @@
 // Offers the pool to the guard as soon as this library is loaded.
+#include "base/home.hpp"
+#include "driver/gpu/context.hpp"
 #include "driver/link/guard_link.hpp"
 #include "runtime/native/allocations.hpp"
 #include "runtime/native/bounds.hpp"
@@ -42,12 +44,17 @@ constexpr MemoryServer kServer{.allocate = allocate,
                                .pin = pin,
                                .engine_starts = engine_starts,
                                .routes_changed = routes_changed,
+                               .context_opened = context_opened,
                                .context_closed = context_closed,
                                .synchronized = synchronized,
                                .driver_ends = runtime::driver_ends};
 
 [[gnu::constructor]] void offer_to_guard() {
-  if (const GuardLink* guard = guard_link()) guard->serve_with(&kServer);
+  const GuardLink* guard = guard_link();
+  if (guard == nullptr) return;
+  // Its first call asks the loader, which must not happen under a lock of the pool's.
+  gpu::if_possible([] { static_cast<void>(home()); });
+  guard->serve_with(&kServer);
 }
 
 }  // namespace
