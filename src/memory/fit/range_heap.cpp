@@ -48,6 +48,20 @@ Range* RangeHeap::take_inside(Range* range, Extent extent) {
   return take_front(range, extent.size());
 }
 
+Range* RangeHeap::cut(Range* taken, std::uint64_t size) {
+  if (taken->size == size) return nullptr;
+  Range* rest = insert_after(taken, taken->address + size, taken->size - size);
+  taken->size = size;
+  rest->requested = rest->size;
+  rest->tenancy = taken->tenancy;
+  rest->state = taken->state;
+  rest->heap = taken->heap;
+  rest->account = taken->account;
+  rest->cares = taken->cares;
+  rest->tag = taken->tag;
+  return rest;
+}
+
 void RangeHeap::add(FreePages pages, bool join_before, bool join_after) {
   const Extent extent = pages.extent;
   const auto after = spans_.lower_bound(extent.start);

@@ -103,6 +103,9 @@ class RangeHeap {
   /// As `release`, for any epoch.
   void release_as_of(Range* range, std::uint64_t epoch);
 
+  /// Shortens a taken range to `size`. Gives the rest, which is taken in the same way, or null.
+  Range* cut(Range* taken, std::uint64_t size);
+
   /// Adds free addresses, joined to the spans that they touch where allowed.
   void add(FreePages pages, bool join_before = true, bool join_after = true);
   /// Removes and returns the whole pages in free ranges whose epoch is at most `epoch`.

@@ -16,8 +16,6 @@ constexpr std::size_t kNearFits = 16;
 constexpr std::uint64_t kSmallBlocksReserve = 64_MiB;
 /// Other threads may take what a wait has freed, or free more that needs another wait.
 constexpr int kMostWaits = 16;
-/// For memory whose stream-ordered free is queued, which the driver would give without a wait.
-constexpr std::chrono::minutes kPatienceWithStreams{1};
 /// How long a full GPU is believed to stay full, as far as other programs are concerned.
 constexpr std::chrono::seconds kRoomIsFresh{1};
 /// A busy lender may have a little more to give each time, and never enough.
@@ -197,7 +195,9 @@ Grant Placer::under_pressure(const LaneKey& key, Reach reach, const Request& req
     if (const Grant grant = from_any_range(lane, order)) return grant;
     reclaimer_.evict(reach);
     if (const Grant grant = from_store(lane, order, reach)) return grant;
-    return from_quarantine(lane, order);
+    if (const Grant grant = from_quarantine(lane, order)) return grant;
+    // A stream-ordered free would end the library's claim on the addresses.
+    return order.tag == 0 ? reclaimer_.waiting_room().take_back(key, order) : Grant{};
   };
   const auto from_other_lane = [&] {
     Lane* lane = adopter_.adopt_with_room(key, request.stream, order.size());
@@ -230,10 +230,11 @@ Grant Placer::persist(const std::function<Grant()>& attempt, gpu::Epoch wanted, 
     // driver never does, and the work in the way may be waiting for this thread.
     const bool may_block = !is_for_driver && reclaimer_.awaits_any_users() &&
                            (!reclaimer_.awaits_marks() || vigil.age() >= Vigil::kBrief);
-    const bool is_owed = is_in_order && is_patient && streams_will_free(size);
-    const bool may_go_on =
-        may_block ? reclaimer_.wait(asker, waits++ == 0, lock)
-                  : vigil.nap(is_owed ? kPatienceWithStreams : reclaimer_.patience(), lock);
+    const bool is_owed = is_for_driver && is_patient &&
+                         reclaimer_.owes(excess(size, store_.available({})), is_in_order);
+    const bool may_go_on = may_block
+                               ? reclaimer_.wait(asker, waits++ == 0, lock)
+                               : vigil.nap(is_owed ? Vigil::kOwed : reclaimer_.patience(), lock);
     if (may_go_on) continue;
     reclaimer_.note_failed_wait(vigil.age());
     // While the mutex was let go, others may have freed memory or finished a fence.
@@ -246,15 +247,6 @@ bool Placer::is_hopeless(std::uint64_t size, Reach reach) {
   const std::uint64_t room =
       store_.room() + (reach == Reach::host ? budget_.room(Tier::host, kSmallestPage) : 0);
   return size > excess(taken, meter_.figures(kAllClients).live) + room;
-}
-
-/// Whether the stream-ordered frees that are queued will make room, with no fence.
-bool Placer::streams_will_free(std::uint64_t size) {
-  std::uint64_t bytes = store_.available({}) + reclaimer_.waiting_room().bytes_in_order();
-  for (const auto& [key, entry] : reclaimer_.quarantine().all()) {
-    if (entry.awaits_only_mark(reclaimer_.rule().finished())) bytes += entry.pages.extent.size();
-  }
-  return bytes >= size && reclaimer_.awaits_streams();
 }
 
 Grant Placer::from_store(Lane& lane, const Order& order, Reach reach) {
@@ -272,27 +264,32 @@ Grant Placer::from_store(Lane& lane, const Order& order, Reach reach) {
   }
 }
 
-std::optional<Extent> Placer::pages_for(Lane& lane, const Order& order,
-                                        std::vector<Extent> extents) const {
-  if (extents.empty()) return std::nullopt;
-  for (const Extent& edge : lane.free_edges(lane.class_for(order.size()))) extents.push_back(edge);
+std::vector<Extent> Placer::pages_for(Lane& lane, const Order& order,
+                                      const std::vector<Extent>& extents) const {
+  if (extents.empty()) return {};
   std::vector<Piece> pieces;
-  pieces.reserve(extents.size());
-  for (const Extent& extent : extents) {
-    pieces.push_back({.extent = extent, .joins = !store_.is_seam(extent.start)});
+  for (const auto& all : {extents, lane.free_edges(lane.class_for(order.size()))}) {
+    for (const Extent& extent : all) {
+      pieces.push_back({.extent = extent, .joins = !store_.is_seam(extent.start)});
+    }
   }
   const auto window = find_window(std::move(pieces), order.size(), store_.page_bytes());
-  if (!window) return std::nullopt;
-  return store_.table().pages_around(window->extent);
+  if (!window) return {};
+  // The other parts of a split page may be waiting for something else.
+  ExtentSet offered;
+  for (const Extent& extent : extents) offered.insert(extent);
+  return offered.within(store_.table().pages_around(window->extent));
 }
 
 Grant Placer::from_quarantine(Lane& lane, const Order& order) {
   Quarantine& quarantine = reclaimer_.quarantine();
-  const auto needed = pages_for(lane, order, quarantine.extents_of(lane.key()));
-  if (!needed) return {};
+  const std::vector<Extent> needed = pages_for(lane, order, quarantine.extents_of(lane.key()));
+  if (needed.empty()) return {};
   const SizeClass size_class = lane.class_for(order.size());
-  for (const Quarantine::Entry& entry : quarantine.take_out(*needed)) {
-    add_pages(lane, size_class, entry.pages, entry.for_fence);
+  for (const Extent& pages : needed) {
+    for (const Quarantine::Entry& entry : quarantine.take_out(pages)) {
+      add_pages(lane, size_class, entry.pages, entry.for_fence);
+    }
   }
   return lane.allocate(order, size_class, SIZE_MAX);
 }
@@ -305,21 +302,24 @@ Grant Placer::behind_other_streams(Lane& lane, const Request& request) {
   Quarantine& quarantine = reclaimer_.quarantine();
   std::vector<Extent> extents;
   for (const auto& [key, entry] : quarantine.all()) {
-    if (key.tier == Tier::device && entry.awaits_only_mark(reclaimer_.rule().finished())) {
+    if (key.tier == Tier::device && entry.mark.event &&
+        entry.awaits_only_mark(reclaimer_.rule().finished())) {
       extents.push_back(entry.pages.extent);
     }
   }
-  const auto needed = pages_for(lane, request.order, std::move(extents));
-  if (!needed) return {};
-  for (const auto& [key, entry] : quarantine.all()) {
-    const Extent pages = entry.pages.extent;
-    if (pages.start < needed->end && needed->start < pages.end) {
-      entry.mark.event->hold_up(request.stream);
-    }
-  }
+  const std::vector<Extent> needed = pages_for(lane, request.order, extents);
+  if (needed.empty()) return {};
   const SizeClass size_class = lane.class_for(request.order.size());
-  for (const Quarantine::Entry& entry : quarantine.take_out(*needed)) {
-    add_pages(lane, size_class, {entry.pages.extent, gpu::Fences::now()});
+  for (const Extent& pages : needed) {
+    for (const auto& [key, entry] : quarantine.all()) {
+      const Extent held = entry.pages.extent;
+      if (held.start < pages.end && pages.start < held.end) {
+        entry.mark.event->hold_up(request.stream);
+      }
+    }
+    for (const Quarantine::Entry& entry : quarantine.take_out(pages)) {
+      add_pages(lane, size_class, {entry.pages.extent, gpu::Fences::now()});
+    }
   }
   return lane.allocate(request.order, size_class, SIZE_MAX);
 }

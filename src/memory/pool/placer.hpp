@@ -61,13 +61,12 @@ class Placer {
   [[nodiscard]] Grant persist(const std::function<Grant()>& attempt, gpu::Epoch wanted, Reach reach,
                               const Request& request, PoolLock& lock);
   [[nodiscard]] bool is_hopeless(std::uint64_t size, Reach reach);
-  [[nodiscard]] bool streams_will_free(std::uint64_t size);
   [[nodiscard]] Grant from_store(Lane& lane, const Order& order, Reach reach);
   [[nodiscard]] Grant from_quarantine(Lane& lane, const Order& order);
   [[nodiscard]] Grant behind_other_streams(Lane& lane, const Request& request);
   /// The pages among `extents` that, with the lane's free edges, make room for the order.
-  [[nodiscard]] std::optional<Extent> pages_for(Lane& lane, const Order& order,
-                                                std::vector<Extent> extents) const;
+  [[nodiscard]] std::vector<Extent> pages_for(Lane& lane, const Order& order,
+                                              const std::vector<Extent>& extents) const;
   [[nodiscard]] Grant from_other_class(Lane& lane, const Order& order);
   [[nodiscard]] static Grant from_any_range(Lane& lane, const Order& order);
   void add_pages(Lane& lane, SizeClass to, FreePages pages, gpu::Epoch for_fence = 0);

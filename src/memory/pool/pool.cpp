@@ -201,13 +201,19 @@ std::uint64_t Pool::yield(std::uint64_t bytes) {
   Reclaimer& reclaimer = session.running.reclaimer;
   reclaimer.trim(excess(taken, lacking + kYieldMargin), 0,
                  {.is_patient = true, .patience = reclaimer.patience()}, session.lock);
+  if (const std::uint64_t short_by = excess(bytes, session.running.device.free_bytes());
+      short_by > 0 && reclaimer.owes(short_by, false)) {
+    reclaimer.trim(excess(budget_.taken(Tier::device), short_by), 0,
+                   {.is_patient = true, .patience = Vigil::kOwed}, session.lock);
+  }
   // The guard asks for more than any GPU has when it cannot tell.
   const bool is_known = bytes <= session.running.device.total_bytes();
   const std::uint64_t rest =
       excess(is_known ? bytes : kYieldForUnknownNeed, session.running.device.free_bytes());
-  if (rest > 0 && (!is_known || rest <= stranded_bytes())) {
+  const std::uint64_t stranded = rest > 0 ? stranded_bytes() : 0;
+  if (rest > 0 && (!is_known || rest <= stranded)) {
     session.lock.unlock();
-    free_stranded(rest + kYieldMargin);
+    free_stranded(rest + kYieldMargin, is_known ? patience_for(stranded) : std::chrono::seconds{});
   }
   return excess(taken, budget_.taken(Tier::device));
 }

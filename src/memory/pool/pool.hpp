@@ -88,7 +88,10 @@ class Pool {
   void mark_frees(Lane& lane, gpu::Stream stream) noexcept;
   /// For a block that no queued work can use, since its context has ended.
   static void free_unused(std::uint64_t address);
-  /// Frees as cudaFree does: first waits for the work of `context`, by default the primary one.
+  /// Frees as cudaFree does a stream-ordered block: the caller has seen its users finish.
+  static void free_finished(std::uint64_t address);
+  /// Frees as cudaFree does any other: first waits for the work of `context`, by default the
+  /// primary one.
   static void wait_and_free(std::uint64_t address, const std::shared_ptr<gpu::Context>& context);
 
   static void record_stream(std::uint64_t address, gpu::Stream stream,
@@ -264,6 +267,8 @@ class Pool {
   [[nodiscard]] std::uint64_t stranded_bytes();
   /// With no lock held.
   void free_stranded(std::uint64_t bytes, std::chrono::seconds patience = {});
+  /// How long a call that fails otherwise waits to split pages, for so many stranded bytes.
+  [[nodiscard]] static std::chrono::seconds patience_for(std::uint64_t stranded);
   enum class Need : std::uint8_t { to_stay_on_gpu, not_to_fail };
   /// Frees stranded memory, with the mutex let go, if that makes room for `bytes`. True if it has.
   bool unstrand_for(std::uint64_t bytes, Need need, Session& session);

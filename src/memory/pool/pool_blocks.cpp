@@ -185,6 +185,20 @@ void Pool::free_unused(std::uint64_t address) {
   free(lane_of(address), address, MOORAGE_STREAM_ANY, std::nullopt);
 }
 
+void Pool::free_finished(std::uint64_t address) {
+  Lane& lane = lane_of(address);
+  const ReuseRule& rule = lane.pool().running_->reclaimer.rule();
+  const Lane::Owner owner = if_live(lane.owner_of(address), address);
+  // A caller whose work is still queued is usually lucky alone, so the block's stream is heeded if
+  // it can be marked. Otherwise the block would wait for the whole device.
+  if (!owner.is_held_tenant && rule.is_own_stream(owner.kind, CU_STREAM_PER_THREAD)) {
+    free(lane, address, CU_STREAM_PER_THREAD, Users::one_stream);
+  } else {
+    free(lane, address, MOORAGE_STREAM_ORIGIN,
+         owner.is_held_tenant ? std::optional{Users::one_stream} : std::nullopt);
+  }
+}
+
 void Pool::wait_and_free(std::uint64_t address, const std::shared_ptr<gpu::Context>& context) {
   Lane& lane = lane_of(address);
   Running& running = *lane.pool().running_;
@@ -193,7 +207,8 @@ void Pool::wait_and_free(std::uint64_t address, const std::shared_ptr<gpu::Conte
   free(lane, address, MOORAGE_STREAM_ANY, is_unused ? std::nullopt : std::optional{Users::any});
 }
 
-/// With no `users`, all the work that could use the block is known to have finished.
+/// With no `users`, all the work that could use the block is known to have finished. With
+/// MOORAGE_STREAM_ORIGIN, that may leave the work on earlier blocks at its addresses.
 void Pool::free(Lane& lane, std::uint64_t address, gpu::Stream stream, std::optional<Users> users) {
   Pool& pool = lane.pool();
   Lane::Retired block = if_live(lane.retire(address), address);
@@ -207,7 +222,7 @@ void Pool::free(Lane& lane, std::uint64_t address, gpu::Stream stream, std::opti
   }
   if (block.was_pinned && !pool.unpin_block(view.extent, range)) return;
   if (!users) {
-    lane.release(range, 0);
+    stream == MOORAGE_STREAM_ORIGIN ? lane.release_unused(range) : lane.release(range, 0);
     return;
   }
   const auto obstacles = running.reclaimer.rule().obstacles_of(std::move(block), stream, *users);
@@ -216,9 +231,12 @@ void Pool::free(Lane& lane, std::uint64_t address, gpu::Stream stream, std::opti
     return;
   }
   lane.release(range, gpu::Fences::now(), *users);
-  if (users == Users::one_stream && stream != MOORAGE_STREAM_ORIGIN &&
-      pool.needs_mark(lane, stream, view.extent.size())) {
+  if (users != Users::one_stream || !pool.needs_mark(lane, stream, view.extent.size())) return;
+  if (stream != MOORAGE_STREAM_ORIGIN) {
     pool.mark_frees(lane, stream);
+  } else if (view.extent.size() >= kSmallestPage) {
+    const std::lock_guard lock{pool.mutex_};
+    running.reclaimer.rule().mark(lane);
   }
 }
 
@@ -241,7 +259,7 @@ void Pool::record_stream(std::uint64_t address, gpu::Stream stream, std::optiona
   const int ordinal = device.value_or(pool.ordinal_);
   if (ordinal != pool.ordinal_) require_gpu(ordinal);
   ReuseRule& rule = pool.running_->reclaimer.rule();
-  const LaneKind kind = if_live(lane.kind_if_live(address), address);
+  const LaneKind kind = if_live(lane.owner_of(address), address).kind;
   const bool is_named = stream != MOORAGE_STREAM_ANY && ordinal == pool.ordinal_;
   if (stream == MOORAGE_STREAM_ORIGIN || (is_named && rule.is_own_stream(kind, stream))) return;
   if (!lane.add_user(address, rule.user_for(stream, ordinal))) throw Misuse{NotALiveBlock{address}};

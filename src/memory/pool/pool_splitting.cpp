@@ -98,6 +98,11 @@ void Pool::give_back_stranded(std::uint64_t bytes) {
   free_stranded(bytes);
 }
 
+std::chrono::seconds Pool::patience_for(std::uint64_t stranded) {
+  // Any program strands a little, which is not worth a long wait.
+  return stranded >= kShedAhead ? Vigil::kOwed : kPatienceToSplit;
+}
+
 bool Pool::unstrand_for(std::uint64_t bytes, Need need, Session& session) {
   const std::uint64_t stranded = stranded_bytes();
   const std::uint64_t least =
@@ -111,7 +116,8 @@ bool Pool::unstrand_for(std::uint64_t bytes, Need need, Session& session) {
   if (lacking > stranded || (lacking == 0 && need == Need::to_stay_on_gpu)) return false;
   {
     const Unlocked unlocked{session.lock};
-    free_stranded(lacking + kShedAhead, kPatienceToSplit);
+    const bool is_vital = need == Need::not_to_fail && lacking > 0;
+    free_stranded(lacking + kShedAhead, is_vital ? patience_for(stranded) : kPatienceToSplit);
   }
   return stranded_bytes() < stranded;
 }

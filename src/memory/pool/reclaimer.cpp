@@ -188,6 +188,18 @@ bool Reclaimer::awaits_any_users() const {
          });
 }
 
+bool Reclaimer::owes(std::uint64_t bytes, bool is_in_order) const {
+  const gpu::Epoch finished = rule_.finished();
+  std::uint64_t owed =
+      waiting_room_.bytes_owed() + (is_in_order ? waiting_room_.bytes_in_order() : 0);
+  for (const auto& [key, entry] : quarantine_.all()) {
+    if (entry.may_be_over(finished) || (is_in_order && entry.awaits_only_mark(finished))) {
+      owed += entry.pages.extent.size();
+    }
+  }
+  return owed > 0 && owed >= bytes;
+}
+
 std::chrono::steady_clock::duration Reclaimer::patience() const {
   if (stuck_at_ == rule_.finished()) return Vigil::kBrief;
   return Vigil::kLong;

@@ -95,6 +95,9 @@ class Reclaimer {
   /// Whether some of them were not freed in a stream's order. Alone, they would be in a library's
   /// cache, and the library would wait for the whole context to give them up.
   [[nodiscard]] bool awaits_any_users() const;
+  /// Whether the driver may have had `bytes` more by now, which here wait for the GPU. It gives a
+  /// request that `is_in_order` even those whose stream-ordered free is still queued.
+  [[nodiscard]] bool owes(std::uint64_t bytes, bool is_in_order) const;
   [[nodiscard]] std::uint64_t waits() const { return waits_; }
   void count_wait() { ++waits_; }
 

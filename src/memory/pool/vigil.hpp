@@ -17,6 +17,8 @@ class Vigil {
   static constexpr std::chrono::milliseconds kBrief{250};
   /// For a call that fails otherwise, and that the driver would have failed at once.
   static constexpr std::chrono::seconds kLong{5};
+  /// For memory that the driver would have given without a wait.
+  static constexpr std::chrono::seconds kOwed{60};
 
   /// It also waits for the epoch `wanted`, even if no freed page does.
   Vigil(Reclaimer& reclaimer, const Reclaimer::Asker& asker, gpu::Epoch wanted = 0)

@@ -141,8 +141,7 @@ CUresult free(CUdeviceptr address) noexcept {
   const CUresult result = free_served(address, [&](Origin& origin, Pool& /*pool*/) {
     if (is_current_context_gone()) return CUDA_ERROR_CONTEXT_IS_DESTROYED;
     if (origin.source().mempool != nullptr) {
-      // The driver does not wait for this kind.
-      Pool::free(address, MOORAGE_STREAM_ORIGIN, pool::Users::one_stream);
+      Pool::free_finished(address);
     } else {
       Pool::wait_and_free(address, origin.source().context);
     }

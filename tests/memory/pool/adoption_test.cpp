@@ -55,6 +55,22 @@ TEST_F(Adoption, AnEarlierTenantsBlockKeepsItsStreamAndWaitsForTheWholeContext) 
   for (CUstream stream : others | std::views::reverse) EXPECT_NE(take(4_KiB, stream), block);
 }
 
+TEST_F(Adoption, UnderPressureAStreamHasItsForeignBlocksBackWithoutAWait) {
+  open(1_GiB);
+  std::vector<std::pair<CUstream, void*>> owners(70);
+  for (auto& [stream, block] : owners) block = take(12_MiB, stream = held_stream());
+  queue_use(new_stream(), take(4_KiB), 4_KiB);
+  for (const std::uint64_t bytes : {12_MiB, 12_MiB, 10_MiB, 10_MiB}) {
+    for (auto& [stream, block] : owners) {
+      queue_use(stream, block, 4_KiB);
+      give(block, stream);
+      ASSERT_NE(block = take(bytes, stream), nullptr);
+    }
+  }
+  EXPECT_EQ(stats().live_bytes, owners.size() * 10_MiB + 4_KiB);
+  EXPECT_EQ(stats().waits, 0);
+}
+
 TEST_F(Adoption, ALaneDoesNotPassWhileItsFreeMemoryIsInUse) {
   open(1_GiB);
   CUstream first = held_stream();

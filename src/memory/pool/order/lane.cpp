@@ -28,7 +28,11 @@ std::uint8_t Lane::cares_for(const Order& order) const {
 
 RangeView Lane::view_of(const Range& range) const {
   const bool is_tenants = range.state == Range::State::free || !is_foreign(range);
-  return view_of(range, is_tenants ? stream_ : earlier_tenants_[range.tenancy]);
+  return view_of(range, is_tenants ? stream_ : earlier_tenants_[range.tenancy].stream);
+}
+
+const LaneKey& Lane::key_of(const Range& taken) const {
+  return is_foreign(taken) ? earlier_tenants_[taken.tenancy].key : key_;
 }
 
 Grant Lane::try_allocate(const LaneKey& key, std::uint32_t unless_held_by, const Order& order) {
@@ -62,7 +66,7 @@ std::optional<Lane::Retired> Lane::retire(std::uint64_t address) {
   Range*& link = blocks_.find(address);
   if (link == nullptr) return std::nullopt;
   Retired block{.view = view_of(*link),
-                .key = key_,
+                .key = key_of(*link),
                 .was_pinned = (link->cares & kIsPinned) != 0,
                 .is_foreign = is_foreign(*link)};
   frees_under_way_ += block.is_foreign ? 0 : 1;
@@ -104,6 +108,21 @@ void Lane::release_unused(Range* retired) {
   settle(retired, std::ranges::max(newest_frees_));
 }
 
+Grant Lane::revive(Range*& retired, const Order& order) {
+  const std::lock_guard lock{lock_};
+  Range* const range = retired;
+  const std::uint16_t tenancy = range->tenancy;
+  const auto take = [&](RangeHeap& heap) {
+    retired = heap.cut(range, order.size());
+    range->state = Range::State::live;
+    return range;
+  };
+  const Grant given =
+      grant(blocks_.add(static_cast<SizeClass>(range->heap), take), order, cares_for(order));
+  range->tenancy = tenancy;
+  return given;
+}
+
 Lane::Frees Lane::newest_frees() {
   const std::lock_guard lock{lock_};
   return {.all = std::ranges::max(newest_frees_), .for_fence = newest_free(Users::any)};
@@ -136,9 +155,11 @@ bool Lane::add_user(std::uint64_t address, gpu::DeviceStream user) {
   return true;
 }
 
-std::optional<LaneKind> Lane::kind_if_live(std::uint64_t address) {
+std::optional<Lane::Owner> Lane::owner_of(std::uint64_t address) {
   const std::lock_guard lock{lock_};
-  return blocks_.find(address) != nullptr ? std::optional{key_.kind} : std::nullopt;
+  const Range* range = blocks_.find(address);
+  if (range == nullptr) return std::nullopt;
+  return Owner{key_of(*range).kind, !is_foreign(*range) && holders_ != 0};
 }
 
 std::optional<RangeView> Lane::describe(std::uint64_t address) {
@@ -281,7 +302,7 @@ bool Lane::pass_to(const LaneKey& key, gpu::Stream stream, Progress finished, st
   }
   if (const std::uint64_t left = add_up().tenant_bytes; left > 0) {
     if (tenancy_ == UINT16_MAX) return false;
-    earlier_tenants_.push_back(stream_);
+    earlier_tenants_.push_back({key_, stream_});
     foreign_bytes_ += left;
   }
   std::swap(stream_mark_, old);

@@ -140,17 +140,22 @@ class alignas(64) Lane {
   struct Retired {
     Range* range = nullptr;
     RangeView view;
-    LaneKey key;
+    LaneKey key;  ///< The lane's, when it gave the block.
     std::vector<gpu::DeviceStream> other_users;
     bool was_pinned = false;
     bool is_foreign = false;
+  };
+  /// The stream that a block was given to.
+  struct Owner {
+    LaneKind kind;
+    bool is_held_tenant = false;
   };
   /// Null, with nothing changed, unless being watched is the only care that the block needs.
   [[nodiscard]] Range* try_retire_watched(std::uint64_t address, RangeView& view);
   // These six give nothing, or false, unless a live block starts at the address.
   [[nodiscard]] std::optional<Retired> retire(std::uint64_t address);
   [[nodiscard]] bool add_user(std::uint64_t address, gpu::DeviceStream user);
-  [[nodiscard]] std::optional<LaneKind> kind_if_live(std::uint64_t address);
+  [[nodiscard]] std::optional<Owner> owner_of(std::uint64_t address);
   [[nodiscard]] std::optional<RangeView> describe(std::uint64_t address);
   /// Also false if it was pinned already.
   [[nodiscard]] bool pin(std::uint64_t address);
@@ -162,6 +167,9 @@ class alignas(64) Lane {
   void release(Range* retired, gpu::Epoch epoch, Users users = Users::any);
   /// For a block whose own users have all finished.
   void release_unused(Range* retired);
+  /// Gives the front of a retired foreign range to its own stream again, as a foreign block.
+  /// `retired` becomes the rest, or null.
+  [[nodiscard]] Grant revive(Range*& retired, const Order& order);
 
   // ---- What its free memory waits for
 
@@ -248,6 +256,11 @@ class alignas(64) Lane {
   [[nodiscard]] std::optional<LaneKey> key_if_held(gpu::Stream stream, std::uint32_t by);
 
  private:
+  struct Tenant {
+    LaneKey key;
+    gpu::Stream stream = nullptr;
+  };
+
   // The bits of `Range::cares`.
   static constexpr std::uint8_t kHasOtherUsers = 1;
   static constexpr std::uint8_t kIsWatched = 2;
@@ -285,6 +298,7 @@ class alignas(64) Lane {
             stream,         arena_id_,   range.tag};
   }
   [[nodiscard]] RangeView view_of(const Range& range) const;
+  [[nodiscard]] const LaneKey& key_of(const Range& taken) const;
   void settle(Range* retired, gpu::Epoch epoch);
   void begin_tenancy(const LaneKey& key, gpu::Stream stream, std::uint64_t since);
   [[nodiscard]] Sums add_up();
@@ -309,9 +323,9 @@ class alignas(64) Lane {
   bool is_regular_ = false;
   std::uint64_t since_ = 0;
   StreamMark stream_mark_;
-  std::vector<gpu::Stream> earlier_tenants_;  ///< By `Range::tenancy`.
-  std::uint64_t foreign_bytes_ = 0;           ///< Live or retired.
-  std::size_t frees_under_way_ = 0;           ///< The tenant's blocks that are retired.
+  std::vector<Tenant> earlier_tenants_;  ///< By `Range::tenancy`.
+  std::uint64_t foreign_bytes_ = 0;      ///< Live or retired.
+  std::size_t frees_under_way_ = 0;      ///< The tenant's blocks that are retired.
   std::unordered_map<std::uint64_t, std::vector<gpu::DeviceStream>> other_users_;  ///< By address.
 };
 

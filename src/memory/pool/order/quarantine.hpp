@@ -22,6 +22,10 @@ class Quarantine {
     [[nodiscard]] bool awaits_only_mark(gpu::Epoch finished) const {
       return mark && for_fence <= finished;
     }
+    /// Whether its stream may have got past its stream-ordered frees long ago, unseen.
+    [[nodiscard]] bool may_be_over(gpu::Epoch finished) const {
+      return (!mark || mark.is_late) && for_fence <= finished;
+    }
   };
 
   void add(const LaneKey& from, Entry entry);

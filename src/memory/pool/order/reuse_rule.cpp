@@ -49,6 +49,10 @@ bool ReuseRule::is_own_stream(const LaneKind& kind, gpu::Stream stream) const tr
 ReuseRule::Obstacles ReuseRule::obstacles_of(Lane::Retired block, gpu::Stream named, Users users) {
   if (named == MOORAGE_STREAM_ANY) return {.whole_device = true};
   const bool is_tenants = !block.key.is_for_any_stream() && !block.is_foreign;
+  if (block.is_foreign && block.view.tag == 0 && block.other_users.empty() &&
+      (named == MOORAGE_STREAM_ORIGIN || is_own_stream(block.key.kind, named))) {
+    return {.whole_device = true, .heir = block.key};
+  }
   if (!is_tenants && (users == Users::any || named == MOORAGE_STREAM_ORIGIN)) {
     return {.whole_device = true};
   }
@@ -95,13 +99,15 @@ Progress ReuseRule::progress_of(Lane& lane) const {
 }
 
 void ReuseRule::mark(Lane& lane) const {
-  // A thread's own stream cannot be named by another. On the legacy stream, a mark would make each
-  // blocking stream wait for all the others.
-  if (lane.stream() == nullptr || (lane.holders() & kHeldByGuard) == 0) return;
+  // A thread's own stream cannot be named by another.
+  if ((lane.holders() & kHeldByGuard) == 0) return;
   const Lane::Frees newest = lane.newest_frees();
   if (newest.all <= std::max({finished(), newest.for_fence, lane.stream_mark().epoch})) return;
   if (const gpu::CaptureGate::Pass pass = gpu::capture_gate().pass(); pass && sees_all_captures()) {
-    lane.set_stream_mark(lane.key().kind, StreamMark::at_end_of(device_, lane.stream()));
+    StreamMark mark = lane.stream() == nullptr ? StreamMark::when_legacy_is_idle(device_)
+                                               : StreamMark::at_end_of(device_, lane.stream());
+    mark.is_late = true;
+    lane.set_stream_mark(lane.key().kind, std::move(mark));
   }
 }
 

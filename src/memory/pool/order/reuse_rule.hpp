@@ -34,6 +34,8 @@ class ReuseRule {
     Users users = Users::any;
     /// If it is set, it is on the only one of `streams`, and no other work uses the block.
     StreamMark mark;
+    /// For a library's foreign block: its own stream, which need not wait for the whole device.
+    std::optional<LaneKey> heir;
 
     [[nodiscard]] bool any() const { return whole_device || !streams.empty(); }
   };

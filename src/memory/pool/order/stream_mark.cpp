@@ -1,5 +1,6 @@
 #include "memory/pool/order/stream_mark.hpp"
 
+#include "driver/gpu/capture_gate.hpp"
 #include "driver/gpu/other_contexts.hpp"
 
 namespace moorage::pool {
@@ -13,6 +14,17 @@ std::shared_ptr<gpu::Context> context_for_events(const gpu::Device& device, gpu:
   if (auto other = gpu::other_contexts().find(handle)) return other;
   // A green context takes the primary one's events, but has default streams of its own.
   return gpu::is_default(stream) ? nullptr : device.context();
+}
+
+bool is_legacy_idle(gpu::Context& context) {
+  // The question would ruin the capture of a blocking stream.
+  const gpu::CaptureGate::Pass pass = gpu::capture_gate().pass();
+  if (!pass || context.is_closing()) return false;
+  const auto alive = context.lease();
+  if (!alive) return true;
+  const gpu::OwnCalls own;
+  const gpu::Current current{context.handle()};
+  return cuda().cuStreamQuery(nullptr) == CUDA_SUCCESS;
 }
 
 }  // namespace
@@ -30,8 +42,12 @@ StreamMark StreamMark::at_end_of(const gpu::Device& device, gpu::Stream stream) 
   return {};
 }
 
+StreamMark StreamMark::when_legacy_is_idle(const gpu::Device& device) {
+  return {.epoch = gpu::Fences::end_epoch(), .idle_context = device.context()};
+}
+
 bool StreamMark::is_passed() const try {
-  return event && event->has_finished();
+  return event ? event->has_finished() : idle_context && is_legacy_idle(*idle_context);
 } catch (const CudaError&) {
   return false;
 }

@@ -14,8 +14,9 @@ void WaitingRoom::admit(Lane& lane, Range* range, Extent extent,
   Entries& entries = events.empty() ? for_device_ : for_streams_;
   const auto entry =
       entries.insert(entries.end(), {&lane, range, extent, gpu::Fences::now(), events.size()});
-  bytes_ += extent.size();
-  if (extent.size() >= kSmallestPage) large_.emplace(extent.start, &*entry);
+  entry->is_owed = events.empty() && range->tag != 0;
+  entry->heir = obstacles.heir;
+  list(entry);
   if (events.empty()) {
     bytes_for_device_ += extent.size();
     return;
@@ -31,6 +32,39 @@ void WaitingRoom::admit(Lane& lane, Range* range, Extent extent,
   for (std::size_t i = 0; i < events.size(); ++i) {
     queues_[obstacles.streams[i]].push_back({events[i], entry});
   }
+}
+
+Grant WaitingRoom::take_back(const LaneKey& heir, const Order& order) {
+  const std::lock_guard lock{mutex_};
+  const auto best = bequests_.lower_bound({heir, order.size(), 0});
+  if (best == bequests_.end() || std::get<LaneKey>(best->first) != heir) return {};
+  const auto entry = best->second;
+  const Grant grant = entry->lane->revive(entry->range, order);
+  unlist(entry);
+  bytes_for_device_ -= order.size();
+  entry->extent.start += order.size();
+  if (entry->range != nullptr) {
+    list(entry);
+  } else {
+    for_device_.erase(entry);
+  }
+  return grant;
+}
+
+void WaitingRoom::list(Entries::iterator entry) {
+  const Extent extent = entry->extent;
+  bytes_ += extent.size();
+  if (entry->is_owed) bytes_owed_ += extent.size();
+  if (extent.size() >= kSmallestPage) large_.emplace(extent.start, &*entry);
+  if (const auto& heir = entry->heir) bequests_[{*heir, extent.size(), extent.start}] = entry;
+}
+
+void WaitingRoom::unlist(Entries::iterator entry) {
+  const Extent extent = entry->extent;
+  bytes_ -= extent.size();
+  if (entry->is_owed) bytes_owed_ -= extent.size();
+  large_.erase(extent.start);
+  if (const auto& heir = entry->heir) bequests_.erase({*heir, extent.size(), extent.start});
 }
 
 std::vector<std::shared_ptr<gpu::Event>> WaitingRoom::record(
@@ -138,8 +172,7 @@ void WaitingRoom::let_go(Entries& entries, Entries::iterator entry) {
   } else {
     entry->lane->release(entry->range, entry->epoch, entry->users);
   }
-  bytes_ -= entry->extent.size();
-  large_.erase(entry->extent.start);
+  unlist(entry);
   entries.erase(entry);
 }
 

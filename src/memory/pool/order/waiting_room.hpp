@@ -5,6 +5,7 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <tuple>
 #include <vector>
 
 #include "memory/pool/order/reuse_rule.hpp"
@@ -22,6 +23,8 @@ class WaitingRoom {
   /// A block that cannot be tied to an event on each stream waits for the whole device instead, so
   /// this does not fail if the driver does.
   void admit(Lane& lane, Range* range, Extent extent, const ReuseRule::Obstacles& obstacles);
+  /// A block for a library, out of one that it freed on the same stream after losing the lane.
+  [[nodiscard]] Grant take_back(const LaneKey& heir, const Order& order);
 
   /// Returns finished blocks to their lanes. Needs a Device::Scope, as does the next.
   void collect();
@@ -37,6 +40,8 @@ class WaitingRoom {
   [[nodiscard]] std::size_t blocks_for_device();
   /// Of the blocks that were freed in a stream's order, and wait only for streams.
   [[nodiscard]] std::uint64_t bytes_in_order() const { return bytes_in_order_; }
+  /// Of the blocks that were freed by the driver's calls, and wait for the whole device.
+  [[nodiscard]] std::uint64_t bytes_owed() const { return bytes_owed_; }
   [[nodiscard]] std::uint64_t bytes() const { return bytes_; }
   [[nodiscard]] std::uint64_t bytes_for_device() const { return bytes_for_device_; }
 
@@ -50,8 +55,12 @@ class WaitingRoom {
     bool has_lost_an_event = false;
     Users users = Users::any;
     bool will_be_unused = false;  ///< Its events cover its own stream's work too.
+    bool is_owed = false;
+    std::optional<LaneKey> heir;
   };
   using Entries = std::list<Entry>;
+  /// An heir, a size and an address.
+  using Bequest = std::tuple<LaneKey, std::uint64_t, std::uint64_t>;
   struct Mark {
     std::shared_ptr<gpu::Event> event;
     Entries::iterator entry;
@@ -61,6 +70,9 @@ class WaitingRoom {
   [[nodiscard]] std::vector<std::shared_ptr<gpu::Event>> record(
       const std::vector<gpu::DeviceStream>& streams);
   void collect(std::deque<Mark>& queue);
+  /// These two keep `bytes_`, `bytes_owed_`, `large_` and `bequests_`.
+  void list(Entries::iterator entry);
+  void unlist(Entries::iterator entry);
   void let_go(Entries& entries, Entries::iterator entry);
 
   const gpu::Device& device_;
@@ -70,7 +82,9 @@ class WaitingRoom {
   Entries for_device_;
   std::map<gpu::DeviceStream, std::deque<Mark>> queues_;
   std::map<std::uint64_t, const Entry*> large_;  ///< Those that can hold a page, by address.
+  std::map<Bequest, Entries::iterator> bequests_;
   std::atomic<std::uint64_t> bytes_{0};
+  std::atomic<std::uint64_t> bytes_owed_{0};
   std::atomic<std::uint64_t> bytes_for_device_{0};
   std::atomic<std::uint64_t> bytes_in_order_{0};
 };
