@@ -89,7 +89,9 @@ TEST_F(Holes, LoseNoByteWhenTheDriverFails) {
   for (int tries = 0; tries < 30 && !fill_holes(); ++tries) {
   }
   moorage_sim_clear_faults();
-  EXPECT_LT(moorage_sim_device_bytes(0) - job.stats().live_bytes, kSmallGpu / 2);
+  // A split that failed half way may have left its parts on the host.
+  EXPECT_LT(moorage_sim_device_bytes(0) + moorage_sim_host_bytes(),
+            job.stats().live_bytes + kSmallGpu / 2);
   EXPECT_EQ(job.stats().held_bytes, moorage_sim_device_bytes(0));
   EXPECT_EQ(job.stats().host_bytes, moorage_sim_host_bytes());
 }
