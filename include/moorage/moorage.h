@@ -90,6 +90,10 @@ MOORAGE_API moorage_status moorage_client_get(moorage_pool* pool, const char* na
  * returns only what was freed before the capture began. */
 MOORAGE_API moorage_status moorage_pool_trim(moorage_pool* pool,
                                              uint64_t keep_bytes) MOORAGE_NOEXCEPT;
+/* The same, for a library whose user empties its cache. Free memory that a network card holds goes
+ * only if `keep_bytes` is zero: here that of this client, and above that of all. */
+MOORAGE_API moorage_status moorage_client_trim(moorage_client* client,
+                                               uint64_t keep_bytes) MOORAGE_NOEXCEPT;
 
 /* Waits for queued work, moves a shared pool's live pages to host memory and returns its device
  * memory. Addresses stay valid, and the next launch or copy wakes it. Both need the guard. If

@@ -3,7 +3,11 @@
 #include <link.h>
 
 #include <cstring>
+#include <map>
+#include <mutex>
+#include <string_view>
 #include <tuple>
+#include <vector>
 
 #include "driver/link/work_link.hpp"
 #include "guard/file_walk.hpp"
@@ -106,6 +110,55 @@ class RegistrationSlots {
   }
 };
 
+/// The server's registrations, by what the program will name to end them: a library's handle, or
+/// for cuFile the address on the GPU. One call may make several, since these functions call each
+/// other.
+class OpenRegistrations {
+ public:
+  using Ids = std::vector<std::uint64_t>;
+
+  static OpenRegistrations& get() {
+    static auto* const open = new OpenRegistrations;
+    return *open;
+  }
+  void add(std::uintptr_t name, const Ids& ids) {
+    const std::lock_guard lock{mutex_};
+    for (const std::uint64_t id : ids) ids_[name].push_back(id);
+  }
+  Ids take(std::uintptr_t name) {
+    const std::lock_guard lock{mutex_};
+    auto entry = ids_.extract(name);
+    return entry ? std::move(entry.mapped()) : Ids{};
+  }
+
+ private:
+  std::mutex mutex_;  ///< Nothing is locked under it. A forked child has no server, and keeps out.
+  std::map<std::uintptr_t, Ids> ids_;
+};
+
+/// Gives the memory up once the device has. The name is forgotten first, since another thread may
+/// get the same handle as soon as the call has freed it.
+template <typename Call>
+std::uintptr_t end_registration(std::uintptr_t name, Call call) {
+  OpenRegistrations::Ids ids;
+  if (server_to_ask() != nullptr) quietly([&] { ids = OpenRegistrations::get().take(name); });
+  const std::uintptr_t result = call();
+  if (ids.empty()) return result;
+  quietly([&] {
+    if (static_cast<int>(result) != 0) return OpenRegistrations::get().add(name, ids);
+    for (const std::uint64_t id : ids) ask<&MemoryServer::deregister>(server_to_ask(), id);
+  });
+  return result;
+}
+
+/// What will end the registration that a call has made. Zero if it has failed.
+std::uintptr_t name_of_registration(std::string_view symbol, const CallWords& arguments,
+                                    std::uintptr_t result) {
+  if (symbol == "ibv_rereg_mr") return arguments[0];
+  if (symbol == "cuFileBufRegister") return static_cast<int>(result) == 0 ? arguments[0] : 0;
+  return result;
+}
+
 // ---- Engines
 
 struct Engine {
@@ -161,7 +214,7 @@ bool is_registration(const char* symbol) noexcept {
 bool starts_engine(const char* symbol) noexcept { return row_for(kEngines, symbol) != nullptr; }
 
 void pin_memory(std::uint64_t address, std::uint64_t bytes) {
-  quietly([&] { ask<&MemoryServer::pin>(server_to_ask(), CUdeviceptr{address}, bytes); });
+  quietly([&] { ask<&MemoryServer::pin>(server_to_ask(), CUdeviceptr{address}, bytes, nullptr); });
 }
 
 std::uintptr_t register_memory(const char* symbol, void* real, const CallWords& arguments) {
@@ -170,11 +223,30 @@ std::uintptr_t register_memory(const char* symbol, void* real, const CallWords& 
     errno = ENOSYS;
     return row.failure;
   }
+  const auto call = [&] {
+    using Word = std::uintptr_t;
+    return std::apply(reinterpret_cast<Word (*)(Word, Word, Word, Word, Word, Word)>(real),
+                      arguments);
+  };
+  if (row.range == nullptr) return end_registration(arguments[0], call);
   const Work::Span range = row.range(arguments);
-  pin_memory(range.address, range.bytes);
-  using Word = std::uintptr_t;
-  return std::apply(reinterpret_cast<Word (*)(Word, Word, Word, Word, Word, Word)>(real),
-                    arguments);
+  // GDRCopy's handle is no result, and its end is not followed.
+  const bool has_visible_end = !std::string_view{symbol}.starts_with("gdr_");
+  std::uint64_t id = 0;
+  quietly([&] {
+    ask<&MemoryServer::pin>(server_to_ask(), CUdeviceptr{range.address}, range.bytes,
+                            has_visible_end ? &id : nullptr);
+  });
+  const std::uintptr_t result = call();
+  if (id == 0) return result;
+  quietly([&] {
+    if (const std::uintptr_t name = name_of_registration(symbol, arguments, result)) {
+      OpenRegistrations::get().add(name, {id});
+    } else {
+      ask<&MemoryServer::deregister>(server_to_ask(), id);
+    }
+  });
+  return result;
 }
 
 void* around_registration(const char* symbol, void* real) noexcept {

@@ -10,8 +10,10 @@
 // the GPU's own video, ray-tracing and graphics engines. They hold pages, not addresses, so a page
 // that moved would be lost to them.
 
-// The functions of other libraries that give memory to such a device: X(symbol, range, failure).
-// `range` finds the memory among the arguments, and `failure` is the result with no such library.
+// The functions of other libraries that give memory to such a device, or take it back:
+// X(symbol, range, failure).
+// `range` finds the memory among the arguments, and is null for a function that takes it back.
+// `failure` is the result with no such library.
 #define MOORAGE_REGISTRATIONS(X)               \
   X(ibv_reg_mr, range_at<1>, 0)                \
   X(ibv_reg_mr_iova, range_at<1>, 0)           \
@@ -22,7 +24,10 @@
   X(mlx5dv_devx_umem_reg_ex, range_in_umem, 0) \
   X(gdr_pin_buffer, range_at<1>, ENOSYS)       \
   X(gdr_pin_buffer_v2, range_at<1>, ENOSYS)    \
-  X(cuFileBufRegister, range_at<0>, 5001)
+  X(cuFileBufRegister, range_at<0>, 5001)      \
+  X(ibv_dereg_mr, nullptr, ENOSYS)             \
+  X(mlx5dv_devx_umem_dereg, nullptr, ENOSYS)   \
+  X(cuFileBufDeregister, nullptr, 5001)
 
 namespace moorage::guard {
 
@@ -35,7 +40,7 @@ using CallWords = std::array<std::uintptr_t, 6>;
 [[nodiscard]] bool is_registration(const char* symbol) noexcept;
 [[nodiscard]] bool starts_engine(const char* symbol) noexcept;
 
-/// Pins the memory that the call names, and then makes it. `real` may be null.
+/// Pins the memory that the call names, and then makes it; or the reverse. `real` may be null.
 std::uintptr_t register_memory(const char* symbol, void* real, const CallWords& arguments);
 /// The function to call in place of `real`, which is that registration.
 [[nodiscard]] void* around_registration(const char* symbol, void* real) noexcept;

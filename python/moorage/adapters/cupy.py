@@ -83,7 +83,7 @@ class SharedMemoryPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         return self.used_bytes() + self.free_bytes()
 
     def free_all_blocks(self, stream: Any = None) -> None:
-        _core.pool_trim(cupy.cuda.runtime.getDevice(), 0)
+        _core.empty_cache("cupy", cupy.cuda.runtime.getDevice())
         _tally().reset_peaks()
 
 

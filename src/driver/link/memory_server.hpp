@@ -3,6 +3,7 @@
 #include <cuda.h>
 
 #include <cstddef>
+#include <cstdint>
 
 #include "driver/link/work_link.hpp"
 
@@ -70,8 +71,10 @@ struct MemoryServer {
   CUresult (*repeat_graph_change)(const GraphChange* change, DriverCall call) noexcept;
 
   // News, whose result is ignored.
-  /// Another device is about to be given this memory.
-  CUresult (*pin)(CUdeviceptr address, std::size_t bytes) noexcept;
+  /// Another device is about to be given this memory. A caller that will see the end of that
+  /// passes `registration`, which is left alone if there is nothing to `deregister`.
+  CUresult (*pin)(CUdeviceptr address, std::size_t bytes, std::uint64_t* registration) noexcept;
+  CUresult (*deregister)(std::uint64_t registration) noexcept;
   /// After this call no page can move, as `GuardLink::engine_in_use` will say.
   CUresult (*engine_starts)() noexcept;
   /// A stream is about to go, or a device has another current mempool.

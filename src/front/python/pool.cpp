@@ -74,6 +74,13 @@ void trim_pool(int device, std::uint64_t keep_bytes) {
   check_status(moorage_pool_trim(pool, keep_bytes));
 }
 
+void empty_cache(const char* library, int device) {
+  moorage_client* client = nullptr;
+  check_status(moorage_client_get(pool_of(device), library, &client));
+  const WithoutGil unlocked;
+  check_status(moorage_client_trim(client, 0));
+}
+
 /// On one GPU, or on all that have a pool. Each is tried before a failure is raised.
 template <moorage_status (*Action)(moorage_pool*) noexcept>
 void on_pools(std::optional<int> device) {
@@ -263,6 +270,7 @@ void bind_pool(nb::module_& module) {
 
   module.def("pool_stats", stats);
   module.def("pool_trim", trim_pool);
+  module.def("empty_cache", empty_cache);
   module.def("pool_sleep", on_pools<moorage_pool_sleep>, "device"_a.none());
   module.def("pool_wake", on_pools<moorage_pool_wake>, "device"_a.none());
   module.def("pool_set_limit", set_limit);

@@ -109,7 +109,9 @@ bool ChunkStore::is_idle(const Entry& chunk) const {
 void ChunkStore::release(std::uint64_t keep_bytes, std::uint64_t least_bytes) {
   std::vector<Chunk> idle;
   for (const auto& [start, chunk] : chunks_) {
-    if (is_idle(chunk)) idle.push_back(static_cast<const Chunk&>(chunk));
+    if (is_idle(chunk) && table_.registered(chunk.extent).empty()) {
+      idle.push_back(static_cast<const Chunk&>(chunk));
+    }
   }
   const auto taken = [&] { return budget_.taken(Tier::device); };
   // Largest first, and one that would take the pool below the mark only if the rest fall short.

@@ -33,6 +33,7 @@ MappedStore::MappedStore(const gpu::Device& device, Budget& budget, bool has_pag
 std::optional<std::vector<Extent>> MappedStore::take(const std::vector<Extent>& edges,
                                                      std::uint64_t size, Reach reach) {
   mapper_.undo_failure();
+  remove_idle_parts();
   std::optional<Window> window = window_for(edges, size, reach);
   if (reach != Reach::idle) {
     lacked_addresses_ = false;
@@ -50,7 +51,12 @@ std::optional<std::vector<Extent>> MappedStore::take(const std::vector<Extent>& 
       return std::nullopt;
     }
   }
-  return remove_idle(pages);
+  std::vector<Extent> taken = remove_idle(pages);
+  for (const Extent& parts : idle_parts_on_device(pages)) {
+    idle_parts_.remove(parts);
+    taken.push_back(parts);
+  }
+  return taken;
 }
 
 std::optional<Window> MappedStore::window_for(const std::vector<Extent>& edges, std::uint64_t size,
@@ -61,6 +67,7 @@ std::optional<Window> MappedStore::window_for(const std::vector<Extent>& edges, 
   };
   offer(edges, true);
   offer(idle_[Tier::device].all(), true);
+  offer(idle_parts_on_device({0, UINT64_MAX}), true);
   if (reach != Reach::idle) offer(addresses_.holes_for(class_of(size, largest_small())), false);
   if (reach == Reach::host) offer(idle_[Tier::host].all(), true);
   return find_window(std::move(pieces), size, page_bytes());
@@ -111,8 +118,16 @@ bool MappedStore::back(Tier tier, Extent pages) {
 
 /// Idle pages that could be moved, shortest run first: long runs can still serve blocks in place.
 std::vector<Extent> MappedStore::donors(Tier tier, Extent outside) const {
-  std::vector<Extent> runs = idle_[tier].within({0, outside.start});
-  for (const Extent& run : idle_[tier].within({outside.end, UINT64_MAX})) runs.push_back(run);
+  std::vector<Extent> runs;
+  for (const Extent& side : {Extent{0, outside.start}, Extent{outside.end, UINT64_MAX}}) {
+    for (Extent run : idle_[tier].within(side)) {
+      for (const std::uint64_t page : table_.registered(run)) {
+        if (run.start < page) runs.push_back({run.start, page});
+        run.start = page + page_bytes();
+      }
+      if (!run.empty()) runs.push_back(run);
+    }
+  }
   std::ranges::stable_sort(runs, {}, &Extent::size);
   return runs;
 }
@@ -131,7 +146,8 @@ void MappedStore::unmap(const std::vector<Extent>& donors, Tier tier, std::uint6
   }
 }
 
-/// Parts are too small for `take`, so they go to the driver, which makes whole pages of them.
+/// Parts are too small to move, so they go to the driver, which makes whole pages of them.
+/// Registered ones stay, and serve where they are.
 void MappedStore::give_back(Extent pages) {
   for (const Extent& parts : table_.parts().within(pages)) {
     if (pages.start < parts.start) PageStore::give_back({pages.start, parts.start});
@@ -144,14 +160,25 @@ void MappedStore::give_back(Extent pages) {
 
 void MappedStore::remove_idle_parts() {
   for (const Extent& run : idle_parts_.all()) {
-    ++counters_.returns;
+    bool has_returned = false;
     for (const Backing& part : table_.backing_of(run)) {
+      if (!table_.registered(part.extent).empty()) continue;
+      if (!std::exchange(has_returned, true)) ++counters_.returns;
       mapper_.remove_part(part);
       idle_parts_.remove(part.extent);
       const Extent page = table_.pages_around(part.extent);
       if (table_.find(page.start) == nullptr) addresses_.holes().insert(page);
     }
   }
+}
+
+std::vector<Extent> MappedStore::idle_parts_on_device(Extent bounds) const {
+  ExtentSet parts;
+  for (const Extent& run : idle_parts_.within(bounds)) {
+    parts.insert(run);
+    for (const Extent& on_host : table_.on_host(run)) parts.remove(on_host);
+  }
+  return parts.all();
 }
 
 void MappedStore::release(std::uint64_t keep_bytes, std::uint64_t /*least_bytes*/) {

@@ -55,11 +55,12 @@ class MappedStore final : public PageStore {
   [[nodiscard]] std::vector<Extent> donors(Tier tier, Extent outside) const;
   void unmap(const std::vector<Extent>& donors, Tier tier, std::uint64_t bytes);
   void remove_idle_parts();
+  [[nodiscard]] std::vector<Extent> idle_parts_on_device(Extent bounds) const;
 
   const gpu::Device& device_;
   AddressSpace addresses_;
   PageMapper mapper_;
-  ExtentSet idle_parts_;  ///< Empty, unless the driver has failed to unmap them.
+  ExtentSet idle_parts_;  ///< Registered ones, and any that the driver failed to unmap.
   bool lacked_addresses_ = false;
 };
 

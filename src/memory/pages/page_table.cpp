@@ -122,6 +122,20 @@ void PageTable::unpin(Extent block) {
   for (const auto& [address, page] : within(pages_around(block))) --pages_.at(address).pins;
 }
 
+void PageTable::register_memory(Extent memory) {
+  for (const Backing& one : backing_of(memory)) {
+    ++registrations_[one.extent.start];
+    pin(one.extent);
+  }
+}
+
+void PageTable::deregister_memory(Extent memory) {
+  for (const Backing& one : backing_of(memory)) {
+    if (--registrations_.at(one.extent.start) == 0) registrations_.erase(one.extent.start);
+    unpin(one.extent);
+  }
+}
+
 void PageTable::require_unpinned(Extent pages) const {
   for (const auto& [address, page] : within(pages)) {
     if (page.pins > 0) throw std::logic_error{"a page that another process can reach was idle"};

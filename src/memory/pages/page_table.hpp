@@ -22,7 +22,7 @@ struct Backing {
 struct Page {
   gpu::Tier tier = gpu::Tier::device;
   gpu::PageHandle handle = 0;  ///< Zero if it is split, or in a chunk.
-  std::uint32_t pins = 0;      ///< Blocks in it that another process can reach.
+  std::uint32_t pins = 0;      ///< Its blocks and ranges that others can reach.
   bool is_split = false;
 };
 
@@ -78,6 +78,15 @@ class PageTable {
   /// A pinned page must stay where it is.
   void pin(Extent block);
   void unpin(Extent block);
+  /// Pins whole pages or parts that may be idle, or become so.
+  void register_memory(Extent memory);
+  void deregister_memory(Extent memory);
+  /// The registered pages and parts that start within `extent`, in order.
+  [[nodiscard]] auto registered(Extent extent) const {
+    return std::ranges::subrange{registrations_.lower_bound(extent.start),
+                                 registrations_.lower_bound(extent.end)} |
+           std::views::keys;
+  }
   /// Throws `std::logic_error` otherwise: to move it would corrupt another process's data.
   void require_unpinned(Extent pages) const;
 
@@ -88,6 +97,7 @@ class PageTable {
   std::map<std::uint64_t, gpu::PageHandle> parts_;
   ExtentSet part_addresses_;
   ExtentSet host_;
+  std::map<std::uint64_t, std::uint32_t> registrations_;  ///< Counts, by page or part.
 };
 
 }  // namespace moorage::pool

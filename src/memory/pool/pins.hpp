@@ -28,6 +28,18 @@ enum class Cut : std::uint8_t {
   evenly,   ///< The pages around it, all of one size.
 };
 
+/// A range that another device holds. Alone, a library's freed block stays in its cache, in the
+/// same pages, so these stay behind their addresses even while they are free.
+struct Registration {
+  Extent range;
+  ExtentSet memory;          ///< The pages and parts that were behind it.
+  std::uint32_t owners = 0;  ///< The bits of the clients in whose caches it would be.
+};
+inline constexpr std::uint32_t kAnyOwner = UINT32_MAX;
+/// Above all addresses, if its end can be seen. The others go by their start, and so do not pile
+/// up.
+using RegistrationId = std::uint64_t;
+
 /// What a pool has pinned. It needs the pool's mutex.
 struct Pins {
   struct OfArena {
@@ -49,6 +61,7 @@ struct Pins {
   std::multimap<PinId, SetAside> seals;           ///< Free memory that a block's importers reach.
   std::map<std::uint64_t, PinId> blocks;          ///< By address.
   std::map<ArenaId, OfArena> arenas;
+  std::map<RegistrationId, Registration> registrations;
 };
 
 }  // namespace moorage::pool

@@ -59,6 +59,7 @@ Pool::Pool(const Settings& settings, std::unique_ptr<Observer> observer)
 
 Pool::~Pool() {
   if (!has_started()) return;
+  end_all_registrations();
   lanes_.forget_pages();
   gpu::if_possible([this] {
     // It keeps the context open while the rest goes.
@@ -107,6 +108,7 @@ bool Pool::start_afresh(const std::function<bool(Tag)>& survivors) {
       running_->store->survive_reset() && std::ranges::any_of(live, survives, &RangeView::tag);
   lanes_.drop_holders(UINT32_MAX);
   arenas_.close_all();
+  end_all_registrations();
   is_stocked_ = running_->store->keeps_host_pages = false;
   lock.unlock();
   // An object of a library may outlive the reset, and free its block at any time. That is harmless
@@ -251,7 +253,8 @@ std::optional<std::uint64_t> Pool::idle_bytes() {
   const std::unique_lock lock{mutex_, std::try_to_lock};
   if (!lock) return std::nullopt;
   unpin_closed_exports();
-  return excess(budget_.taken(Tier::device), running_->placer.device_bytes_in_use()) +
+  return excess(budget_.taken(Tier::device),
+                running_->placer.device_bytes_in_use() + registered_free_bytes()) +
          round_down(stranded_bytes(), running_->store->page_bytes());
 }
 

@@ -108,6 +108,13 @@ class Pool {
   [[nodiscard]] static std::optional<Region> region_around(std::uint64_t address);
   /// Keeps the pages where they are until the block is freed or the arena closed.
   PinId pin(const Region& region);
+  /// Keeps a range's pages where they are, live or free, until `deregister`, or until an owner
+  /// would have emptied its cache with none of its blocks there. They still serve new blocks.
+  RegistrationId register_range(Extent range, std::uint32_t owners, bool has_visible_end);
+  /// Ignores one that has ended, or is another pool's.
+  void deregister(RegistrationId id);
+  /// Ends the registrations that would not outlast that. Null stands for every client.
+  void empty_cache_of(const Client* client);
   /// Splits the pages that hold more than `share` should give with the region. A pinned page cannot
   /// be split, so this comes first. It waits `patience` for a long kernel or a capture.
   void cut_out(const Region& region, Cut cut, std::chrono::seconds patience = {});
@@ -260,6 +267,11 @@ class Pool {
   void unpin_closed_arenas();
   void unpin_closed_exports();
   void unpin_lost_exports();
+  // These two are false if none has ended.
+  bool end_idle_registrations(std::uint32_t owners);
+  bool end_registrations_for(const Client& client, std::uint64_t bytes);
+  void end_all_registrations();
+  [[nodiscard]] std::uint64_t registered_free_bytes();
 
   void seal(PinId pin, Extent block, Extent pages);
   /// False if there were none.

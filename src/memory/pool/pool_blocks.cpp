@@ -149,7 +149,8 @@ Grant Pool::place(const Client& client, std::uint64_t bytes, gpu::Stream stream,
     do {
       if (const Grant grant = session.running.placer.place(request, session.lock)) return grant;
     } while (lift_seals() ||
-             (!request.is_capturing && unstrand_for(bytes, Need::not_to_fail, session)));
+             (!request.is_capturing && (unstrand_for(bytes, Need::not_to_fail, session) ||
+                                        end_registrations_for(client, bytes))));
   }
   refuse(session, request);
 }

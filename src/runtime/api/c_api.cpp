@@ -204,7 +204,18 @@ moorage_status moorage_client_get(moorage_pool* pool, const char* name,
 }
 
 moorage_status moorage_pool_trim(moorage_pool* pool, uint64_t keep_bytes) noexcept {
-  return unless_too_late([=] { unwrap(pool).trim(keep_bytes); });
+  return unless_too_late([=] {
+    if (keep_bytes == 0) unwrap(pool).empty_cache_of(nullptr);
+    unwrap(pool).trim(keep_bytes);
+  });
+}
+
+moorage_status moorage_client_trim(moorage_client* client, uint64_t keep_bytes) noexcept {
+  return unless_too_late([=] {
+    Pool& pool = *unwrap(client).pool;
+    if (keep_bytes == 0) pool.empty_cache_of(&unwrap(client));
+    pool.trim(keep_bytes);
+  });
 }
 
 moorage_status moorage_pool_sleep(moorage_pool* pool) noexcept {

@@ -8,6 +8,7 @@
 #include "runtime/native/answer.hpp"
 #include "runtime/native/apparent.hpp"
 #include "runtime/native/contexts.hpp"
+#include "runtime/native/registrations.hpp"
 
 namespace moorage::native {
 namespace {
@@ -142,7 +143,7 @@ std::optional<CUdeviceptr> write_attribute(const Apparent& allocation, void* val
     case CU_POINTER_ATTRIBUTE_MAPPING_SIZE:
       return write(value, round_up(extent.end, pool::kSmallestPage) - mapping_start);
     case CU_POINTER_ATTRIBUTE_P2P_TOKENS:
-      allocation.pin();
+      pin_range(extent.start, extent.size());
       return address;
     case CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID:  // The driver has one for each page.
       return extent.start;
@@ -214,7 +215,8 @@ CUresult set_attribute(const void* value, CUpointer_attribute which, CUdeviceptr
     if (!allocation.exists()) return CUDA_ERROR_INVALID_VALUE;
     // The first byte says it of a bool and of an int. Other blocks may still need the setting.
     if (*static_cast<const unsigned char*>(value) == 0) return CUDA_SUCCESS;
-    allocation.pin();  // NVIDIA asks for this setting before any device is given the memory.
+    // NVIDIA asks for this setting before any device is given the memory.
+    pin_range(allocation.extent().start, allocation.extent().size());
     return synced_contexts().add(context_that_copies(allocation));
   });
 }
@@ -237,21 +239,7 @@ CUresult retain_pages(CUmemGenericAllocationHandle* /*pages*/, void* address) no
 
 CUresult export_to_device(void* /*handle*/, CUdeviceptr address, std::size_t bytes,
                           CUmemRangeHandleType /*type*/, unsigned long long /*flags*/) noexcept {
-  return pin(address, bytes);
-}
-
-CUresult pin(CUdeviceptr address, std::size_t bytes) noexcept {
-  return answer([&] {
-    // The caller may have widened its buffer to the host's pages, so other blocks may come first.
-    for (CUdeviceptr at = address; at - address < bytes;) {
-      const std::optional<Apparent> allocation = Apparent::around(at);
-      if (!allocation) break;
-      if (allocation->exists()) allocation->pin();
-      at = round_up(allocation->exists() ? allocation->extent().end : at + 1,
-                    pool::RangeHeap::kUnit);
-    }
-    return kNotServed;
-  });
+  return pin(address, bytes, nullptr);
 }
 
 CUresult engine_starts() noexcept {

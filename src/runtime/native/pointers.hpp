@@ -19,7 +19,6 @@ CUresult get_access(unsigned long long* flags, const CUmemLocation* location,
 CUresult retain_pages(CUmemGenericAllocationHandle* pages, void* address) noexcept;
 CUresult export_to_device(void* handle, CUdeviceptr address, std::size_t bytes,
                           CUmemRangeHandleType type, unsigned long long flags) noexcept;
-CUresult pin(CUdeviceptr address, std::size_t bytes) noexcept;
 CUresult engine_starts() noexcept;
 
 }  // namespace moorage::native

@@ -9,6 +9,7 @@
 #include "runtime/native/legacy_ipc.hpp"
 #include "runtime/native/mempools.hpp"
 #include "runtime/native/pointers.hpp"
+#include "runtime/native/registrations.hpp"
 #include "runtime/native/surplus.hpp"
 #include "runtime/process/process_state.hpp"
 
@@ -42,6 +43,7 @@ constexpr MemoryServer kServer{.allocate = allocate,
                                .check_graph = check_graph,
                                .repeat_graph_change = repeat_graph_change,
                                .pin = pin,
+                               .deregister = deregister,
                                .engine_starts = engine_starts,
                                .routes_changed = routes_changed,
                                .context_opened = context_opened,

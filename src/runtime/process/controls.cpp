@@ -56,7 +56,8 @@ std::string words_for(Obstacle obstacle, pool::Pool& pool) {
                          kPatienceWithWork.count());
     case Obstacle::pinned:
       return "another process or a network card can reach some of its pages; free the blocks that "
-             "it has shared.";
+             "it has shared. A library's registered memory stays even when it is free: deregister "
+             "it, or have the program empty that library's cache.";
     case Obstacle::engine: {
       const char* engine = paging::engine_in_use();
       return fmt::format("it uses {}, which may hold any of its pages; they stay where they are.",

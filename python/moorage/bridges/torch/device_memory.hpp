@@ -99,7 +99,7 @@ class DeviceMemory {
   void trim(std::size_t bytes) {
     statistics.sample(pool);
     const std::uint64_t held = stats_of(pool).held_bytes;
-    check(moorage_pool_trim(pool, held - std::min<std::uint64_t>(held, bytes)));
+    check(moorage_client_trim(client_, held - std::min<std::uint64_t>(held, bytes)));
   }
 
   [[nodiscard]] std::vector<moorage_block> live_blocks_in(moorage_arena arena) const {
