@@ -93,6 +93,8 @@ bool may_be_capturing(Stream stream) {
          status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
+bool is_idle(Stream stream) { return cuda().cuStreamQuery(stream) == CUDA_SUCCESS; }
+
 Capture::Capture(const Device& device, Stream stream) {
   const Cuda& driver = cuda();
   if (driver.cuStreamGetCaptureInfo == nullptr) {

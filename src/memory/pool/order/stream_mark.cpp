@@ -24,7 +24,7 @@ bool is_legacy_idle(gpu::Context& context) {
   if (!alive) return true;
   const gpu::OwnCalls own;
   const gpu::Current current{context.handle()};
-  return cuda().cuStreamQuery(nullptr) == CUDA_SUCCESS;
+  return gpu::is_idle(nullptr);
 }
 
 }  // namespace
