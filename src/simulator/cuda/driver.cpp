@@ -1,11 +1,13 @@
 #include "simulator/cuda/driver.hpp"
 
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include <atomic>
 #include <cstdlib>
 
 #include "base/bytes.hpp"
+#include "base/descriptor.hpp"
 
 namespace moorage::simulated {
 namespace {
@@ -70,6 +72,10 @@ bool forked_after_init() { return forked.load(std::memory_order_relaxed); }
 
 void watch_for_fork_and_exit() {
   std::atexit([] { has_shut_down = true; });
+  // Once it has shut down, only a mapping of this name shows that a real driver was ever started.
+  if (const Descriptor device{memfd_create("/dev/nvidia-uvm (simulated)", MFD_CLOEXEC)}) {
+    static_cast<void>(mmap(nullptr, 1, PROT_NONE, MAP_SHARED, device.get(), 0));
+  }
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
 }
 
