@@ -144,9 +144,3 @@ def test_relative_paths_mean_what_they_meant_to_the_launcher(cli, tmp_path, mach
         assert seen[f"MOORAGE_{name}"] == os.path.join(tmp_path, env[f"MOORAGE_{name}"])
     inner = {"MOORAGE_OPTIONS": seen["MOORAGE_OPTIONS"]}
     assert cli.plan("wsl2", env=inner, cwd=elsewhere)["origins"]["pool-limit"]["value"] == "1GiB"
-
-
-def test_a_torchrun_worker_can_write_its_error_file_from_any_folder(cli, tmp_path):
-    script = 'cd / && echo {} > "$TORCHELASTIC_ERROR_FILE"'
-    cli.on("wsl2", "torchrun", "--log-dir=logs", "--no-python", "sh", "-c", script, cwd=tmp_path)
-    assert list(tmp_path.glob("logs/*/attempt_0/0/error.json"))

@@ -51,7 +51,6 @@ LogFolder::LogFolder(const Settings& settings, const Environment& inherited)
     const std::string chosen = lookup(inherited, "TMPDIR").value_or("");
     root_ = make_unique_folder(access(chosen.c_str(), W_OK) == 0 ? chosen : "/tmp", "torchelastic");
   }
-  root_ = fs::absolute(root_);  // A worker may change folder before it writes its error file.
   job_folder_ = make_unique_folder(root_, settings.run_id);
 }
 
