@@ -41,7 +41,7 @@ using SimulatedMachine = DriverTest;
 TEST_F(SimulatedMachine, EveryEntryPointIsFoundByName) {
   void* found = nullptr;
   for (const EntryPoint& row : entry_points()) {
-    void* const exported = dlsym(RTLD_DEFAULT, row.symbol.data());
+    void* const exported = dlsym(RTLD_DEFAULT, std::string{row.symbol}.c_str());
     if (exported == nullptr) continue;
     const std::string name{plain_name(row.symbol)};
     EXPECT_OK(cuGetProcAddress(name.c_str(), &found, row.since, 0, nullptr));

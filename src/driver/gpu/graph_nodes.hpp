@@ -10,6 +10,7 @@ namespace moorage::gpu {
 
 struct CopyNode {
   CUgraphNode handle = nullptr;
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the driver fills it in.
   CUDA_MEMCPY3D copy{};
 
   /// From the first byte to the last. It is empty for an array.

@@ -84,8 +84,8 @@ void start_hidden_child(const std::string& program, Descriptor passed, int numbe
     birth->library_path = std::string{"LD_LIBRARY_PATH="} + folders;
     birth->environment[0] = birth->library_path.c_str();
   }
-  birth->argument_vector = birth->arguments.data();
-  birth->environment_vector = birth->environment.data();
+  birth->argument_vector = static_cast<const void*>(birth->arguments.data());
+  birth->environment_vector = static_cast<const void*>(birth->environment.data());
   birth->top_of_program_stack = birth->stack_of_program.end();
   birth->passed = passed.get();
   birth->number = number;
@@ -103,7 +103,7 @@ void start_hidden_child(const std::string& program, Descriptor passed, int numbe
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
   errno = failure;
   if (child < 0) throw_errno("cannot start " + program);
-  // The go-between is still on its stack.
+  // NOLINTNEXTLINE(bugprone-unused-return-value): the go-between is still on its stack.
   if (birth->go_between_stays) static_cast<void>(birth.release());
 }
 

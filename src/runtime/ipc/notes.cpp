@@ -43,7 +43,7 @@ void append_value(std::string& bytes, const Value& value) {
 template <typename Value>
 Value take_value(std::string_view& bytes) {
   Value value;
-  std::memcpy(&value, bytes.data(), sizeof value);
+  bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
   bytes.remove_prefix(sizeof value);
   return value;
 }

@@ -59,16 +59,14 @@ Copy unified(CUdeviceptr target, CUdeviceptr source, size_t bytes) {
 }
 
 Copy copy_of_rows(const CUDA_MEMCPY2D& flat) {
-  CUDA_MEMCPY3D deep{};
+  CUDA_MEMCPY3D deep{.srcMemoryType = flat.srcMemoryType, .dstMemoryType = flat.dstMemoryType};
   deep.srcXInBytes = flat.srcXInBytes;
   deep.srcY = flat.srcY;
-  deep.srcMemoryType = flat.srcMemoryType;
   deep.srcHost = flat.srcHost;
   deep.srcDevice = flat.srcDevice;
   deep.srcPitch = flat.srcPitch;
   deep.dstXInBytes = flat.dstXInBytes;
   deep.dstY = flat.dstY;
-  deep.dstMemoryType = flat.dstMemoryType;
   deep.dstHost = flat.dstHost;
   deep.dstDevice = flat.dstDevice;
   deep.dstPitch = flat.dstPitch;

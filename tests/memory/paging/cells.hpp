@@ -18,7 +18,9 @@ void persist(Call call, const char* text) {
   CUresult result = call();
   for (int tries = 0; result == kInjected && tries < 100; ++tries) result = call();
   if (result == CUDA_SUCCESS) return;
-  while (result == CUDA_ERROR_DEINITIALIZED) pause();  // Another thread is ending the process.
+  if (result == CUDA_ERROR_DEINITIALIZED) {
+    for (;;) pause();  // Another thread is ending the process.
+  }
   throw Error{std::string{text} + " gave " + std::to_string(result) + "; " +
               moorage_sim_last_violation()};
 }

@@ -37,8 +37,9 @@ class Holes : public ::testing::Test {
 
   bool fill_holes() {
     auto array = job.try_array(kSmallGpu / 2, nullptr, kSmallGpu / 2 - 8);
-    if (array) arrays.push_back(*std::move(array));
-    return array.has_value();
+    if (!array) return false;
+    arrays.push_back(*std::move(array));
+    return true;
   }
 
   std::uint64_t available() const {

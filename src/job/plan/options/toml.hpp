@@ -7,11 +7,13 @@
 // clang-format off
 #define TOML_HEADER_ONLY 1
 #define TOML_ENABLE_FORMATTERS 0
+// NOLINTBEGIN(bugprone-macro-parentheses): it expands to the name of a header.
 #if __has_include(<toml++/impl/preprocessor.hpp>)
 #define MOORAGE_TOML_HEADER(name) <toml++/name.hpp>
 #else
 #define MOORAGE_TOML_HEADER(name) <toml++/name.h>
 #endif
+// NOLINTEND(bugprone-macro-parentheses)
 
 #include MOORAGE_TOML_HEADER(impl/preprocessor)
 #undef TOML_ASSERT
