@@ -74,6 +74,7 @@ void watch_for_fork_and_exit() {
   std::atexit([] { has_shut_down = true; });
   // Once it has shut down, only a mapping of this name shows that a real driver was ever started.
   if (const Descriptor device{memfd_create("/dev/nvidia-uvm (simulated)", MFD_CLOEXEC)}) {
+    // NOLINTNEXTLINE(bugprone-unused-return-value): it lasts as long as the process.
     static_cast<void>(mmap(nullptr, 1, PROT_NONE, MAP_SHARED, device.get(), 0));
   }
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
