@@ -145,11 +145,14 @@ release:
 	cmake --preset release -DPython_EXECUTABLE=$(GPU_PYTHON) --log-level=WARNING
 	cmake --build --preset release
 
+# Each case of ServedSurplus gets a process, or the earlier cases would count as its habits.
 gpu-test: release
 	status=0; export $(FROM_RELEASE); \
 	driver_test --gtest_brief=1 || status=1; \
 	pool_contract_test --gtest_brief=1 || status=1; \
-	native_test --gtest_brief=1 || status=1; \
+	native_test --gtest_brief=1 --gtest_filter='-ServedSurplus.*' || status=1; \
+	for name in $$(native_test --gtest_list_tests --gtest_filter='ServedSurplus.*' | grep '^  '); do \
+	  native_test --gtest_brief=1 --gtest_filter=ServedSurplus.$$name || status=1; done; \
 	native_unguarded_test --gtest_brief=1 --gtest_filter='-Served*' || status=1; \
 	pool_contract_unguarded_test --gtest_brief=1 --gtest_filter='-*StrandNothing*:*NeedNoMoreMemory' || status=1; \
 	$(GPU_PYTHON) -m pytest -q --tb=short tests/gpu -m 'not whole_gpu' -n 12 -p no:benchmark || status=1; \

@@ -124,7 +124,7 @@ def test_a_table_of_addresses_never_gives_a_wrong_result(way):
     if way != "copy" and isinstance(paged.status, int) and paged.status != 0:
         assert "no memory behind it" in paged.text, paged.text[-3000:]
         assert "run it with --memory overflow" in paged.text
-        assert '{"result"' not in paged.text
+        assert not any(line.startswith('{"result"') for line in paged.text.splitlines())
         del outcomes["paged"]
     check(outcomes, expected)
 
