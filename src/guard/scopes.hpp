@@ -44,6 +44,12 @@ class Scopes {
   [[nodiscard]] std::vector<const LoadedFile*> local_scope(const LoadedFile& file) const;
   [[nodiscard]] void* local_definition(const LoadedFile& file, const char* name,
                                        const char* version = nullptr) const;
+  /// The same for the file whose code is at `caller`. Null if there is no such file.
+  [[nodiscard]] void* definition_for(const void* caller, const char* name,
+                                     const char* version = nullptr) const {
+    const LoadedFile* file = file_with(caller);
+    return file != nullptr ? local_definition(*file, name, version) : nullptr;
+  }
   /// The first among the files from `first` up to the guard.
   [[nodiscard]] void* definition_before_guard(const LoadedFile* first, const char* name,
                                               const char* version = nullptr) const;

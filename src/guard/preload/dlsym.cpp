@@ -66,10 +66,8 @@ void* find_in_library(void* handle, const char* name, const void* caller) {
 
 void* find_by_default(void* handle, const char* name, const void* caller) {
   if (void* found = find_in_library(handle, name, caller)) return found;
-  void* const found = ask_scopes([&](const Scopes& scopes) {
-    const LoadedFile* file = scopes.file_with(caller);
-    return file != nullptr ? scopes.local_definition(*file, name) : nullptr;
-  });
+  void* const found =
+      ask_scopes([&](const Scopes& scopes) { return scopes.definition_for(caller, name); });
   if (found != nullptr) dlerror();
   return guarded_if_drivers(name, found);
 }
@@ -83,10 +81,8 @@ void* guarded_registration(void* found, void* handle, const char* name, const ch
                            const void* caller) {
   if (is_in_guard(found)) found = next_symbol(name);
   if (found == nullptr && handle == RTLD_DEFAULT) {
-    found = ask_scopes([&](const Scopes& scopes) {
-      const LoadedFile* file = scopes.file_with(caller);
-      return file != nullptr ? scopes.local_definition(*file, name, version) : nullptr;
-    });
+    found = ask_scopes(
+        [&](const Scopes& scopes) { return scopes.definition_for(caller, name, version); });
     if (found != nullptr) dlerror();
   }
   return found != nullptr ? around_registration(name, found) : nullptr;

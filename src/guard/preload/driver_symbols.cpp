@@ -40,10 +40,8 @@ void* meant_by_caller(const char* symbol, const void* caller) {
   if (found != nullptr) return found;
   dlerror();
   quietly([&] {
-    found = Scopes::with([&](const Scopes& scopes) {
-      const LoadedFile* file = scopes.file_with(caller);
-      return file != nullptr ? scopes.local_definition(*file, symbol) : nullptr;
-    });
+    found =
+        Scopes::with([&](const Scopes& scopes) { return scopes.definition_for(caller, symbol); });
   });
   return found;
 }

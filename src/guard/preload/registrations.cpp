@@ -15,10 +15,10 @@ void* hidden_registration(const char* symbol, const void* caller) {
   dlerror();
   quietly([&] {
     found = Scopes::with([&](const Scopes& scopes) {
-      const LoadedFile* file = scopes.file_with(caller);
-      void* own = file != nullptr ? scopes.local_definition(*file, symbol) : nullptr;
+      void* own = scopes.definition_for(caller, symbol);
       // After a tail call, the caller is not the file with the reference.
-      for (file = &scopes.files().back(); own == nullptr && file > &scopes.guard(); --file) {
+      for (const LoadedFile* file = &scopes.files().back();
+           own == nullptr && file > &scopes.guard(); --file) {
         own = file->definition(symbol);
       }
       return own;
