@@ -9,13 +9,13 @@
 #include <sys/wait.h>
 
 #include <array>
-#include <cerrno>
 #include <csignal>
 #include <cstdlib>
 #include <memory>
 
 #include "base/close_from.hpp"
 #include "base/error.hpp"
+#include "base/signals_blocked.hpp"
 
 // glibc's other name for clone. Sanitizers replace the first, and take the child for a fork.
 // NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
@@ -92,17 +92,11 @@ void start_hidden_child(const std::string& program, Descriptor passed, int numbe
   // If it left, the program would become our child after all.
   birth->go_between_stays = adopts_orphans();
 
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
+  const SignalsBlocked blocked;
   const pid_t child = __clone(be_go_between, birth->stack_of_go_between.end(),
                               CLONE_VM | (birth->go_between_stays ? 0 : CLONE_VFORK), birth.get());
-  const int failure = errno;
-  if (child > 0 && !birth->go_between_stays) waitpid(child, nullptr, __WALL);
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  errno = failure;
   if (child < 0) throw_errno("cannot start " + program);
+  if (!birth->go_between_stays) waitpid(child, nullptr, __WALL);
   // NOLINTNEXTLINE(bugprone-unused-return-value): the go-between is still on its stack.
   if (birth->go_between_stays) static_cast<void>(birth.release());
 }
