@@ -62,17 +62,23 @@ class Gpu:
 
     def start(self, *flags, mib=256, machine="wsl2", env=None):
         """Start a tenant under `moorage wrap FLAGS...`. With `mib`, contexts cost nothing."""
+        words = [self.cli.path, "wrap", *flags, "--"]
+        return self.launch(*words, mib=mib, machine=machine, env=env)
+
+    def launch(self, *words, mib=256, machine="wsl2", env=None, **options):
+        """A tenant that is started by `words`, on the simulator."""
         errors = self.folder / f"errors-{len(self.processes)}"
         program = [sys.executable, TENANT, *([mib] if mib else [])]
         with errors.open("w") as stderr:
             process = self.cli.start(
-                *("simulate", machine, "--", self.cli.path, "wrap", *flags, "--", *program),
+                *("simulate", machine, "--", *words, *program),
                 env=self.env | (env or {}),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
                 text=True,
                 start_new_session=True,
+                **options,
             )
         self.processes.append(process)
         return Tenant(process, errors)

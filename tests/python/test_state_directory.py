@@ -4,12 +4,11 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import moorage
 import pytest
-from neighbour_support import TENANT, MiB, Tenant
+from neighbour_support import MiB
 from waiting import eventually
 
 CONTAINER = ["unshare", "--user", "--map-root-user", "--pid", "--fork"]
@@ -17,24 +16,6 @@ CONTAINER = ["unshare", "--user", "--map-root-user", "--pid", "--fork"]
 
 def workers(gpu):
     return json.loads(gpu.command("top", "--json").stdout)["workers"]
-
-
-def launch(gpu, *words, env=None, **options):
-    """A tenant that is started by `words`, on the simulator."""
-    errors = gpu.folder / f"errors-{len(gpu.processes)}"
-    with errors.open("w") as stderr:
-        process = gpu.cli.start(
-            *("simulate", "wsl2", "--", *words, sys.executable, TENANT, 256),
-            env=gpu.env | (env or {}),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=stderr,
-            text=True,
-            start_new_session=True,
-            **options,
-        )
-    gpu.processes.append(process)
-    return Tenant(process, errors)
 
 
 def run_in(tenant, *words):
@@ -50,7 +31,7 @@ def containers(request, gpu):
     if subprocess.run([*inside, "true"], capture_output=True).returncode != 0:
         pytest.skip("this user cannot make a PID namespace")
     del gpu.env["MOORAGE_SIMULATE_SHARED"]  # The simulator tells a GPU's sharers apart by id.
-    pair = [launch(gpu, *inside, gpu.cli.path, "wrap", "--") for _ in range(2)]
+    pair = [gpu.launch(*inside, gpu.cli.path, "wrap", "--") for _ in range(2)]
     for tenant, mib in zip(pair, (4, 8), strict=True):
         tenant(f"take({mib})")
     eventually(lambda: [bool(one["pool"]) for one in workers(gpu)] == [True, True])
@@ -109,7 +90,7 @@ def remove_folders(state):
 @pytest.mark.parametrize("clean", [remove_files, remove_folders])
 @pytest.mark.parametrize("front", ["wrap", "run"])
 def test_a_job_is_found_again_after_a_cleaner(gpu, front, clean):
-    one = launch(gpu, gpu.cli.path, front, "--")
+    one = gpu.launch(gpu.cli.path, front, "--")
     one("take(40), cache(200)")
     clean(gpu.folder / "state")
     shown = [(one.pid, True, True)]
@@ -126,7 +107,7 @@ def test_children_keep_a_guard_whose_link_was_cleaned_away(gpu, tmp_path, clean)
     shutil.copytree(Path(moorage.__file__).parent / "lib", home / "moorage/lib")
     (home / "bin").mkdir()
     command = shutil.copy(gpu.cli.path, home / "bin")
-    one = launch(gpu, command, "wrap", "--")
+    one = gpu.launch(command, "wrap", "--")
     clean(gpu.folder / "state")
     status, output = run_in(one, "cat", "/proc/self/maps")
     assert status == 0 and "my env/moorage/lib/libmoorage_guard.so" in output
