@@ -67,7 +67,9 @@ def test_two_containers_and_the_host_take_turns_and_top_names_them(gpu, cdi, tmp
         }
 
     def held():
-        return {job: one["pool"]["held_bytes"] // MiB for job, one in workers().items()}
+        """A worker is listed a moment before its pool's first figures."""
+        pools = {job: one["pool"] for job, one in workers().items()}
+        return {job: pool["held_bytes"] // MiB for job, pool in pools.items() if pool}
 
     with contextlib.ExitStack() as stack:
         servers = {}
@@ -82,7 +84,7 @@ def test_two_containers_and_the_host_take_turns_and_top_names_them(gpu, cdi, tmp
             print(file=servers[job].stdin, flush=True)
             assert servers[job].stdout.readline() == "40 MiB are right\n"
             now = held()
-            return now.get(job, 0) >= 40 and sum(now.values()) <= 64
+            return now.keys() == servers.keys() and now[job] >= 40 and sum(now.values()) <= 64
 
         for job in "chat", "speech", "host", "chat":
             eventually(lambda job=job: has_the_gpu(job))
