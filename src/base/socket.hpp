@@ -36,7 +36,7 @@ struct Listeners {
 /// The waits of the first are limited. Throws `Error`.
 [[nodiscard]] std::pair<Descriptor, Descriptor> connected_pair();
 
-// Errands go to sockets that are files, which a private folder keeps from other users.
+// Requests go to sockets that are files, which a private folder keeps from other users.
 
 /// Accepting from it never waits. Throws `Error`.
 [[nodiscard]] Descriptor listen_at(const std::string& path);

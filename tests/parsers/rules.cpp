@@ -24,7 +24,7 @@
 #include "job/plan/selection.hpp"
 #include "job/plan/task.hpp"
 #include "job/torchrun/log_folder.hpp"
-#include "memory/sharing/errands.hpp"
+#include "memory/sharing/requests.hpp"
 #include "memory/sharing/targets.hpp"
 #include "runtime/ipc/notes.hpp"
 #include "runtime/ipc/tickets.hpp"
@@ -359,11 +359,11 @@ bool try_page_note(std::string_view input) {
   return true;
 }
 
-bool try_errand(std::string_view input) {
-  const auto errand = peers::decode_errand(input);
-  if (!errand) return false;
-  require(peers::encode(*errand) == input, "an errand has one spelling");
-  require(std::max(errand->bytes, errand->held) <= peers::kMostBytes, "sizes can be summed");
+bool try_request(std::string_view input) {
+  const auto request = peers::decode_request(input);
+  if (!request) return false;
+  require(peers::encode(*request) == input, "a request has one spelling");
+  require(std::max(request->bytes, request->held) <= peers::kMostBytes, "sizes can be summed");
   return true;
 }
 
@@ -437,7 +437,9 @@ const std::vector<ParserRules>& parser_rules() {
        {peers::encode(peers::Note{peers::Note::Kind::pages, 2, {}, {2_MiB, 16_MiB}}),
         peers::encode(peers::Note{peers::Note::Kind::open, 0, {ticket.token}}),
         peers::encode(peers::Note{peers::Note::Kind::review, 0, {ticket.token, {}}})}},
-      {"errand", try_errand, {peers::encode(peers::Errand{.can_page = true, .bytes = 1_GiB})}},
+      {"request",
+       try_request,
+       {peers::encode(peers::PeerRequest{.can_page = true, .bytes = 1_GiB})}},
       {"answer", try_answer, {peers::encode(peers::Answer{.bytes = 2_MiB, .text = "asleep"})}},
       {"card",
        try_card,

@@ -73,7 +73,7 @@ Subcommand report_command();
 Subcommand replay_command();
 Subcommand cdi_command();
 Subcommand completion_command();
-// These four are in errands.cpp.
+// These four are in requests.cpp.
 Subcommand sleep_command();
 Subcommand wake_command();
 Subcommand trim_command();

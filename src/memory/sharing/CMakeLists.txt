@@ -1,1 +1,1 @@
-moorage_layer(sharing DEPENDS moorage_pool moorage_records)
+moorage_layer(sharing DEPENDS moorage_paging)

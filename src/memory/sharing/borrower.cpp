@@ -11,7 +11,7 @@ namespace moorage::peers {
 namespace {
 
 using namespace std::chrono_literals;
-using Kind = Errand::Kind;
+using Kind = PeerRequest::Kind;
 
 /// Idle pages wait only for the work that was queued before their free.
 constexpr auto kPatienceForIdle = 5s;
@@ -125,26 +125,26 @@ std::uint64_t Borrower::take_from_idle(const Need& need, std::uint64_t bytes) {
 }
 
 std::uint64_t Borrower::take_live(const Need& need, std::uint64_t bytes, const Neighbour& lender) {
-  const Errand errand{Kind::lend_live, need.can_page, bytes, need.held};
+  const PeerRequest request{Kind::lend_live, need.can_page, bytes, need.held};
   const auto deadline = Clock::now() + (need.can_page ? kPatienceAtEase : kPatienceInNeed);
   // Of two that are short at once, only the smaller insists.
   const bool insists = !need.can_page || need.held < lender.card.holdings.held;
   for (;; std::this_thread::sleep_for(5ms)) {
     std::optional<Answer> answer;
-    const std::uint64_t gained = ask_for_live(need, errand, lender, answer);
+    const std::uint64_t gained = ask_for_live(need, request, lender, answer);
     const bool is_occupied = answer && answer->outcome == Answer::Outcome::occupied;
     if (!is_occupied || !insists || Clock::now() > deadline) return gained;
   }
 }
 
-std::uint64_t Borrower::ask_for_live(const Need& need, const Errand& errand,
+std::uint64_t Borrower::ask_for_live(const Need& need, const PeerRequest& request,
                                      const Neighbour& lender, std::optional<Answer>& answer) {
   if (need.has_a_part) {
-    loan_.emplace(lender, errand, kPatienceForLive);
+    loan_.emplace(lender, request, kPatienceForLive);
     return follow_loan(need, answer);
   }
-  Call call{lender, errand, kPatienceForLive};
-  return gain_from(call, answer.emplace(call.wait()), errand.bytes);
+  Call call{lender, request, kPatienceForLive};
+  return gain_from(call, answer.emplace(call.wait()), request.bytes);
 }
 
 /// Leaves `answer` empty if it returns before the lender has finished. Needs the loan's mutex.

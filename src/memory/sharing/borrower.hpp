@@ -45,7 +45,7 @@ class Borrower {
   [[nodiscard]] bool is_worth_asking(const Need& need, std::uint64_t bytes) const;
   std::uint64_t take_from_idle(const Need& need, std::uint64_t bytes);
   std::uint64_t take_live(const Need& need, std::uint64_t bytes, const Neighbour& lender);
-  std::uint64_t ask_for_live(const Need& need, const Errand& errand, const Neighbour& lender,
+  std::uint64_t ask_for_live(const Need& need, const PeerRequest& request, const Neighbour& lender,
                              std::optional<Answer>& answer);
   std::uint64_t follow_loan(const Need& need, std::optional<Answer>& answer);
   std::uint64_t gain_from(const Call& call, const Answer& answer, std::uint64_t wanted);

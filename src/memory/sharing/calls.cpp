@@ -27,12 +27,12 @@ Answer refusal(std::string reason) {
 
 }  // namespace
 
-Call::Call(Neighbour neighbour, const Errand& errand, std::chrono::seconds patience)
+Call::Call(Neighbour neighbour, const PeerRequest& request, std::chrono::seconds patience)
     : neighbour_{std::move(neighbour)}, patience_{patience}, deadline_{Clock::now() + patience} {
   look_at_card();
   if (answer_) return;
   socket_ = connect_at(neighbour_.stem + ".socket");
-  if (socket_ && send_message(socket_.get(), encode(errand))) return;
+  if (socket_ && send_message(socket_.get(), encode(request))) return;
   give_up("it cannot be reached: " + std::generic_category().message(errno));
 }
 
@@ -87,15 +87,16 @@ Answer Call::wait() {
   }
 }
 
-void take_call(int socket, const std::function<Answer(const Errand&)>& perform) {
+void take_call(int socket, const std::function<Answer(const PeerRequest&)>& perform) {
   const bool is_ours = admit(socket);
   // An asker that gave up, as when this process was stopped, no longer wants it done.
   if (events_on(socket, Card::kLongestSilence) != POLLIN) return;
-  const std::optional<Errand> errand = decode_errand(receive_message(socket).bytes);
+  const std::optional<PeerRequest> request = decode_request(receive_message(socket).bytes);
   const Answer answer =
       !is_ours ? refusal("it belongs to another user; run the command as that user")
-      : errand ? perform(*errand)
-               : refusal("it does not know that request; use the same release of moorage for both");
+      : request
+          ? perform(*request)
+          : refusal("it does not know that request; use the same release of moorage for both");
   send_message(socket, encode(answer));
 }
 

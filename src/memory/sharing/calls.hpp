@@ -3,16 +3,16 @@
 #include <functional>
 #include <optional>
 
-#include "memory/sharing/errands.hpp"
 #include "memory/sharing/neighbourhood.hpp"
+#include "memory/sharing/requests.hpp"
 
 namespace moorage::peers {
 
-/// An errand on its way to a neighbour. Destroying it withdraws the errand, unless that has begun.
+/// A request on its way to a neighbour. Destroying it withdraws the request, unless that has begun.
 class Call {
  public:
   /// Does not wait.
-  Call(Neighbour neighbour, const Errand& errand, std::chrono::seconds patience);
+  Call(Neighbour neighbour, const PeerRequest& request, std::chrono::seconds patience);
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
   ~Call();
@@ -40,8 +40,8 @@ class Call {
   bool has_ended_ = false;
 };
 
-/// Reads the errand from a connection that was just accepted, and sends what `perform` makes of it.
-/// Another user, or a message that is not an errand, is refused with the reason.
-void take_call(int socket, const std::function<Answer(const Errand&)>& perform);
+/// Reads the request from a connection that was just accepted, and sends what `perform` makes of
+/// it. Another user, or a message that is not a request, is refused with the reason.
+void take_call(int socket, const std::function<Answer(const PeerRequest&)>& perform);
 
 }  // namespace moorage::peers

@@ -8,7 +8,7 @@
 
 #include "base/bytes.hpp"
 #include "base/text.hpp"
-#include "memory/sharing/errands.hpp"
+#include "memory/sharing/requests.hpp"
 
 namespace moorage::peers {
 

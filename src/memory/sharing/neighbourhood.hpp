@@ -10,7 +10,7 @@
 // One user's shared pools find each other in a folder of the private state directory:
 //
 //   neighbours/ID.card     the pool's figures; locked for as long as its process lives
-//   neighbours/ID.socket   where it takes errands
+//   neighbours/ID.socket   where it takes requests
 //
 // Nobody ever waits for a lock here, so a stopped process stalls no other, and what a killed one
 // had claimed ends with it.

@@ -10,7 +10,7 @@
 #include "base/error.hpp"
 #include "base/size.hpp"
 #include "base/text.hpp"
-#include "memory/sharing/errands.hpp"
+#include "memory/sharing/requests.hpp"
 
 namespace moorage::peers {
 namespace {

@@ -63,13 +63,13 @@ std::optional<Loan> next_loan(std::span<const Candidate> candidates, std::uint64
   });
 }
 
-std::uint64_t bytes_to_give(const Errand& errand, const Holdings& lender, bool is_idle) {
+std::uint64_t bytes_to_give(const PeerRequest& request, const Holdings& lender, bool is_idle) {
   /// Two shares that differ by less than one part in this many of their sum count as level.
   constexpr std::uint64_t kLevel = 16;
-  const std::uint64_t wanted = std::min(errand.bytes, excess(lender.held, lender.kept));
-  if (is_idle || !errand.can_page) return wanted;
-  const std::uint64_t lead = excess(lender.held, errand.held);
-  return lead > (lender.held + errand.held) / kLevel ? std::min(wanted, lead / 2) : 0;
+  const std::uint64_t wanted = std::min(request.bytes, excess(lender.held, lender.kept));
+  if (is_idle || !request.can_page) return wanted;
+  const std::uint64_t lead = excess(lender.held, request.held);
+  return lead > (lender.held + request.held) / kLevel ? std::min(wanted, lead / 2) : 0;
 }
 
 void Rhythm::worked(Clock::time_point now) {

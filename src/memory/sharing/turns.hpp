@@ -6,7 +6,7 @@
 #include <span>
 
 #include "memory/sharing/cards.hpp"
-#include "memory/sharing/errands.hpp"
+#include "memory/sharing/requests.hpp"
 
 // Who gives up memory when programs take turns on a GPU. Nothing here reads a clock or calls out.
 namespace moorage::peers {
@@ -16,7 +16,7 @@ namespace moorage::peers {
 /// An idle program gives all that is wanted, and so does a busy one if the asker would fail
 /// otherwise. Between two busy ones that can page, the larger gives until they are level. Since
 /// it never ends up the smaller, nothing flows back.
-[[nodiscard]] std::uint64_t bytes_to_give(const Errand& errand, const Holdings& lender,
+[[nodiscard]] std::uint64_t bytes_to_give(const PeerRequest& request, const Holdings& lender,
                                           bool is_idle);
 
 /// A program that could give up live pages. Sizes are in bytes.

@@ -4,21 +4,22 @@
 
 #include "driver/gpu/staging.hpp"
 #include "memory/pool/accounts/misuse.hpp"
+#include "memory/sharing/controls.hpp"
+#include "memory/sharing/neighbours.hpp"
 #include "memory/sharing/targets.hpp"
 #include "moorage/moorage.h"
 #include "runtime/api/private_api.hpp"
 #include "runtime/ipc/exports.hpp"
 #include "runtime/ipc/imports.hpp"
-#include "runtime/process/controls.hpp"
 #include "runtime/process/guard_connection.hpp"
 #include "runtime/process/messages.hpp"
-#include "runtime/process/neighbours.hpp"
 #include "runtime/process/pools.hpp"
 #include "runtime/process/process_observer.hpp"
 #include "runtime/process/process_state.hpp"
 #include "runtime/process/settings.hpp"
 
 using namespace moorage::runtime;
+namespace peers = moorage::peers;
 using moorage::pool::Client;
 using moorage::pool::Pool;
 
@@ -219,19 +220,24 @@ moorage_status moorage_client_trim(moorage_client* client, uint64_t keep_bytes) 
 }
 
 moorage_status moorage_pool_sleep(moorage_pool* pool) noexcept {
-  return to_status([=] { sleep_pool(unwrap(pool)); });
+  return to_status([=] {
+    if (!is_shared(unwrap(pool))) {
+      throw moorage::RequestError{"only the shared pool can sleep; trim this one instead"};
+    }
+    peers::sleep_pool(unwrap(pool));
+  });
 }
 
 moorage_status moorage_pool_wake(moorage_pool* pool) noexcept {
-  return to_status([=] { wake_pool(unwrap(pool)); });
+  return to_status([=] { peers::wake_pool(unwrap(pool)); });
 }
 
 moorage_status moorage_pool_set_limit(moorage_pool* pool, uint64_t bytes) noexcept {
-  return to_status([=] { limit_pool(unwrap(pool), bytes); });
+  return to_status([=] { peers::limit_pool(unwrap(pool), bytes); });
 }
 
 moorage_status moorage_pool_allow_overflow(moorage_pool* pool) noexcept {
-  return to_status([=] { allow_overflow(unwrap(pool)); });
+  return to_status([=] { peers::allow_overflow(unwrap(pool)); });
 }
 
 moorage_status moorage_pool_allow_peer(moorage_pool* pool, int peer) noexcept {
@@ -278,26 +284,26 @@ moorage_status moorage_arena_claim(moorage_client* client, moorage_arena arena, 
 moorage_status moorage_export(void* pointer, moorage_ticket* ticket) noexcept {
   return to_status([=] {
     moorage_ticket& result = required(ticket);
-    result = moorage::peers::export_block(address_of(pointer));
+    result = peers::export_block(address_of(pointer));
   });
 }
 
 moorage_status moorage_export_pages(void* pointer, moorage_pages* pages) noexcept {
   return to_status([=] {
     moorage_pages& result = required(pages);
-    result = moorage::peers::export_pages(address_of(pointer));
+    result = peers::export_pages(address_of(pointer));
   });
 }
 
 moorage_status moorage_import(const moorage_ticket* ticket, int device, void** pointer) noexcept {
   return starting_cuda([=] {
     required(pointer) = nullptr;
-    *pointer = reinterpret_cast<void*>(moorage::peers::import_block(required(ticket), device));
+    *pointer = reinterpret_cast<void*>(peers::import_block(required(ticket), device));
   });
 }
 
 moorage_status moorage_import_close(void* pointer) noexcept {
-  return unless_too_late([=] { moorage::peers::close_import(address_of(pointer)); });
+  return unless_too_late([=] { peers::close_import(address_of(pointer)); });
 }
 
 moorage_status moorage_pool_stats(moorage_pool* pool, moorage_stats* stats,
@@ -313,7 +319,7 @@ moorage_status moorage_pool_reset_peaks(moorage_pool* pool) noexcept {
 moorage_status moorage_pool_available(moorage_pool* pool, uint64_t* bytes) noexcept {
   return to_status([=] {
     required(bytes) = unwrap(pool).available();
-    *bytes += on_offer_to(unwrap(pool));
+    if (is_shared(unwrap(pool))) *bytes += peers::on_offer_to(unwrap(pool));
   });
 }
 
@@ -381,9 +387,8 @@ moorage_status moorage_visit_lines(moorage_pool* pool, void (*visit)(const char*
 
 moorage_status moorage_private_read_limit(moorage_pool* pool, const char* text,
                                           uint64_t* bytes) noexcept {
-  return to_status([=] {
-    required(bytes) = moorage::peers::parse_limit(&required(text), part_of(unwrap(pool)));
-  });
+  return to_status(
+      [=] { required(bytes) = peers::parse_limit(&required(text), peers::part_of(unwrap(pool))); });
 }
 
 moorage_status moorage_private_open_staging() noexcept {

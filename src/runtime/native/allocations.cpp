@@ -1,6 +1,7 @@
 #include "runtime/native/allocations.hpp"
 
 #include "driver/gpu/allocations.hpp"
+#include "memory/sharing/neighbours.hpp"
 #include "runtime/native/answer.hpp"
 #include "runtime/native/contexts.hpp"
 #include "runtime/native/libraries.hpp"
@@ -8,7 +9,6 @@
 #include "runtime/native/routes.hpp"
 #include "runtime/native/surplus.hpp"
 #include "runtime/native/xla.hpp"
-#include "runtime/process/neighbours.hpp"
 #include "runtime/process/pools.hpp"
 
 namespace moorage::native {
@@ -184,9 +184,9 @@ CUresult get_info(std::size_t* free, std::size_t* total) noexcept {
     // figure. A wrapped process's pool must start, to learn which GPU's settings are its own.
     std::optional<std::uint64_t> early;
     if (!serves_all() && !pool->has_started()) {
-      early = pool->available_at_start(*free + runtime::spare_on(*device), capacity);
+      early = pool->available_at_start(*free + peers::spare_on(*device), capacity);
     }
-    *free = early ? *early : pool->available() + runtime::on_offer_to(*pool);
+    *free = early ? *early : pool->available() + peers::on_offer_to(*pool);
     return result;
   });
 }

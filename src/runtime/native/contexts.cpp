@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <optional>
 
+#include "memory/sharing/request_pause.hpp"
 #include "runtime/ipc/imports.hpp"
 #include "runtime/native/answer.hpp"
 #include "runtime/native/libraries.hpp"
 #include "runtime/native/returner.hpp"
 #include "runtime/native/routes.hpp"
-#include "runtime/process/errand_pause.hpp"
 #include "runtime/process/paging_connection.hpp"
 #include "runtime/process/pools.hpp"
 
@@ -76,7 +76,7 @@ class Evacuation {
  public:
   Evacuation(int device, std::chrono::milliseconds patience)
       : device_{device},
-        is_complete_{runtime::ErrandPause::wait_for_errands(patience) &&
+        is_complete_{peers::RequestPause::wait_for_requests(patience) &&
                      gpu::PrimaryClosing::wait_for_passes(patience)} {}
   Evacuation(const Evacuation&) = delete;
   Evacuation& operator=(const Evacuation&) = delete;
@@ -84,7 +84,7 @@ class Evacuation {
     if (returning_) runtime::resume_pager(device_);
   }
 
-  /// False if an errand or a call of the program is still using the pool.
+  /// False if a request or a call of the program is still using the pool.
   [[nodiscard]] bool is_complete() const { return is_complete_; }
   /// Also waits for the thread that returns memory, and for the pager.
   void finish() {
@@ -95,7 +95,7 @@ class Evacuation {
 
  private:
   int device_;
-  runtime::ErrandPause errands_;
+  peers::RequestPause requests_;
   gpu::PrimaryClosing closing_{kLongestClosing};
   bool is_complete_;
   std::unique_lock<std::mutex> returning_;

@@ -9,11 +9,12 @@
 #include "driver/gpu/closing_gate.hpp"
 #include "driver/gpu/other_contexts.hpp"
 #include "memory/paging/watcher.hpp"
-#include "memory/sharing/errands.hpp"
+#include "memory/sharing/neighbours.hpp"
+#include "memory/sharing/requests.hpp"
 #include "runtime/process/messages.hpp"
-#include "runtime/process/neighbours.hpp"
 #include "runtime/process/paging_connection.hpp"
 #include "runtime/process/pools.hpp"
+#include "runtime/process/process_observer.hpp"
 #include "runtime/process/process_state.hpp"
 
 namespace moorage::runtime {
@@ -41,9 +42,9 @@ std::uint64_t yield(int device, std::uint64_t bytes) noexcept try {
   }
   // A lender with nothing left may have just returned it all for someone else. So the call is made
   // once more even then.
-  const bool has_borrowed = borrow_for_driver(device, needed);
+  const bool has_borrowed = peers::Sharer::borrow_for_driver(sharer_of(pool), device, needed);
   const bool is_first_refusal = !std::exchange(was_fruitless, !has_borrowed);
-  const bool is_worth_a_try = has_borrowed || (is_first_refusal && has_neighbours(device));
+  const bool is_worth_a_try = has_borrowed || (is_first_refusal && peers::has_neighbours(device));
   return is_worth_a_try ? std::max<std::uint64_t>(released, 1) : released;
 } catch (const std::exception&) {
   return 0;  // The caller reports its own shortage.

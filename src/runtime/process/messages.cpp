@@ -9,9 +9,8 @@
 #include "memory/pool/accounts/clients.hpp"
 #include "memory/pool/accounts/misuse.hpp"
 #include "memory/pool/accounts/shortage.hpp"
-#include "memory/sharing/targets.hpp"
+#include "memory/sharing/neighbours.hpp"
 #include "runtime/process/guard_connection.hpp"
-#include "runtime/process/neighbours.hpp"
 #include "runtime/process/process_observer.hpp"
 
 namespace moorage::runtime {
@@ -61,22 +60,6 @@ std::string what_the_pool_holds(const pool::Shortage& shortage) {
   return text + parts.after(": ");
 }
 
-/// Sentences that name the largest few, each after a space. `figures` words what one has.
-template <typename Figures>
-std::string list_programs(std::string_view introduction, const std::vector<peers::Card>& cards,
-                          Figures figures) {
-  constexpr std::size_t kMostNamed = 5;
-  std::vector<std::string> parts;
-  status::Renumbering renumbering;
-  for (const peers::Card& card : std::span{cards}.first(std::min(cards.size(), kMostNamed))) {
-    parts.push_back(
-        fmt::format("{} holds {}{}", peers::renumbered(card, renumbering).name(), figures(card),
-                    card.is_silent(peers::Clock::now()) ? ", and is not answering" : ""));
-  }
-  if (cards.size() > kMostNamed) parts.push_back(fmt::format("{} more", cards.size() - kMostNamed));
-  return parts.empty() ? "" : fmt::format(" {}: {}.", introduction, fmt::join(parts, "; "));
-}
-
 std::string what_the_gpu_holds(const pool::Shortage& shortage) {
   std::string text = fmt::format("The GPU has {} free of {}", format_bytes(shortage.device_free),
                                  format_bytes(shortage.device_total));
@@ -89,7 +72,7 @@ std::string what_the_gpu_holds(const pool::Shortage& shortage) {
     unexplained = excess(unexplained, use.bytes);
   }
   parts.add("contexts and other processes", unexplained);
-  return text + parts.after("; outside the pool: ") + programs_on(shortage.device);
+  return text + parts.after("; outside the pool: ") + peers::programs_on(shortage.device);
 }
 
 std::string remedy_for(const pool::Shortage& shortage) {
@@ -97,12 +80,12 @@ std::string remedy_for(const pool::Shortage& shortage) {
   if (shortage.was_initial_size) return "Lower --pool-size.";
   if (shortage.behind_capture >= shortage.wanted) return "Trim the pool before the capture begins.";
   if (shortage.host_limit > 0) {
-    return "Free some data, or raise --host-limit." + programs_on_host(shortage.device);
+    return "Free some data, or raise --host-limit." + peers::programs_on_host(shortage.device);
   }
   const bool limit_binds =
       shortage.pool.limit_bytes < shortage.pool.held_bytes + shortage.device_free;
   std::string other_way = limit_binds ? " raise --pool-limit," : "";
-  if (const auto others = neighbours_on(shortage.device); !limit_binds && !others.empty()) {
+  if (const auto others = peers::neighbours_on(shortage.device); !limit_binds && !others.empty()) {
     other_way = fmt::format(" run `moorage sleep {}`,", others.front().pid);
   }
   return fmt::format(
@@ -181,18 +164,6 @@ std::string message_of(const std::exception& error) {
     return std::visit([](const auto& cause) { return words_for(cause); }, misuse->cause());
   }
   return error.what();
-}
-
-std::string programs_on(int device) {
-  return list_programs("Your other programs on it", neighbours_on(device), [](const auto& card) {
-    return fmt::format("{}, with {} in use", format_bytes(card.holdings.held),
-                       format_bytes(std::min(card.holdings.live, card.holdings.held)));
-  });
-}
-
-std::string programs_on_host(int device) {
-  return list_programs("Your other pools count against it too", neighbours_on_host(device),
-                       [](const auto& card) { return format_bytes(card.host_bytes); });
 }
 
 std::string overflow_notice(int device, std::uint64_t device_bytes, std::uint64_t host_limit) {

@@ -10,11 +10,6 @@ namespace moorage::runtime {
 /// Words a `pool::Shortage` or a `pool::Misuse`. Any other error has its own text.
 [[nodiscard]] std::string message_of(const std::exception& error);
 
-/// A space and a sentence that names the user's other programs on a CUDA ordinal, or the other
-/// pools than its own that hold host memory. Nothing if there are none.
-[[nodiscard]] std::string programs_on(int device);
-[[nodiscard]] std::string programs_on_host(int device);
-
 /// A whole line. Sizes are in bytes.
 [[nodiscard]] std::string overflow_notice(int device, std::uint64_t device_bytes,
                                           std::uint64_t host_limit);

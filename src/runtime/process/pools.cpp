@@ -8,10 +8,11 @@
 #include "driver/gpu/capture_gate.hpp"
 #include "runtime/ipc/exports.hpp"
 #include "runtime/process/guard_connection.hpp"
+#include "runtime/process/messages.hpp"
 #include "runtime/process/process_observer.hpp"
 #include "runtime/process/process_state.hpp"
-#include "runtime/process/publication.hpp"
 #include "runtime/process/settings.hpp"
+#include "runtime/reports/publication.hpp"
 
 namespace moorage::runtime {
 namespace {
@@ -43,6 +44,29 @@ void flush_logs() {
   if (process_state() == ProcessState::exiting) run_aside(flush_logs, std::chrono::seconds{1});
 }
 
+status::PoolFigures figures_of(Pool& pool) {
+  const auto no_fork = hold_off_forks();
+  const moorage_stats stats = pool.stats();
+  status::PoolFigures figures{
+      .ordinal = static_cast<std::uint64_t>(pool.ordinal()),
+      .live_bytes = stats.live_bytes,
+      .peak_bytes = stats.peak_bytes,
+      .held_bytes = stats.held_bytes,
+      .host_bytes = stats.host_bytes,
+      .failures = stats.failures,
+      .paging = {stats.paged_in_bytes, stats.paged_out_bytes, stats.stalled_ns},
+      .asleep = stats.asleep != 0};
+  if (stats.limit_bytes != UINT64_MAX) figures.limit_bytes = stats.limit_bytes;
+  for (const moorage_client_stats& client : pool.client_stats()) {
+    if (client.allocations == 0) continue;
+    figures.libraries.push_back({client.name, client.live_bytes, client.peak_bytes});
+  }
+  for (const OutsideUse& use : outside_use(pool.ordinal()))
+    figures.outside.push_back({use.library, use.bytes});
+  figures.lines = largest_lines(&pool.observer(), status::PoolFigures::most_lines);
+  return figures;
+}
+
 Pool& find_or_make_shared_pool(int device) {
   const auto no_fork = hold_off_forks();
   connect_to_guard();
@@ -56,7 +80,8 @@ Pool& find_or_make_shared_pool(int device) {
   } else if (!pool->has_started()) {
     pool->configure(settings_from_environment(device));  // `moorage.attach` may have changed it.
   }
-  publish_shared_pools();
+  publish_pools({shared_pools, figures_of, tracker_of, message_of,
+                 [] { return process_state() == ProcessState::running; }});
   return *pool;
 }
 

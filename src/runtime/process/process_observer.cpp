@@ -7,15 +7,16 @@
 #include "base/files.hpp"
 #include "memory/fit/range_heap.hpp"
 #include "memory/paging/watcher.hpp"
+#include "memory/sharing/controls.hpp"
+#include "memory/sharing/request_pause.hpp"
 #include "records/identity.hpp"
 #include "runtime/ipc/exports.hpp"
-#include "runtime/process/controls.hpp"
 #include "runtime/process/messages.hpp"
 #include "runtime/process/paging_connection.hpp"
 #include "runtime/process/pools.hpp"
 #include "runtime/process/process_state.hpp"
-#include "runtime/process/publication.hpp"
 #include "runtime/process/settings.hpp"
+#include "runtime/reports/publication.hpp"
 
 namespace moorage::runtime {
 namespace {
@@ -64,9 +65,11 @@ void ProcessObserver::started(pool::Pool& pool, pool::Meter& meter) {
     accesses_ = new AccessLog{variable_text(kLogVariable), pool};
     paging::add_witness(*accesses_);
   }
-  record_start(pool, meter);
   if (sharing_ == Sharing::separate) return;
-  gpu::if_possible([&] { sharer_ = new Sharer{pool, settings_.size, sharing_settings_}; });
+  record_start(pool, meter);
+  before_driver_ends(peers::RequestPause::end_requests);
+  sharing_settings_.after_command = publish_now;
+  gpu::if_possible([&] { sharer_ = new peers::Sharer{pool, settings_.size, sharing_settings_}; });
 }
 
 pool::Lent ProcessObserver::borrow(std::uint64_t bytes) {
@@ -116,7 +119,8 @@ void ProcessObserver::split_pages(pool::Pool& pool, std::chrono::seconds patienc
 }
 
 void ProcessObserver::overflowed(std::uint64_t device_bytes, std::uint64_t host_limit) {
-  const bool has_pager = sharing_ == Sharing::shared && can_page_out(*find_shared_pool(device_));
+  const bool has_pager =
+      sharing_ == Sharing::shared && peers::can_page_out(*find_shared_pool(device_));
   write_quietly(STDERR_FILENO,
                 has_pager ? paging_notice(device_, device_bytes, host_limit, settings_.memory)
                           : overflow_notice(device_, device_bytes, host_limit));
@@ -143,7 +147,7 @@ void ProcessObserver::refused(pool::Pool& pool, const pool::Shortage& shortage,
   if (log_ && !shortage.was_initial_size) {
     log_->write("allocate failure", 0, shortage.wanted, stream);
   }
-  record_shortage(pool, shortage);
+  if (sharing_ == Sharing::shared) record_shortage(pool, shortage);
 }
 
 void ProcessObserver::flush_log() {
@@ -153,6 +157,10 @@ void ProcessObserver::flush_log() {
 
 const lines::Tracker* ProcessObserver::tracker() const {
   return is_settled_ && lines_ ? &*lines_ : nullptr;
+}
+
+peers::Sharer* sharer_of(pool::Pool* pool) {
+  return pool != nullptr ? dynamic_cast<ProcessObserver&>(pool->observer()).sharer() : nullptr;
 }
 
 const lines::Tracker* tracker_of(const pool::Observer* observer) {

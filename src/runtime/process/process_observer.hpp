@@ -5,7 +5,7 @@
 #include <string>
 
 #include "memory/pool/observer.hpp"
-#include "runtime/process/sharer.hpp"
+#include "memory/sharing/sharer.hpp"
 #include "runtime/reports/access_log.hpp"
 #include "runtime/reports/allocation_log.hpp"
 #include "runtime/reports/tracker.hpp"
@@ -46,8 +46,7 @@ class ProcessObserver final : public pool::Observer {
   bool borrow_in_parts(std::uint64_t bytes) override;
   bool claim_host(std::uint64_t bytes) override;
   void release_host(std::uint64_t bytes) override;
-  /// Null unless the pool is shared and has started.
-  [[nodiscard]] Sharer* sharer() const { return sharer_; }
+  [[nodiscard]] peers::Sharer* sharer() const { return sharer_; }
 
   void flush_log();
   /// Null unless the pool has started, with `--lines`.
@@ -62,10 +61,12 @@ class ProcessObserver final : public pool::Observer {
   std::optional<lines::Tracker> lines_;
   std::atomic<AccessLog*> accesses_{nullptr};  ///< Never destroyed. Set as the pool starts.
   std::atomic<bool> is_settled_{false};
-  SharingSettings sharing_settings_;
-  std::atomic<Sharer*> sharer_{nullptr};
+  peers::SharingSettings sharing_settings_;
+  std::atomic<peers::Sharer*> sharer_{nullptr};
 };
 
+/// Null unless the pool is shared and has started.
+[[nodiscard]] peers::Sharer* sharer_of(pool::Pool* pool);
 /// Up to `most` of the lines that hold memory in the pool with this observer, largest first.
 [[nodiscard]] std::vector<status::LibraryBytes> largest_lines(const pool::Observer* observer,
                                                               std::size_t most);

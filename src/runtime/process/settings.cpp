@@ -104,8 +104,8 @@ pool::Settings settings_from_environment(int device, std::string uuid) {
                   .host_limit = host_limit()});
 }
 
-SharingSettings sharing_from_environment() {
-  SharingSettings settings{.host_bounds = host_bounds()};
+peers::SharingSettings sharing_from_environment() {
+  peers::SharingSettings settings{.host_bounds = host_bounds()};
   const std::string_view text = variable("MOORAGE_SLEEP_AFTER");
   if (text.empty()) return settings;
   double seconds = 0;

@@ -16,12 +16,12 @@ struct Line {
     EXPECT_EQ(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data()), 0);
     asker.reset(ends[0]);
     taker.reset(ends[1]);
-    send_message(asker.get(), encode(Errand{Errand::Kind::sleep}));
+    send_message(asker.get(), encode(PeerRequest{PeerRequest::Kind::sleep}));
   }
-  /// Whether the errand was performed.
+  /// Whether the request was performed.
   [[nodiscard]] bool take() const {
     bool was_performed = false;
-    take_call(taker.get(), [&](const Errand&) {
+    take_call(taker.get(), [&](const PeerRequest&) {
       was_performed = true;
       return Answer{.text = "asleep"};
     });
@@ -35,20 +35,20 @@ struct Line {
   Descriptor taker;
 };
 
-TEST(Calls, AnErrandIsPerformedAndAnswered) {
+TEST(Calls, ARequestIsPerformedAndAnswered) {
   const Line line;
   EXPECT_TRUE(line.take());
   EXPECT_EQ(line.answer(), "asleep");
 }
 
-TEST(Calls, AnErrandThatWasGivenUpIsNotPerformed) {
+TEST(Calls, ARequestThatWasGivenUpIsNotPerformed) {
   const Line line;
   shutdown(line.asker.get(), SHUT_RDWR);
   EXPECT_FALSE(line.take());
 }
 
 /// The folder keeps out all others, but not root.
-TEST(Calls, AnotherUsersErrandIsRefusedWithTheReason) {
+TEST(Calls, AnotherUsersRequestIsRefusedWithTheReason) {
   constexpr uid_t kNobody = 65534;
   const Line line;
   const uid_t ours = geteuid();

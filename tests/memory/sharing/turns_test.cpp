@@ -14,9 +14,9 @@ namespace {
 using namespace std::chrono_literals;
 
 TEST(Turns, AnIdleProgramGivesAllButItsPoolSize) {
-  const Errand errand{.can_page = true, .bytes = 50_GiB, .held = 60_GiB};
-  EXPECT_EQ(bytes_to_give(errand, {.held = 20_GiB, .kept = 4_GiB}, true), 16_GiB);
-  EXPECT_EQ(bytes_to_give(errand, {.held = 20_GiB, .kept = 4_GiB}, false), 0U);
+  const PeerRequest request{.can_page = true, .bytes = 50_GiB, .held = 60_GiB};
+  EXPECT_EQ(bytes_to_give(request, {.held = 20_GiB, .kept = 4_GiB}, true), 16_GiB);
+  EXPECT_EQ(bytes_to_give(request, {.held = 20_GiB, .kept = 4_GiB}, false), 0U);
 }
 
 TEST(Turns, ABusyProgramGivesAllThatIsWantedToOneThatWouldFail) {
@@ -37,9 +37,9 @@ TEST(Turns, BusyProgramsSettleOnFairSharesFromAnyStart) {
       std::uint64_t moved = 0;
       for (std::size_t asker = 0; asker < held.size(); ++asker) {
         for (std::uint64_t& lender : held) {
-          const Errand errand{
+          const PeerRequest request{
               .can_page = true, .bytes = wanted[asker] - held[asker], .held = held[asker]};
-          const std::uint64_t bytes = bytes_to_give(errand, {.held = lender}, false);
+          const std::uint64_t bytes = bytes_to_give(request, {.held = lender}, false);
           lender -= bytes;
           held[asker] += bytes;
           moved += bytes;

@@ -1,4 +1,4 @@
-#include "runtime/process/controls.hpp"
+#include "memory/sharing/controls.hpp"
 
 #include <fmt/core.h>
 
@@ -6,13 +6,12 @@
 
 #include "base/error.hpp"
 #include "memory/paging/watcher.hpp"
-#include "memory/sharing/errands.hpp"
+#include "memory/sharing/activity.hpp"
+#include "memory/sharing/neighbours.hpp"
+#include "memory/sharing/requests.hpp"
 #include "records/identity.hpp"
-#include "runtime/process/activity.hpp"
-#include "runtime/process/messages.hpp"
-#include "runtime/process/pools.hpp"
 
-namespace moorage::runtime {
+namespace moorage::peers {
 namespace {
 
 using paging::Obstacle;
@@ -32,9 +31,9 @@ bool is_dormant(const pool::Pool& pool) {
 /// The pager soon gives up, since it holds the program's launches. Between these tries they run.
 template <typename Command>
 Obstacle patiently(Command command) {
-  for (const auto began = peers::Clock::now();;) {
+  for (const auto began = Clock::now();;) {
     const Obstacle obstacle = command().obstacle;
-    const auto waited = peers::Clock::now() - began;
+    const auto waited = Clock::now() - began;
     const bool may_pass = (obstacle == Obstacle::endless_work && waited < kPatienceWithWork) ||
                           (obstacle == Obstacle::capture && waited < kPatienceWithACapture);
     if (!may_pass) return obstacle;
@@ -118,7 +117,7 @@ std::string trim_pool(pool::Pool& pool) {
 }
 
 std::string limit_pool(pool::Pool& pool, std::uint64_t bytes) {
-  if (bytes >= peers::kMostBytes) {
+  if (bytes >= kMostBytes) {
     pool.set_limit(UINT64_MAX);
     return "has no limit";
   }
@@ -138,7 +137,6 @@ std::string limit_pool(pool::Pool& pool, std::uint64_t bytes) {
 }
 
 std::string sleep_pool(pool::Pool& pool) {
-  if (!is_shared(pool)) throw RequestError{"only the shared pool can sleep; trim this one instead"};
   if (is_dormant(pool)) return "holds nothing";
   require_mapped_pages(pool);
   paging::Pager* pager = paging::pager_of(pool);
@@ -213,4 +211,4 @@ std::uint64_t wanted_back(pool::Pool& pool) {
 
 void bring_home(pool::Pool& pool) { paging::pager_of(pool)->wake(); }
 
-}  // namespace moorage::runtime
+}  // namespace moorage::peers

@@ -12,19 +12,18 @@ namespace moorage::peers {
 /// More than any machine has, and little enough that sums cannot wrap.
 inline constexpr std::uint64_t kMostBytes = std::uint64_t{1} << 50;
 
-struct Errand {
+struct PeerRequest {
   enum class Kind : std::uint8_t {
     // From a pool that is short of `bytes`.
     lend_idle,
     lend_live,
+    lend_live_if_idle,  ///< A program that is not idle gives nothing and is `occupied`.
     lend_host,
     // From the user.
     trim,
     limit,  ///< To `bytes`, which is `kMostBytes` for none.
     sleep,
     wake,
-    /// As `lend_live`, but a program that is not idle gives nothing and is `occupied`.
-    lend_live_if_idle,
   };
 
   Kind kind = Kind::trim;
@@ -33,7 +32,7 @@ struct Errand {
   std::uint64_t bytes = 0;
   std::uint64_t held = 0;  ///< The asker's own device memory.
 
-  bool operator==(const Errand&) const = default;
+  bool operator==(const PeerRequest&) const = default;
 };
 
 struct Answer {
@@ -52,8 +51,8 @@ struct Answer {
   bool operator==(const Answer&) const = default;
 };
 
-[[nodiscard]] std::string encode(const Errand& errand);
-[[nodiscard]] std::optional<Errand> decode_errand(std::string_view bytes);
+[[nodiscard]] std::string encode(const PeerRequest& request);
+[[nodiscard]] std::optional<PeerRequest> decode_request(std::string_view bytes);
 /// Cuts the text short if need be.
 [[nodiscard]] std::string encode(const Answer& answer);
 [[nodiscard]] std::optional<Answer> decode_answer(std::string_view bytes);

@@ -1,13 +1,13 @@
-#include "runtime/process/activity.hpp"
+#include "memory/sharing/activity.hpp"
 
 #include <thread>
 
 #include "driver/gpu/capture_gate.hpp"
 #include "driver/link/work_link.hpp"
 
-namespace moorage::runtime {
+namespace moorage::peers {
 
-peers::Rhythm Activity::look() {
+Rhythm Activity::look() {
   const GuardLink* const guard = guard_link();
   const std::lock_guard lock{mutex_};
   // Without the guard, only the blocks show. A launch that waits for its pages is work too.
@@ -15,37 +15,37 @@ peers::Rhythm Activity::look() {
       (guard != nullptr ? guard->calls_so_far() : 0) + pool_.paging_figures().paged_in_bytes;
   for (const moorage_client_stats& client : pool_.client_stats()) steps += client.allocations;
   const std::uint64_t live_bytes = pool_.stats().live_bytes;
-  if (steps != steps_ || live_bytes != live_bytes_) rhythm_.worked(peers::Clock::now());
+  if (steps != steps_ || live_bytes != live_bytes_) rhythm_.worked(Clock::now());
   steps_ = steps;
   live_bytes_ = live_bytes;
   return rhythm_;
 }
 
 bool Activity::pauses() {
-  const peers::Clock::time_point worked_at = look().worked_at();
-  while (peers::Clock::now() - worked_at < peers::Rhythm::kShortPause) {
+  const Clock::time_point worked_at = look().worked_at();
+  while (Clock::now() - worked_at < Rhythm::kShortPause) {
     std::this_thread::sleep_for(std::chrono::milliseconds{2});
     if (look().worked_at() != worked_at) return false;
   }
   // A program that waits for a long kernel makes no call either. But even an idle context's fence
   // waits for its slice of a GPU that another process is using.
-  const QueuedWork work = work_on(pool_, peers::Rhythm::kShortPause / 2);
+  const QueuedWork work = work_on(pool_, Rhythm::kShortPause / 2);
   if (work == QueuedWork::unfinished || work == QueuedWork::behind_capture) {
-    note(&peers::Rhythm::worked);
+    note(&Rhythm::worked);
   }
   return look().worked_at() == worked_at;
 }
 
-void Activity::note(void (peers::Rhythm::*event)(peers::Clock::time_point)) {
+void Activity::note(void (Rhythm::*event)(Clock::time_point)) {
   const std::lock_guard lock{mutex_};
-  (rhythm_.*event)(peers::Clock::now());
+  (rhythm_.*event)(Clock::now());
 }
 
-QueuedWork work_on(pool::Pool& pool, peers::Clock::duration patience) {
+QueuedWork work_on(pool::Pool& pool, Clock::duration patience) {
   if (!gpu::capture_gate().is_informed()) return QueuedWork::unknown;
   pool.device().prepare();
   const gpu::Device::Scope scope{pool.device()};
   return pool.fences().await_all(patience);
 }
 
-}  // namespace moorage::runtime
+}  // namespace moorage::peers

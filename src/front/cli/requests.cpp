@@ -14,7 +14,7 @@
 namespace moorage::cli {
 namespace {
 
-using peers::Errand;
+using peers::PeerRequest;
 
 /// A first sleep makes host pages, at some 0.35 s for each GiB.
 constexpr std::chrono::seconds patience_with_jobs{300};
@@ -23,17 +23,17 @@ constexpr Flag target_operand{
     "target", "TARGET", "A process id, which includes its descendants, or a job as `top` names it"};
 
 /// All the pools work at once.
-int send_errand(const Arguments& arguments, std::string_view verb,
-                const std::function<Errand(const peers::Card&)>& errand_for) {
+int send_request(const Arguments& arguments, std::string_view verb,
+                 const std::function<PeerRequest(const peers::Card&)>& request_for) {
   static_cast<void>(status::state_directory());  // It says so if that cannot be used.
   const auto targets =
       peers::find_targets(peers::Neighbourhood{}.with_simulated(), arguments.operand);
-  std::vector<Errand> errands;
-  errands.reserve(targets.size());
-  for (const peers::Neighbour& target : targets) errands.push_back(errand_for(target.card));
+  std::vector<PeerRequest> requests;
+  requests.reserve(targets.size());
+  for (const peers::Neighbour& target : targets) requests.push_back(request_for(target.card));
   std::deque<peers::Call> calls;
-  for (const Errand& errand : errands) {
-    calls.emplace_back(targets[calls.size()], errand, patience_with_jobs);
+  for (const PeerRequest& request : requests) {
+    calls.emplace_back(targets[calls.size()], request, patience_with_jobs);
   }
   int status = 0;
   for (std::size_t at = 0; at < calls.size(); ++at) {
@@ -50,8 +50,8 @@ int send_errand(const Arguments& arguments, std::string_view verb,
   return status;
 }
 
-int send_errand(const Arguments& arguments, std::string_view verb, Errand::Kind kind) {
-  return send_errand(arguments, verb, [=](const peers::Card&) { return Errand{kind}; });
+int send_request(const Arguments& arguments, std::string_view verb, PeerRequest::Kind kind) {
+  return send_request(arguments, verb, [=](const peers::Card&) { return PeerRequest{kind}; });
 }
 
 int change_limit(const Arguments& arguments) {
@@ -61,10 +61,10 @@ int change_limit(const Arguments& arguments) {
         "--memory: a running job cannot change to {}; give overflow, or start the job again",
         quote(*memory))};
   }
-  return send_errand(arguments, "limit", [&](const peers::Card& card) {
-    return Errand{.kind = Errand::Kind::limit,
-                  .can_page = memory.has_value(),
-                  .bytes = peers::parse_limit(arguments.second_operand, card.part_bytes)};
+  return send_request(arguments, "limit", [&](const peers::Card& card) {
+    return PeerRequest{.kind = PeerRequest::Kind::limit,
+                       .can_page = memory.has_value(),
+                       .bytes = peers::parse_limit(arguments.second_operand, card.part_bytes)};
   });
 }
 
@@ -76,26 +76,28 @@ Subcommand sleep_command() {
           .example = "moorage sleep 4711",
           .operand = target_operand,
           .run = [](const Arguments& given) {
-            return send_errand(given, "put to sleep", Errand::Kind::sleep);
+            return send_request(given, "put to sleep", PeerRequest::Kind::sleep);
           }};
 }
 
 Subcommand wake_command() {
-  return {
-      .name = "wake",
-      .summary = "Bring a job's memory back to the GPU now",
-      .example = "moorage wake 4711",
-      .operand = target_operand,
-      .run = [](const Arguments& given) { return send_errand(given, "wake", Errand::Kind::wake); }};
+  return {.name = "wake",
+          .summary = "Bring a job's memory back to the GPU now",
+          .example = "moorage wake 4711",
+          .operand = target_operand,
+          .run = [](const Arguments& given) {
+            return send_request(given, "wake", PeerRequest::Kind::wake);
+          }};
 }
 
 Subcommand trim_command() {
-  return {
-      .name = "trim",
-      .summary = "Have a running job return the memory that it is not using",
-      .example = "moorage trim 4711",
-      .operand = target_operand,
-      .run = [](const Arguments& given) { return send_errand(given, "trim", Errand::Kind::trim); }};
+  return {.name = "trim",
+          .summary = "Have a running job return the memory that it is not using",
+          .example = "moorage trim 4711",
+          .operand = target_operand,
+          .run = [](const Arguments& given) {
+            return send_request(given, "trim", PeerRequest::Kind::trim);
+          }};
 }
 
 Subcommand limit_command() {

@@ -5,12 +5,12 @@
 #include "memory/pool/pool.hpp"
 
 // What a user can tell a pool to do, from inside its process or from outside. Sizes are in bytes.
-namespace moorage::runtime {
+namespace moorage::peers {
 
 // Each returns when it is done, with words for the state that it leaves. If it cannot be done it
 // throws `Error`, with the obstacle and the remedy, and every block is as usable as before.
 std::string trim_pool(pool::Pool& pool);
-/// Any limit from `peers::kMostBytes` up is none. Starts CUDA.
+/// Any limit from `kMostBytes` up is none. Starts CUDA.
 std::string limit_pool(pool::Pool& pool, std::uint64_t bytes);
 std::string sleep_pool(pool::Pool& pool);
 std::string wake_pool(pool::Pool& pool);
@@ -32,4 +32,4 @@ void page_out(pool::Pool& pool, std::uint64_t bytes, bool is_urgent);
 [[nodiscard]] std::uint64_t wanted_back(pool::Pool& pool);
 void bring_home(pool::Pool& pool);
 
-}  // namespace moorage::runtime
+}  // namespace moorage::peers

@@ -1,23 +1,19 @@
-#include "runtime/process/sharer.hpp"
+#include "memory/sharing/sharer.hpp"
 
 #include <fmt/core.h>
 #include <poll.h>
-#include <sys/random.h>
 #include <sys/socket.h>
 
 #include <algorithm>
 
 #include "base/files.hpp"
 #include "base/quiet_thread.hpp"
+#include "memory/sharing/controls.hpp"
+#include "memory/sharing/neighbours.hpp"
+#include "memory/sharing/request_pause.hpp"
 #include "records/identity.hpp"
-#include "runtime/process/controls.hpp"
-#include "runtime/process/errand_pause.hpp"
-#include "runtime/process/messages.hpp"
-#include "runtime/process/neighbours.hpp"
-#include "runtime/process/process_state.hpp"
-#include "runtime/process/publication.hpp"
 
-namespace moorage::runtime {
+namespace moorage::peers {
 namespace {
 
 using namespace std::chrono_literals;
@@ -30,33 +26,36 @@ constexpr unsigned kTicksPerCheck = 5;
 constexpr auto kTimeToSpare = 1s;
 constexpr auto kTimeBetweenFetches = 1s;
 constexpr auto kTimeBetweenSleeps = 5s;  ///< If one fails.
-/// Each errand has a thread, since one that waits must hold up neither the others nor the card.
+/// Each request has a thread, since one that waits must hold up neither the others nor the card.
 constexpr unsigned kMostCalls = 32;
 
-/// False if errands are paused. An error ends the errand, and becomes `fault`.
+/// More than a context or a kernel's code takes on any GPU so far.
+constexpr std::uint64_t kUnknownNeed = 1_GiB;
+
+/// False if requests are paused. An error ends the request, and becomes `fault`.
 template <typename Action>
-bool as_errand(Action action, std::string& fault) {
-  const ErrandUnderWay under_way;
-  const bool may_begin = ErrandUnderWay::may_begin();
+bool as_request(Action action, std::string& fault) {
+  const RequestUnderWay under_way;
+  const bool may_begin = RequestUnderWay::may_begin();
   try {
     if (may_begin) action();
   } catch (const std::exception& error) {
-    gpu::if_possible([&] { fault = message_of(error); });
+    gpu::if_possible([&] { fault = error.what(); });
   }
   return may_begin;
 }
 
-peers::Card card_of(pool::Pool& pool, std::uint64_t pool_size, const SharingSettings& settings) {
+Card card_of(pool::Pool& pool, std::uint64_t pool_size, const SharingSettings& settings) {
   const status::Process self = status::identify_self();
-  peers::Card card{.holdings = {.kept = pool_size},
-                   .part_bytes = part_of(pool),
-                   .pid = self.pid,
-                   .pid_namespace = self.pid_namespace,
-                   .ordinal = static_cast<std::uint64_t>(pool.ordinal()),
-                   .uuid = peers::padded<sizeof card.uuid>(pool.device().uuid()),
-                   .job = peers::padded<sizeof card.job>(self.job),
-                   .command = peers::padded<sizeof card.command>(self.command)};
-  if (getentropy(&card.id, sizeof card.id) != 0) throw_errno("naming the pool");
+  Card card{.holdings = {.kept = pool_size},
+            .part_bytes = part_of(pool),
+            .id = own_card_id(pool.ordinal()),
+            .pid = self.pid,
+            .pid_namespace = self.pid_namespace,
+            .ordinal = static_cast<std::uint64_t>(pool.ordinal()),
+            .uuid = padded<sizeof card.uuid>(pool.device().uuid()),
+            .job = padded<sizeof card.job>(self.job),
+            .command = padded<sizeof card.command>(self.command)};
   std::copy_n(self.ancestors.begin(), std::min(self.ancestors.size(), card.ancestors.size()),
               card.ancestors.begin());
   // The innermost are the likeliest to bind. The first bound, the machine's, has no cgroup.
@@ -74,15 +73,14 @@ Sharer::Sharer(pool::Pool& pool, std::uint64_t pool_size, const SharingSettings&
       settings_{settings},
       card_{card_of(pool, pool_size, settings)},
       borrower_{neighbourhood(), pool.device().uuid(), card_.id,
-                [this] { activity_.note(&peers::Rhythm::clashed); }} {
-  card_.holdings.written_at = card_.holdings.worked_at = peers::ticks_of(Clock::now());
+                [this] { activity_.note(&Rhythm::clashed); }} {
+  card_.holdings.written_at = card_.holdings.worked_at = ticks_of(Clock::now());
   static_cast<void>(neighbourhood().all());  // This clears away what killed processes have left.
   static_cast<void>(keep_entry());
-  before_driver_ends(ErrandPause::end_errands);
   on_exit(
       [](int /*status*/, void* self) {
-        if (process_state() == ProcessState::forked) return;
         auto& sharer = *static_cast<Sharer*>(self);
+        if (sharer.card_.pid != static_cast<std::uint64_t>(getpid())) return;  // A forked child.
         // Exit may have been called from a signal handler, on a thread that has the mutex.
         const std::unique_lock lock{sharer.mutex_, std::try_to_lock};
         if (!lock) return;
@@ -96,7 +94,7 @@ Sharer::Sharer(pool::Pool& pool, std::uint64_t pool_size, const SharingSettings&
 void Sharer::run() noexcept {
   pthread_setname_np(pthread_self(), "moorage-share");
   int listener = -1;
-  for (unsigned ticks = 0; process_state() == ProcessState::running; ++ticks) {
+  for (unsigned ticks = 0; !RequestPause::is_for_good(); ++ticks) {
     gpu::if_possible([&] {
       start_chore_if_due(show());
       lender_.end_standing_back();
@@ -115,9 +113,8 @@ void Sharer::run() noexcept {
 int Sharer::keep_entry() {
   const std::lock_guard lock{mutex_};
   if (is_withdrawn_) return -1;
-  if (!entry_ || !entry_->is_intact()) {
-    gpu::if_possible([this] { entry_.emplace(neighbourhood(), card_); });
-  }
+  const auto make = [this] { entry_.emplace(neighbourhood(), card_); };
+  if (!entry_ || !entry_->is_intact()) gpu::if_possible(make);
   return entry_ ? entry_->listener() : -1;
 }
 
@@ -129,60 +126,56 @@ void Sharer::accept_calls(int listener) {
   }
   start_quiet_thread([this, caller = std::move(caller)] {
     ++calls_;
-    gpu::if_possible([&] {
-      peers::take_call(caller.get(), [this](const auto& errand) { return perform(errand); });
-    });
+    gpu::if_possible(
+        [&] { take_call(caller.get(), [this](const auto& request) { return perform(request); }); });
     --calls_;
   });
 }
 
-peers::Answer Sharer::perform(const peers::Errand& errand) {
-  using Outcome = peers::Answer::Outcome;
-  peers::Answer answer{Outcome::refused};
-  if (!as_errand([&] { answer = obey(errand); }, answer.text)) {
+Answer Sharer::perform(const PeerRequest& request) {
+  using Outcome = Answer::Outcome;
+  Answer answer{Outcome::refused};
+  if (!as_request([&] { answer = obey(request); }, answer.text)) {
     answer.text = "it is ending, or resetting its GPU";
   }
   // The asker may read the card next, and a user may run `moorage top`.
   show();
-  using enum peers::Errand::Kind;
-  if (errand.kind == trim || errand.kind == limit || errand.kind == sleep || errand.kind == wake) {
-    publish_now();
-  }
+  if (request.kind >= PeerRequest::Kind::trim) settings_.after_command();
   return answer;
 }
 
-peers::Answer Sharer::obey(const peers::Errand& errand) {
-  using Kind = peers::Errand::Kind;
-  switch (errand.kind) {
+Answer Sharer::obey(const PeerRequest& request) {
+  using Kind = PeerRequest::Kind;
+  switch (request.kind) {
     case Kind::lend_idle:
-      return lender_.lend_idle(errand);
+      return lender_.lend_idle(request);
     case Kind::lend_live:
     case Kind::lend_live_if_idle:
-      return lender_.lend_live(errand, show());
+      return lender_.lend_live(request, show());
     case Kind::lend_host:
-      return lender_.lend_host(errand);
+      return lender_.lend_host(request);
     case Kind::trim:
       return {.text = trim_pool(pool_)};
     case Kind::limit:
-      if (errand.can_page) allow_overflow(pool_);
-      return {.text = limit_pool(pool_, errand.bytes)};
+      if (request.can_page) allow_overflow(pool_);
+      return {.text = limit_pool(pool_, request.bytes)};
     case Kind::sleep:
       return {.text = sleep_pool(pool_)};
     case Kind::wake:
-      activity_.note(&peers::Rhythm::worked);
+      activity_.note(&Rhythm::worked);
       return {.text = wake_pool(pool_)};
   }
   return {};
 }
 
 /// Brings the card up to date. It never waits for the pool.
-peers::Holdings Sharer::show() {
+Holdings Sharer::show() {
   const Clock::time_point worked_at = activity_.look().worked_at();
   const std::lock_guard lock{mutex_};
   const moorage_stats stats = pool_.stats();
-  peers::Holdings& now = card_.holdings;
-  now.written_at = peers::ticks_of(Clock::now());
-  now.worked_at = peers::ticks_of(worked_at);
+  Holdings& now = card_.holdings;
+  now.written_at = ticks_of(Clock::now());
+  now.worked_at = ticks_of(worked_at);
   now.held = stats.held_bytes;
   now.live = stats.live_bytes;
   now.kept = std::min(now.kept, stats.limit_bytes);
@@ -214,17 +207,28 @@ bool Sharer::borrow_in_parts(std::uint64_t bytes) {
          Lent::nothing;
 }
 
-bool Sharer::borrow_or_fail(std::uint64_t bytes) { return ask({.bytes = bytes}) != Lent::nothing; }
+bool Sharer::borrow_for_driver(Sharer* own, int device, std::uint64_t bytes) {
+  if (own == nullptr || !gpu::is_primary_context_open(device)) {
+    // The call may be the one that opens our context, so the GPU cannot be asked what it has free.
+    Borrower borrower{neighbourhood(), gpu::Device::uuid_of(device), own_card_id(device)};
+    return borrower.borrow({.bytes = bytes > 0 ? bytes : kUnknownNeed, .margin = 64_MiB}) > 0;
+  }
+  const gpu::Device& gpu = own->pool_.device();
+  if (bytes > gpu.total_bytes()) return false;
+  const std::uint64_t lacking =
+      bytes > 0 ? excess(bytes, free_on(gpu)) : std::min(kUnknownNeed, gpu.total_bytes() / 16);
+  return own->ask({.bytes = lacking}) != Lent::nothing;
+}
 
-Lent Sharer::ask(peers::Borrower::Need need) {
+Lent Sharer::ask(Borrower::Need need) {
   need.bytes = std::max<std::uint64_t>(need.bytes, 1);
   // Pages that come home are all that is needed, and every page more would take a host page.
   need.margin = need.has_a_part ? pool_.table().page_bytes() : margin_on(pool_.device());
   need.absent_since = activity_.look().many_turns_ago();
   need.held = pool_.budget().taken(pool::Tier::device);
-  activity_.note(&peers::Rhythm::was_short);
+  activity_.note(&Rhythm::was_short);
   const std::uint64_t gained = borrower_.borrow(need);
-  activity_.note(&peers::Rhythm::was_short);
+  activity_.note(&Rhythm::was_short);
   if (gained == 0) return Lent::nothing;
   // The caller is using that room, or will ask again: a fetch now would borrow it twice.
   next_fetch_ = Clock::now() + kTimeBetweenFetches;
@@ -260,7 +264,7 @@ void Sharer::release_host(std::uint64_t bytes) {
   if (entry_) entry_->show_host_bytes(card_.host_bytes);
 }
 
-void Sharer::start_chore_if_due(const peers::Holdings& now) {
+void Sharer::start_chore_if_due(const Holdings& now) {
   if (has_chore_ || pool_.paging_figures().is_asleep) return;
   const Clock::time_point time = Clock::now();
   const Clock::time_point worked_at = activity_.look().worked_at();
@@ -278,7 +282,7 @@ void Sharer::start_chore_if_due(const peers::Holdings& now) {
   try {
     start_quiet_thread([this, chore] {
       std::string fault;
-      as_errand([&] { (this->*chore)(); }, fault);
+      as_request([&] { (this->*chore)(); }, fault);
       has_chore_ = false;
     });
   } catch (const std::system_error&) {
@@ -305,4 +309,4 @@ void Sharer::fetch_pages() {
   if (ask({.bytes = lacking, .can_page = true}) != Lent::nothing) bring_home(pool_);
 }
 
-}  // namespace moorage::runtime
+}  // namespace moorage::peers

@@ -1,4 +1,4 @@
-#include "runtime/process/publication.hpp"
+#include "runtime/reports/publication.hpp"
 
 #include <fmt/core.h>
 #include <pthread.h>
@@ -14,15 +14,11 @@
 #include "base/bell.hpp"
 #include "base/files.hpp"
 #include "base/quiet_thread.hpp"
+#include "driver/link/guard_link.hpp"
 #include "records/directory.hpp"
 #include "records/identity.hpp"
 #include "records/journal.hpp"
 #include "records/peak_files.hpp"
-#include "runtime/process/guard_connection.hpp"
-#include "runtime/process/messages.hpp"
-#include "runtime/process/pools.hpp"
-#include "runtime/process/process_observer.hpp"
-#include "runtime/process/process_state.hpp"
 
 namespace moorage::runtime {
 namespace {
@@ -44,28 +40,6 @@ constexpr Clock::duration kPatienceAtExit = 2s;
 /// A program may probe for a size that fits without end. Past this many, one a second is recorded.
 constexpr std::uint64_t kEagerShortages = 100;
 
-PoolFigures figures_of(Pool& pool) {
-  const auto no_fork = hold_off_forks();
-  const moorage_stats stats = pool.stats();
-  PoolFigures figures{.ordinal = static_cast<std::uint64_t>(pool.ordinal()),
-                      .live_bytes = stats.live_bytes,
-                      .peak_bytes = stats.peak_bytes,
-                      .held_bytes = stats.held_bytes,
-                      .host_bytes = stats.host_bytes,
-                      .failures = stats.failures,
-                      .paging = {stats.paged_in_bytes, stats.paged_out_bytes, stats.stalled_ns},
-                      .asleep = stats.asleep != 0};
-  if (stats.limit_bytes != UINT64_MAX) figures.limit_bytes = stats.limit_bytes;
-  for (const moorage_client_stats& client : pool.client_stats()) {
-    if (client.allocations == 0) continue;
-    figures.libraries.push_back({client.name, client.live_bytes, client.peak_bytes});
-  }
-  for (const OutsideUse& use : outside_use(pool.ordinal()))
-    figures.outside.push_back({use.library, use.bytes});
-  figures.lines = largest_lines(&pool.observer(), PoolFigures::most_lines);
-  return figures;
-}
-
 /// PyTorch asks for a pool on every GPU that it sees, and uses few of them.
 bool is_in_use(const PoolFigures& pool) {
   return !pool.libraries.empty() || !pool.outside.empty() || pool.failures > 0;
@@ -81,7 +55,8 @@ std::string uuid_of(std::uint64_t ordinal) try {
 /// Never destroyed, like the pools.
 class Publication {
  public:
-  Publication() : self_{status::identify_self()} {
+  explicit Publication(const Subjects& subjects)
+      : subjects_{subjects}, self_{status::identify_self()} {
     self_.born = status::now();
     expects_timeline_ = std::getenv(status::run_directory_variable) != nullptr;
     if (const char* folder = std::getenv(status::peak_folder_variable)) peak_folder_ = folder;
@@ -113,11 +88,9 @@ class Publication {
     if (has_thread_ && !is_withdrawn_) publish(pools_in_use());
   }
 
-  [[nodiscard]] bool records(const Pool& pool) const { return has_timeline_ && is_shared(pool); }
-
   void record_start(Pool& pool, pool::Meter& meter) {
-    if (!is_shared(pool) || !find_run_directory()) return;
-    const PoolFigures figures = figures_of(pool);
+    if (!find_run_directory()) return;
+    const PoolFigures figures = subjects_.figures_of(pool);
     add("sample", status::json_members(figures));
     has_timeline_ = true;
     if (peak_folder_.empty() || timeline_failed_) return;
@@ -129,13 +102,14 @@ class Publication {
   }
 
   void record_shortage(Pool& pool, const pool::Shortage& shortage) {
-    const PoolFigures figures = figures_of(pool);
+    if (!has_timeline_) return;
+    const PoolFigures figures = subjects_.figures_of(pool);
     const std::int64_t second = Clock::now().time_since_epoch() / 1s;
     const bool is_repeat = shortage_second_.exchange(second) == second;
     if (is_repeat && figures.failures > kEagerShortages) return;
     if (!is_repeat) record_lines(pool);
-    add("out_of_memory",
-        status::json_members(figures) + ",\"text\":" + status::json_string(message_of(shortage)));
+    add("out_of_memory", status::json_members(figures) +
+                             ",\"text\":" + status::json_string(subjects_.message_of(shortage)));
   }
 
  private:
@@ -168,10 +142,10 @@ class Publication {
     if (publisher_) publisher_->withdraw();
   }
 
-  static std::vector<PoolFigures> pools_in_use() {
+  [[nodiscard]] std::vector<PoolFigures> pools_in_use() const {
     std::vector<PoolFigures> pools;
-    for (Pool* pool : shared_pools()) {
-      if (PoolFigures figures = figures_of(*pool); is_in_use(figures)) {
+    for (Pool* pool : subjects_.pools()) {
+      if (PoolFigures figures = subjects_.figures_of(*pool); is_in_use(figures)) {
         pools.push_back(std::move(figures));
       }
     }
@@ -183,7 +157,7 @@ class Publication {
     if (pools.empty()) return;
     for (PoolFigures& pool : pools) {
       std::string& uuid = uuids_[pool.ordinal];
-      if (uuid.empty() && process_state() == ProcessState::running) uuid = uuid_of(pool.ordinal);
+      if (uuid.empty() && subjects_.is_running()) uuid = uuid_of(pool.ordinal);
       pool.uuid = uuid;
     }
     const bool is_current = pools == self_.pools && now - written_ < kHeartbeat;
@@ -208,7 +182,7 @@ class Publication {
     }
     // A young process's lines are written more often, in case it is killed.
     if (last || Clock::now() >= lines_due_) {
-      for (Pool* pool : shared_pools()) record_lines(*pool);
+      for (Pool* pool : subjects_.pools()) record_lines(*pool);
       lines_interval_ = std::min(2 * lines_interval_, kHeartbeat);
       lines_due_ = Clock::now() + lines_interval_;
     }
@@ -225,7 +199,7 @@ class Publication {
 
   /// For any thread.
   void record_lines(Pool& pool) {
-    const lines::Tracker* tracker = tracker_of(&pool.observer());
+    const lines::Tracker* tracker = subjects_.tracker_of(&pool.observer());
     if (tracker == nullptr || timeline_failed_) return;
     const auto ordinal = static_cast<std::uint64_t>(pool.ordinal());
     try {
@@ -268,6 +242,7 @@ class Publication {
     write_quietly(STDERR_FILENO, notice);
   }
 
+  const Subjects subjects_;
   status::Process self_;       ///< Constant but for its pools and CPUs, under `publishing_mutex_`.
   std::mutex files_mutex_;     ///< For setting the run directory, and for writing a file of lines.
   std::string run_directory_;  ///< Constant once it is set.
@@ -316,11 +291,11 @@ void finish_publication_at_exit() {
 
 }  // namespace
 
-void publish_shared_pools() noexcept try {
+void publish_pools(const Subjects& subjects) noexcept try {
   if (publication.load() != nullptr) return;
   static std::once_flag once;
   std::call_once(once, finish_publication_at_exit);
-  auto fresh = std::make_unique<Publication>();
+  auto fresh = std::make_unique<Publication>(subjects);
   if (Publication* none = nullptr; publication.compare_exchange_strong(none, fresh.get())) {
     fresh.release()->start();
   }
@@ -343,7 +318,7 @@ void record_start(Pool& pool, pool::Meter& meter) noexcept try {
 
 void record_shortage(Pool& pool, const pool::Shortage& shortage) noexcept try {
   Publication* running = publication.load();
-  if (running != nullptr && running->records(pool)) running->record_shortage(pool, shortage);
+  if (running != nullptr) running->record_shortage(pool, shortage);
 } catch (const std::exception&) {
   return;  // Host memory is short; the samples still count the failure.
 }

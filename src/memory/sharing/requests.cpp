@@ -1,4 +1,4 @@
-#include "memory/sharing/errands.hpp"
+#include "memory/sharing/requests.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -17,8 +17,8 @@ struct Heading {
   std::uint64_t held;
 };
 
-constexpr std::uint32_t kErrandMagic = 0x3145'4F4D;  // "MOE1"
-constexpr std::uint32_t kAnswerMagic = 0x3141'4F4D;  // "MOA1"
+constexpr std::uint32_t kRequestMagic = 0x3245'4F4D;  // "MOE2"
+constexpr std::uint32_t kAnswerMagic = 0x3141'4F4D;   // "MOA1"
 
 std::string bytes_of(Heading heading) {
   heading.bytes = std::min(heading.bytes, kMostBytes);
@@ -38,16 +38,16 @@ std::optional<Heading> heading_of(std::string_view bytes, std::uint32_t magic, K
 
 }  // namespace
 
-std::string encode(const Errand& errand) {
-  return bytes_of({kErrandMagic, static_cast<std::uint16_t>(errand.kind),
-                   static_cast<std::uint16_t>(errand.can_page), errand.bytes, errand.held});
+std::string encode(const PeerRequest& request) {
+  return bytes_of({kRequestMagic, static_cast<std::uint16_t>(request.kind),
+                   static_cast<std::uint16_t>(request.can_page), request.bytes, request.held});
 }
 
-std::optional<Errand> decode_errand(std::string_view bytes) {
-  const auto heading = heading_of(bytes, kErrandMagic, Errand::Kind::lend_live_if_idle);
+std::optional<PeerRequest> decode_request(std::string_view bytes) {
+  const auto heading = heading_of(bytes, kRequestMagic, PeerRequest::Kind::wake);
   if (!heading || bytes.size() != sizeof(Heading)) return std::nullopt;
-  return Errand{static_cast<Errand::Kind>(heading->kind), heading->flag != 0, heading->bytes,
-                heading->held};
+  return PeerRequest{static_cast<PeerRequest::Kind>(heading->kind), heading->flag != 0,
+                     heading->bytes, heading->held};
 }
 
 std::string encode(const Answer& answer) {

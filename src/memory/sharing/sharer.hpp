@@ -2,19 +2,23 @@
 
 #include <optional>
 
-#include "runtime/process/lender.hpp"
-#include "runtime/process/settings.hpp"
+#include "memory/sharing/lender.hpp"
 
-namespace moorage::runtime {
+namespace moorage::peers {
+
+/// How a shared pool deals with the user's other processes.
+struct SharingSettings {
+  std::optional<std::chrono::duration<double>> sleep_after;
+  std::vector<HostBound> host_bounds;
+  void (*after_command)() = [] {};  ///< Called before a user's command is answered.
+};
 
 /// A started shared pool's dealings with other processes: its card, its claim on host memory, and
-/// the thread that takes errands for it. Thread-safe, and never destroyed.
+/// the thread that takes requests for it. Thread-safe, and never destroyed.
 class Sharer {
  public:
   /// `pool_size` is in bytes. A state directory that cannot be used only leaves it alone.
   Sharer(pool::Pool& pool, std::uint64_t pool_size, const SharingSettings& settings);
-
-  [[nodiscard]] std::uint64_t id() const { return card_.id; }
 
   // As `pool::Observer` describes them.
   pool::Lent borrow(std::uint64_t bytes);
@@ -22,34 +26,34 @@ class Sharer {
   bool claim_host(std::uint64_t bytes);
   void release_host(std::uint64_t bytes);
 
-  /// For memory that the host cannot stand in for. The GPU lacks `bytes`.
-  bool borrow_or_fail(std::uint64_t bytes);
+  /// The driver has failed a call for lack of `bytes`, which is zero if they are not known. Asks
+  /// the neighbours for what the GPU still lacks. True if it may have more room now. `own` is null
+  /// if the process has no started pool on that GPU.
+  static bool borrow_for_driver(Sharer* own, int device, std::uint64_t bytes);
 
  private:
-  using Clock = peers::Clock;
-
   void run() noexcept;
   [[nodiscard]] int keep_entry();
   void accept_calls(int listener);
-  [[nodiscard]] peers::Answer perform(const peers::Errand& errand);
-  [[nodiscard]] peers::Answer obey(const peers::Errand& errand);
-  peers::Holdings show();
-  pool::Lent ask(peers::Borrower::Need need);
+  [[nodiscard]] Answer perform(const PeerRequest& request);
+  [[nodiscard]] Answer obey(const PeerRequest& request);
+  Holdings show();
+  pool::Lent ask(Borrower::Need need);
   [[nodiscard]] bool try_claim_host(std::uint64_t bytes);
 
-  void start_chore_if_due(const peers::Holdings& now);
+  void start_chore_if_due(const Holdings& now);
   void sleep_if_idle();
   void fetch_pages();
 
   pool::Pool& pool_;
   const SharingSettings settings_;
-  peers::Card card_;  ///< Constant but for its figures, which are under the mutex.
+  Card card_;  ///< Constant but for its figures, which are under the mutex.
   Activity activity_{pool_};
-  peers::Borrower borrower_;
+  Borrower borrower_;
   Lender lender_{pool_, activity_, borrower_};
 
   std::mutex mutex_;  ///< A pool's mutex may be held, so nothing waits under it.
-  std::optional<peers::Entry> entry_;
+  std::optional<Entry> entry_;
   bool is_withdrawn_ = false;
   std::optional<std::pair<std::uint64_t, std::uint64_t>> spare_counted_at_;  ///< Work and bytes.
 
@@ -61,4 +65,4 @@ class Sharer {
   bool has_told_of_sleep_ = false;
 };
 
-}  // namespace moorage::runtime
+}  // namespace moorage::peers

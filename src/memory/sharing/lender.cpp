@@ -1,13 +1,13 @@
-#include "runtime/process/lender.hpp"
+#include "memory/sharing/lender.hpp"
 
 #include "driver/gpu/capture_gate.hpp"
 #include "memory/paging/tuning.hpp"
-#include "runtime/process/controls.hpp"
+#include "memory/sharing/controls.hpp"
 
-namespace moorage::runtime {
+namespace moorage::peers {
 namespace {
 
-using Outcome = peers::Answer::Outcome;
+using Outcome = Answer::Outcome;
 
 /// Time enough for the asker to map a whole GPU's pages.
 constexpr std::chrono::milliseconds kStandingBack{500};
@@ -16,13 +16,13 @@ constexpr std::chrono::milliseconds kPatienceToLend{4500};
 
 }  // namespace
 
-peers::Answer Lender::lend_idle(const peers::Errand& errand) {
+Answer Lender::lend_idle(const PeerRequest& request) {
   // The two would pass the same pages to and fro at every step.
-  if (errand.can_page && activity_.look().needs_its_cache() && !activity_.pauses()) {
+  if (request.can_page && activity_.look().needs_its_cache() && !activity_.pauses()) {
     return {Outcome::in_use};
   }
   const std::uint64_t before = held();
-  const std::uint64_t lacking = excess(errand.bytes, return_idle(errand.bytes));
+  const std::uint64_t lacking = excess(request.bytes, return_idle(request.bytes));
   // A pool that is asking may have the pager's lock.
   if (!borrower_.is_asking()) pool_.give_back_stranded(lacking);
   return {.bytes = excess(before, held())};
@@ -44,35 +44,35 @@ std::uint64_t Lender::return_idle(std::uint64_t bytes) {
   return excess(before, held());
 }
 
-peers::Answer Lender::lend_live(const peers::Errand& errand, const peers::Holdings& own) {
+Answer Lender::lend_live(const PeerRequest& request, const Holdings& own) {
   if (own.can_page == 0) return {};
   const bool is_asking = borrower_.is_asking();
   const bool is_working = is_asking || !activity_.pauses();
-  const bool is_idle = !is_working && activity_.look().is_idle(peers::Clock::now());
-  if (!is_idle && errand.kind == peers::Errand::Kind::lend_live_if_idle) return {Outcome::occupied};
-  if (is_working && errand.can_page) activity_.note(&peers::Rhythm::clashed);
+  const bool is_idle = !is_working && activity_.look().is_idle(Clock::now());
+  if (!is_idle && request.kind == PeerRequest::Kind::lend_live_if_idle) return {Outcome::occupied};
+  if (is_working && request.can_page) activity_.note(&Rhythm::clashed);
   const std::unique_lock lock{moving_, std::try_to_lock};
   if (is_asking || !lock) return {Outcome::occupied};
 
-  const std::uint64_t bytes = peers::bytes_to_give(errand, own, is_idle);
-  peers::Answer answer{is_working ? Outcome::in_use : Outcome::done};
+  const std::uint64_t bytes = bytes_to_give(request, own, is_idle);
+  Answer answer{is_working ? Outcome::in_use : Outcome::done};
   if (bytes == 0) return answer;
-  lent_at_ = peers::Clock::time_point::max();
+  lent_at_ = Clock::time_point::max();
   if (!is_idle) pool_.stand_back(true);
   const std::uint64_t before = held();
-  gpu::if_possible([&] { page_out(pool_, excess(bytes, return_idle(bytes)), !errand.can_page); });
+  gpu::if_possible([&] { page_out(pool_, excess(bytes, return_idle(bytes)), !request.can_page); });
   answer.bytes = excess(before, held());
-  lent_at_ = peers::Clock::now();
-  if (is_idle && answer.bytes > 0) activity_.note(&peers::Rhythm::gave_way);
+  lent_at_ = Clock::now();
+  if (is_idle && answer.bytes > 0) activity_.note(&Rhythm::gave_way);
   return answer;
 }
 
 void Lender::end_standing_back() {
   const std::unique_lock lock{moving_, std::try_to_lock};
-  if (lock && peers::Clock::now() >= lent_at() + kStandingBack) pool_.stand_back(false);
+  if (lock && Clock::now() >= lent_at() + kStandingBack) pool_.stand_back(false);
 }
 
-peers::Answer Lender::lend_host(const peers::Errand& errand) {
+Answer Lender::lend_host(const PeerRequest& request) {
   if (!pool_.maps_pages()) return {};
   const auto taken = [this] { return pool_.budget().taken(pool::Tier::host); };
   const std::uint64_t in_use = pool_.table().host_bytes();
@@ -81,20 +81,21 @@ peers::Answer Lender::lend_host(const peers::Errand& errand) {
   const std::uint64_t kept = is_paging ? paging::kSpareHostPages * pool_.table().page_bytes() : 0;
   // Free pages are a busy program's cache.
   const bool is_at_rest =
-      in_use > 0 && (is_displaced(pool_) || activity_.look().is_idle(peers::Clock::now()));
+      in_use > 0 && (is_displaced(pool_) || activity_.look().is_idle(Clock::now()));
   if (taken() <= in_use + kept && !is_at_rest) return {};
   if (borrower_.is_asking_on_host()) return {Outcome::occupied};
   const std::uint64_t before = taken();
   if (is_at_rest && pool_.live_host_bytes() < in_use) {
     // Once their work has finished, this makes spares of them.
-    static_cast<void>(work_on(pool_, peers::Rhythm::kShortPause));
+    static_cast<void>(work_on(pool_, Rhythm::kShortPause));
     static_cast<void>(pool_.give_back(0));
   }
   const pool::Pool::Pages pages{pool_};
   pool::PageMapper& mapper = pages.store.mapper();
-  mapper.release_spares(pool::Tier::host,
-                        std::max(kept, excess(mapper.spare_bytes(pool::Tier::host), errand.bytes)));
+  mapper.release_spares(
+      pool::Tier::host,
+      std::max(kept, excess(mapper.spare_bytes(pool::Tier::host), request.bytes)));
   return {.bytes = excess(before, taken())};
 }
 
-}  // namespace moorage::runtime
+}  // namespace moorage::peers

@@ -5,11 +5,11 @@
 #include "memory/pool/pool.hpp"
 #include "memory/sharing/turns.hpp"
 
-namespace moorage::runtime {
+namespace moorage::peers {
 
 using gpu::QueuedWork;
 /// Waits for the work that is queued on a started pool's GPU, for `patience` at most.
-[[nodiscard]] QueuedWork work_on(pool::Pool& pool, peers::Clock::duration patience);
+[[nodiscard]] QueuedWork work_on(pool::Pool& pool, Clock::duration patience);
 
 /// Whether the program is using a pool's GPU. It costs the program's own threads nothing: whoever
 /// wants to know compares counters that they keep anyway. Thread-safe.
@@ -18,20 +18,20 @@ class Activity {
   explicit Activity(pool::Pool& pool) : pool_{pool} {}
 
   /// Notes any work since the last look, and gives the rhythm so far. It never waits.
-  peers::Rhythm look();
+  Rhythm look();
   /// Watches for a short pause to pass. False as soon as the program queues work, or if the GPU
   /// still has some of it then.
   [[nodiscard]] bool pauses();
 
   /// `event` is one of the rhythm's.
-  void note(void (peers::Rhythm::*event)(peers::Clock::time_point));
+  void note(void (Rhythm::*event)(Clock::time_point));
 
  private:
   pool::Pool& pool_;
   std::mutex mutex_;
-  peers::Rhythm rhythm_{peers::Clock::now()};
+  Rhythm rhythm_{Clock::now()};
   std::uint64_t steps_ = 0;
   std::uint64_t live_bytes_ = 0;
 };
 
-}  // namespace moorage::runtime
+}  // namespace moorage::peers
