@@ -4,11 +4,11 @@
 #include <array>
 #include <iterator>
 #include <map>
-#include <mutex>
 #include <set>
 #include <string_view>
 
 #include "base/files.hpp"
+#include "base/mutex.hpp"
 #include "base/text.hpp"
 
 namespace moorage {
@@ -36,7 +36,7 @@ bool is_installed_in(std::string_view folder, std::string_view name) {
   constexpr std::size_t kMostFolders = 4096;
   // Never destroyed. The mutex is only tried, because a fork may have left it locked.
   struct Known {
-    std::mutex mutex;
+    Mutex<Rank::leaf> mutex;
     std::map<std::string, Names, std::less<>> folders;
   };
   static auto* const known = new Known;

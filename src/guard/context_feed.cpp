@@ -1,9 +1,9 @@
 #include "guard/context_feed.hpp"
 
 #include <algorithm>
-#include <mutex>
 #include <vector>
 
+#include "base/mutex.hpp"
 #include "guard/lifetime.hpp"
 
 namespace moorage::guard {
@@ -23,7 +23,7 @@ struct OpenCapture {
 
 /// Apart from the replay in `listen`, the listener is called with the mutex let go: it may wait.
 struct Feed {
-  std::mutex mutex;
+  Mutex<Rank::table> mutex;
   const ContextListener* listener = nullptr;
   bool is_blind = false;
   std::vector<OpenContext> contexts;

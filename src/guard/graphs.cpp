@@ -1,12 +1,13 @@
 #include "guard/graphs.hpp"
 
-#include <mutex>
 #include <set>
+
+#include "base/mutex.hpp"
 
 namespace moorage::guard {
 namespace {
 
-constinit std::mutex edited_mutex;
+constinit Mutex<Rank::leaf> edited_mutex;
 /// Made at the first edit and never destroyed, since graphs are destroyed during exit too.
 constinit std::atomic<std::set<CUgraphExec>*> edited_graphs{};
 

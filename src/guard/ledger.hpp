@@ -3,10 +3,10 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <string>
 
+#include "base/mutex.hpp"
 #include "driver/link/guard_link.hpp"
 
 namespace moorage::guard {
@@ -55,7 +55,7 @@ class Ledger {
   [[nodiscard]] std::shared_ptr<Charge> charge(const Taken& taken);
   static void erase_oldest(Charges& charges, std::uint64_t key);
 
-  mutable std::mutex mutex_;
+  mutable Mutex<Rank::leaf> mutex_;
   std::map<std::pair<int, std::string>, std::uint64_t> totals_;  ///< By device and library.
   Charges allocations_;
   Charges handles_;

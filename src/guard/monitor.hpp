@@ -1,9 +1,9 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <optional>
 
+#include "base/mutex.hpp"
 #include "guard/driver.hpp"
 #include "guard/ledger.hpp"
 #include "guard/reporter.hpp"
@@ -44,7 +44,7 @@ class Monitor {
   [[nodiscard]] status::LateChange* note_change(const Site& site);
   void report();
 
-  std::mutex mutex_;
+  Mutex<Rank::leaf> mutex_;
   bool strict_ = false;
   bool off_ = false;
   status::Process self_;

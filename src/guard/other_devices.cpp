@@ -4,11 +4,11 @@
 
 #include <cstring>
 #include <map>
-#include <mutex>
 #include <string_view>
 #include <tuple>
 #include <vector>
 
+#include "base/mutex.hpp"
 #include "driver/link/work_link.hpp"
 #include "guard/file_walk.hpp"
 #include "guard/first_lookup.hpp"
@@ -132,7 +132,7 @@ class OpenRegistrations {
   }
 
  private:
-  std::mutex mutex_;  ///< Nothing is locked under it. A forked child has no server, and keeps out.
+  Mutex<Rank::leaf> mutex_;  ///< A forked child has no server, and keeps out.
   std::map<std::uintptr_t, Ids> ids_;
 };
 

@@ -1,8 +1,8 @@
 #include "guard/work_feed.hpp"
 
-#include <mutex>
 #include <new>
 
+#include "base/mutex.hpp"
 #include "guard/behaviours.hpp"
 
 namespace moorage::guard {
@@ -12,7 +12,7 @@ constinit std::atomic<const WorkListener*> work_listener{};
 constinit std::atomic<bool> has_missed_work{};
 constinit std::atomic<CallCount*> call_counts{};
 
-constinit std::mutex watch_mutex;  // Guards `is_settled` and changes of `work_watch`.
+constinit Mutex<Rank::leaf> watch_mutex;  // Guards `is_settled` and changes of `work_watch`.
 /// No unwatched call is left from before `Watch::all`. From then on a count is under way only for
 /// the instant in which its thread finds that it is watched.
 constinit bool is_settled = false;

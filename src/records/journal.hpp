@@ -1,11 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <mutex>
 #include <string>
 #include <string_view>
 
 #include "base/kept_file.hpp"
+#include "base/mutex.hpp"
 #include "records/pool_figures.hpp"
 
 // The writing side of a run directory; docs/reference/formats.md gives the format.
@@ -35,7 +35,7 @@ class Journal {
 
  private:
   std::string path_;
-  mutable std::mutex mutex_;  ///< Guards the file.
+  mutable Mutex<Rank::leaf> mutex_;  ///< Guards the file.
   mutable KeptFile file_;
 };
 

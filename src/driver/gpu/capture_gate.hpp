@@ -2,11 +2,11 @@
 
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
+
+#include "base/mutex.hpp"
 
 namespace moorage::gpu {
 
@@ -46,8 +46,8 @@ class CaptureGate {
   static inline constinit std::atomic<bool> is_surely_open_{false};
 
   std::atomic<bool> is_informed_{false};
-  std::mutex mutex_;  ///< Held while the actions run.
-  std::condition_variable changed_;
+  Mutex<Rank::gate> mutex_;  ///< Held while the actions run.
+  Condition changed_;
   unsigned captures_ = 0;
   std::uint64_t closings_ = 0;  ///< The times that a capture began beside no other.
   unsigned beginning_ = 0;      ///< Captures that wait for the passes to end.

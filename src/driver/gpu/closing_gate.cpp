@@ -1,16 +1,16 @@
 #include "driver/gpu/closing_gate.hpp"
 
 #include <algorithm>
-#include <condition_variable>
 
+#include "base/mutex.hpp"
 #include "base/quiet_thread.hpp"
 
 namespace moorage::gpu {
 namespace {
 
 struct ClosingGate {
-  std::mutex mutex;  ///< Nothing is locked under it.
-  std::condition_variable changed;
+  Mutex<Rank::leaf> mutex;
+  Condition changed;
   int passes = 0;
   std::list<std::chrono::steady_clock::time_point> deadlines;  ///< One for each closing.
 };

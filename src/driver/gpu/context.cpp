@@ -5,6 +5,7 @@
 #include <array>
 #include <map>
 
+#include "base/mutex.hpp"
 #include "driver/gpu/capture_gate.hpp"
 #include "driver/gpu/closing_gate.hpp"
 
@@ -15,9 +16,9 @@ constinit std::array<std::atomic<std::uint64_t>, kMostDevices> resets{};
 
 constinit std::atomic<bool (*)(bool) noexcept> thread_marker{nullptr};
 
-/// Never destroyed. Nothing is locked under the mutex.
+/// Never destroyed.
 struct Primaries {
-  std::mutex mutex;
+  Mutex<Rank::leaf> mutex;
   std::multimap<int, std::weak_ptr<Context>> by_ordinal;
 };
 Primaries& primaries() {

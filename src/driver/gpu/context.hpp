@@ -4,10 +4,10 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <shared_mutex>
 #include <vector>
 
+#include "base/mutex.hpp"
 #include "driver/table/cuda.hpp"
 
 namespace moorage::gpu {
@@ -44,7 +44,7 @@ class Context {
   Context& operator=(const Context&) = delete;
   ~Context();
 
-  using Lease = std::shared_lock<std::shared_mutex>;
+  using Lease = std::shared_lock<Mutex<Rank::context, std::shared_mutex>>;
   /// Delays the context's destruction. It is empty if the context has gone, and then neither the
   /// handle nor any event of it may be shown to the driver.
   [[nodiscard]] Lease lease();
@@ -116,11 +116,11 @@ class Context {
   std::atomic<std::uint64_t> resets_{UINT64_MAX};
   std::atomic<unsigned long long> id_{0};
   std::atomic<std::uint64_t> life_{0};  ///< Counts the openings. An event is good for one.
-  std::shared_mutex lifetime_;
+  Mutex<Rank::context, std::shared_mutex> lifetime_;
   std::atomic<int> entered_{0};
   std::atomic<bool> is_closing_{false};
   std::atomic<bool> is_gone_{false};
-  std::mutex spares_mutex_;  ///< Also for reopening. Nothing of ours is locked under it.
+  Mutex<Rank::events> spares_mutex_;            ///< Also for reopening.
   std::array<std::vector<CUevent>, 2> spares_;  ///< By `Event::Clock`.
 };
 

@@ -6,9 +6,9 @@
 #include <deque>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "base/mutex.hpp"
 #include "driver/gpu/device.hpp"
 
 namespace moorage::gpu {
@@ -81,7 +81,7 @@ class Fences {
 
   static inline constinit Clock clock_{1};
 
-  std::mutex mutex_;  ///< Never held while waiting for the GPU.
+  Mutex<Rank::fences> mutex_;  ///< Never held while waiting for the GPU.
   std::atomic<Epoch> finished_{0};
   std::atomic<bool> covers_peers_{false};
   std::atomic<bool> can_record_{true};

@@ -3,9 +3,9 @@
 #include <atomic>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "base/mutex.hpp"
 #include "driver/gpu/context.hpp"
 
 namespace moorage::gpu {
@@ -35,7 +35,7 @@ class OtherContexts {
  private:
   static inline constinit std::atomic<bool> exist_{false};
 
-  std::mutex mutex_;  ///< Only a context's lease is taken under it.
+  Mutex<Rank::table> mutex_;
   // A green context is null in both.
   std::map<CUcontext, std::shared_ptr<Context>> reported_;
   std::map<unsigned long long, std::shared_ptr<Context>> noticed_;  ///< By the driver's id.

@@ -6,11 +6,11 @@
 #include <cstring>
 #include <future>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "base/affinity.hpp"
 #include "base/bytes.hpp"
+#include "base/mutex.hpp"
 #include "driver/gpu/capture_gate.hpp"
 #include "driver/gpu/fences.hpp"
 
@@ -96,7 +96,7 @@ class Copier {
     if (cuda().cuMemHostRegister != nullptr) cuda().cuMemHostRegister(stage, sizeof(Stage), 0);
   }
 
-  std::mutex mutex_;  ///< Held for a whole copy, which owns the stages.
+  Mutex<Rank::job> mutex_;  ///< Held for a whole copy, which owns the stages.
   std::vector<std::unique_ptr<Stage>> stages_;
 };
 

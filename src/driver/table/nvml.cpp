@@ -2,10 +2,10 @@
 
 #include <unistd.h>
 
-#include <mutex>
 #include <string>
 
 #include "base/error.hpp"
+#include "base/mutex.hpp"
 #include "base/shared_library.hpp"
 
 // Two steps, so that nvml.h's renaming happens before the name becomes a string.
@@ -48,7 +48,7 @@ Nvml load() {
 
 const Nvml& nvml() {
   static const Nvml table = load();
-  static std::mutex mutex;
+  static Mutex<Rank::leaf> mutex;
   static pid_t initialised_in = 0;  // A forked child must initialise again.
   const std::scoped_lock lock{mutex};
   if (initialised_in != getpid()) {

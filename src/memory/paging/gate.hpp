@@ -1,8 +1,8 @@
 #pragma once
 
-#include <condition_variable>
 #include <cstdint>
-#include <mutex>
+
+#include "base/mutex.hpp"
 
 namespace moorage::paging {
 
@@ -30,8 +30,8 @@ class Gate {
   [[nodiscard]] std::uint64_t entries();
 
  private:
-  std::mutex mutex_;  ///< Nothing is locked under it.
-  std::condition_variable opened_;
+  Mutex<Rank::leaf> mutex_;
+  Condition opened_;
   unsigned inside_ = 0;
   unsigned closers_ = 0;
   std::uint64_t entries_ = 0;

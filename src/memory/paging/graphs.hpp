@@ -1,9 +1,9 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <unordered_map>
 
+#include "base/mutex.hpp"
 #include "driver/gpu/arguments.hpp"
 #include "memory/paging/sighting.hpp"
 
@@ -34,7 +34,7 @@ class Graphs {
   template <typename Handle>
   static void make_room(std::unordered_map<Handle, std::shared_ptr<Graph>>& graphs);
 
-  std::mutex mutex_;  ///< Nothing is locked under it.
+  Mutex<Rank::leaf> mutex_;
   std::unordered_map<CUgraph, std::shared_ptr<Graph>> captured_;
   std::unordered_map<CUgraphExec, std::shared_ptr<Graph>> executables_;
 };

@@ -2,11 +2,10 @@
 
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <functional>
-#include <mutex>
 #include <set>
 
+#include "base/mutex.hpp"
 #include "driver/gpu/capture_gate.hpp"
 #include "memory/paging/claims.hpp"
 #include "memory/paging/disguise.hpp"
@@ -96,7 +95,7 @@ class Pager {
 
  private:
   using Clock = std::chrono::steady_clock;
-  using Lock = std::unique_lock<std::mutex>;
+  using Lock = std::unique_lock<Mutex<Rank::paging>>;
 
   /// What may be asked of the driver, from most to least.
   enum class Phase : std::uint8_t {
@@ -184,16 +183,16 @@ class Pager {
   std::once_flag has_thread_;
 
   /// Held for each move, and for every call that the pager's own thread makes to the driver.
-  std::mutex moving_;
+  Mutex<Rank::moving> moving_;
   Mover mover_;
   int link_probes_ = 0;
   std::uint64_t work_at_standstill_ = 0;
   bool is_all_unchanged_ = false;  ///< As in `Mover::Orders`, while there is a standstill.
   Clock::duration calm_needed_;
 
-  std::mutex mutex_;  ///< Guards what follows. Only the table's and the lanes' locks go under it.
-  std::condition_variable has_work_;
-  std::condition_variable has_landed_;
+  Mutex<Rank::paging> mutex_;  ///< Guards what follows.
+  Condition has_work_;
+  Condition has_landed_;
   History history_;
   Census census_;
   Kinds kinds_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/mutex.hpp"
 #include "driver/gpu/arguments.hpp"
 #include "driver/gpu/capture_gate.hpp"
 #include "driver/gpu/closing_gate.hpp"
@@ -11,8 +12,8 @@
 namespace moorage::paging {
 namespace {
 
-/// Orders the additions to the rosters, and the changes to the watch. Nothing is locked under it.
-constinit std::mutex watch_mutex;
+/// Orders the additions to the rosters, and the changes to the watch.
+constinit Mutex<Rank::leaf> watch_mutex;
 
 /// At most one for each GPU. They are never removed, so reading needs no lock.
 template <typename Member>

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <tuple>
 #include <utility>
 #include <vector>
 
+#include "base/mutex.hpp"
 #include "driver/gpu/other_contexts.hpp"
 #include "driver/gpu/stream.hpp"
 #include "runtime/ipc/mapping.hpp"
@@ -31,7 +31,7 @@ struct Import {
 };
 
 struct Imports {
-  std::mutex mutex;  ///< Never held while waiting, or calling the driver.
+  Mutex<Rank::leaf> mutex;  ///< Never held while waiting, or calling the driver.
   /// An address can come again for a later block, while the first is open. Oldest first.
   std::multimap<std::uint64_t, Import> by_address;
   std::map<PagesKey, std::weak_ptr<Mapping>> by_pages;

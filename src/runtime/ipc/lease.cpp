@@ -2,9 +2,9 @@
 
 #include <atomic>
 #include <map>
-#include <mutex>
 
 #include "base/error.hpp"
+#include "base/mutex.hpp"
 #include "runtime/ipc/unforked.hpp"
 
 namespace moorage::peers {
@@ -15,7 +15,7 @@ class Lease::Connection {
       : socket_{connect_to(ticket.holder_name, ticket.holder_process)} {}
 
   static std::shared_ptr<Connection> to(const Ticket& ticket) {
-    static constinit std::mutex mutex;
+    static constinit Mutex<Rank::table> mutex;
     static auto* const all = new std::map<Secret, std::weak_ptr<Connection>>;
     const std::lock_guard lock{mutex};
     std::erase_if(*all, [](const auto& entry) { return entry.second.expired(); });
@@ -58,7 +58,7 @@ class Lease::Connection {
     }
   }
 
-  std::mutex mutex_;  ///< Held from a request to its reply.
+  Mutex<Rank::leaf> mutex_;  ///< Held from a request to its reply.
   Unforked socket_;
   /// A reply may still come that nobody waits for. The socket stays open for its leases.
   std::atomic<bool> is_out_of_step_{false};

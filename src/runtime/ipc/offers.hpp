@@ -2,9 +2,9 @@
 
 #include <list>
 #include <map>
-#include <mutex>
 #include <vector>
 
+#include "base/mutex.hpp"
 #include "memory/pool/pool.hpp"
 #include "runtime/ipc/holder_link.hpp"
 #include "runtime/ipc/tickets.hpp"
@@ -68,9 +68,9 @@ class Offers {
   void end_grant(pool::PinId pin, const Grant& grant);
   void review();
 
-  /// A pool's mutex may be held, and only leaves are locked under it. A page's handle is used only
-  /// under it, so that the block cannot be freed and its pages released meanwhile.
-  std::mutex mutex_;
+  /// A page's handle is used only under this, so that the block cannot be freed and its pages
+  /// released meanwhile.
+  Mutex<Rank::exports> mutex_;
   std::unique_ptr<HolderLink> holder_;
   Runs runs_;
   std::uint64_t last_run_ = 0;

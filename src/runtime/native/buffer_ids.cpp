@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <map>
-#include <mutex>
 
+#include "base/mutex.hpp"
 #include "memory/pool/accounts/misuse.hpp"
 #include "memory/pool/order/lane_directory.hpp"
 
@@ -62,7 +62,7 @@ class BufferIds {
     next_sweep_ = std::max(kFewestIdsToSweep, 2 * blocks_.size());
   }
 
-  std::mutex mutex_;                               ///< Only a lane's lock is taken under it.
+  Mutex<Rank::table> mutex_;
   std::map<std::uint64_t, std::uint64_t> blocks_;  ///< By address.
   std::map<std::uint64_t, Run> runs_;              ///< By the address of the first page.
   std::size_t next_sweep_ = kFewestIdsToSweep;

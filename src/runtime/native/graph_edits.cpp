@@ -62,6 +62,7 @@ void in_disguise(const std::vector<Pager*>& pagers, const std::vector<Disguise>&
   };
   for (auto pager = pagers.rbegin(); pager != pagers.rend(); ++pager) {
     nested = [&disguises, outer = *pager, inner = std::move(nested)] {
+      const RanksSetAside aside;  // The locks held so far are those of earlier GPUs.
       outer->with_disguises(disguises, inner);
     };
   }

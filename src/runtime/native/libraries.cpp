@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstdlib>
 #include <map>
-#include <mutex>
 #include <set>
 
+#include "base/mutex.hpp"
 #include "base/site.hpp"
 #include "base/text.hpp"
 
@@ -37,9 +37,9 @@ std::string plain_name(std::string_view library) {
   return name.empty() ? kOtherLibraries : name;
 }
 
-/// Never destroyed. Only a pool's client and meter locks are taken under the mutex.
+/// Never destroyed.
 struct Names {
-  std::mutex mutex;
+  Mutex<Rank::table> mutex;
   std::map<const pool::Pool*, std::set<std::string, std::less<>>> by_pool;
   /// A bit for the account of each of those, and of each that stands for a library with a cache.
   std::map<const pool::Pool*, std::uint32_t> served;

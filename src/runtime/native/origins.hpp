@@ -5,9 +5,9 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
-#include <mutex>
 #include <span>
 
+#include "base/mutex.hpp"
 #include "memory/pool/pool.hpp"
 
 namespace moorage::native {
@@ -125,7 +125,7 @@ class Origins {
   [[nodiscard]] Origin& operator[](pool::Tag tag) { return all_[tag]; }
 
   /// Guards the rest. No pool is called under it.
-  std::mutex mutex;
+  Mutex<Rank::table> mutex;
 
   /// Zero if it is not open.
   [[nodiscard]] pool::Tag find(const Origin::Source& source) const;

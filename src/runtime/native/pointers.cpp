@@ -1,9 +1,9 @@
 #include "runtime/native/pointers.hpp"
 
 #include <cstring>
-#include <mutex>
 #include <set>
 
+#include "base/mutex.hpp"
 #include "memory/paging/watcher.hpp"
 #include "runtime/native/answer.hpp"
 #include "runtime/native/apparent.hpp"
@@ -56,7 +56,7 @@ class SyncedContexts {
     return cuda().cuCtxGetId(context, &id) == CUDA_SUCCESS ? id : 0;
   }
 
-  std::mutex mutex_;
+  Mutex<Rank::leaf> mutex_;
   std::set<std::uint64_t> ids_;
 };
 

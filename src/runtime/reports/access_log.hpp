@@ -5,6 +5,7 @@
 #include <deque>
 #include <memory>
 
+#include "base/mutex.hpp"
 #include "memory/paging/watcher.hpp"
 #include "runtime/reports/log_file.hpp"
 
@@ -39,11 +40,11 @@ class AccessLog final : public paging::Witness {
   /// How long logging has held up the program's threads since the last row of work.
   std::atomic<std::int64_t> delay_ns_{0};
 
-  std::mutex numbers_mutex_;  ///< Keeps the rows of work in the order of their numbers.
+  Mutex<Rank::table> numbers_mutex_;  ///< Keeps the rows of work in the order of their numbers.
   std::uint64_t works_ = 0;
   bool has_noted_host_pages_ = false;
 
-  std::mutex timings_mutex_;
+  Mutex<Rank::table> timings_mutex_;
   std::deque<std::shared_ptr<Timing>> timings_;  ///< Of work that is queued.
 };
 

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <mutex>
 #include <string>
 #include <string_view>
 
 #include "base/kept_file.hpp"
+#include "base/mutex.hpp"
 
 namespace moorage::runtime {
 
@@ -31,7 +31,7 @@ class LogFile {
   void give_up();
 
   Kind kind_;
-  std::mutex mutex_;  ///< Nothing else is locked under it.
+  Mutex<Rank::leaf> mutex_;
   std::string path_;
   KeptFile file_;
   std::string buffer_;

@@ -3,11 +3,11 @@
 #include <atomic>
 #include <chrono>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <string_view>
 #include <unordered_map>
 
+#include "base/mutex.hpp"
 #include "base/python_frames.hpp"
 #include "base/spin_lock.hpp"
 #include "runtime/reports/holdings.hpp"
@@ -36,7 +36,7 @@ class Tracker {
 
  private:
   using Clock = std::chrono::steady_clock;
-  using Lock = std::unique_lock<SpinLock>;
+  using Lock = std::unique_lock<Mutex<Rank::leaf, SpinLock>>;
 
   /// The outermost or the innermost of the program's own frames in a known stack.
   struct Witness {
@@ -68,7 +68,7 @@ class Tracker {
   std::atomic<bool> layout_is_proven_{false};
   std::atomic<Address> last_thread_{0};  ///< The Python thread that allocated last.
 
-  mutable SpinLock mutex_;  ///< Taken last, and never held while a file or the loader is asked.
+  mutable Mutex<Rank::leaf, SpinLock> mutex_;  ///< Never held while a file or the loader is asked.
   Holdings holdings_;
   std::unordered_map<std::uint64_t, Known> known_;
   std::unordered_map<Address, std::shared_ptr<const PythonCode>> codes_;
