@@ -24,7 +24,8 @@ namespace {
 constexpr std::size_t piece_bytes = 4_MiB;
 constexpr std::size_t most_threads = 8;
 
-struct alignas(4_KiB) Stage {
+/// The driver pins whole pages of the host, which on Grace have this size.
+struct alignas(64_KiB) Stage {
   std::array<std::byte, piece_bytes> bytes;
 };
 
