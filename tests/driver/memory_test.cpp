@@ -69,6 +69,79 @@ TEST_F(Memory, AMappingOutlivesItsHandle) {
   EXPECT_OK(cu.cuMemAddressFree(address, page));
 }
 
+TEST_F(Memory, RetainingGivesTheSameHandleWithOneMoreReference) {
+  const auto handle = create();
+  const CUdeviceptr address = map(handle);
+  fill(address, 4);
+  ASSERT_OK(cu.cuMemRelease(handle));
+  CUmemGenericAllocationHandle retained = 0;
+  for (int times = 0; times < 2; ++times) {
+    ASSERT_OK(DRIVER(cuMemRetainAllocationHandle)(&retained, reinterpret_cast<void*>(address + 5)));
+    EXPECT_EQ(retained, handle);
+  }
+  ASSERT_OK(cu.cuMemUnmap(address, page));
+  ASSERT_OK(cu.cuMemRelease(retained));
+  EXPECT_EQ(byte_at(map(retained)), 4);
+  EXPECT_EQ(DRIVER(cuMemRetainAllocationHandle)(&retained, reinterpret_cast<void*>(address)),
+            CUDA_ERROR_INVALID_VALUE);
+}
+
+TEST_F(Memory, AHandleHasThePropertiesThatItWasMadeWith) {
+  CUmemAllocationProp found{};
+  ASSERT_OK(DRIVER(cuMemGetAllocationPropertiesFromHandle)(&found, create(page, exportable())));
+  EXPECT_EQ(found.type, CU_MEM_ALLOCATION_TYPE_PINNED);
+  EXPECT_EQ(found.requestedHandleTypes, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+  EXPECT_EQ(found.location.type, CU_MEM_LOCATION_TYPE_DEVICE);
+  EXPECT_EQ(found.location.id, 0);
+}
+
+TEST_F(Memory, AccessBelongsToAMappingAndEndsWithIt) {
+  const CUmemLocation gpu = properties().location;
+  const auto access_at = [&](CUdeviceptr address) {
+    unsigned long long flags = 99;
+    EXPECT_OK(DRIVER(cuMemGetAccess)(&flags, &gpu, address));
+    return flags;
+  };
+  for (const auto where : {CU_MEM_LOCATION_TYPE_DEVICE, CU_MEM_LOCATION_TYPE_HOST_NUMA}) {
+    const auto handle = create(page, properties(where));
+    const CUdeviceptr first = map(handle);
+    const CUdeviceptr second = reserve(page);
+    const CUmemAccessDesc reading{gpu, CU_MEM_ACCESS_FLAGS_PROT_READ};
+    ASSERT_OK(cu.cuMemMap(second, page, 0, handle, 0));
+    ASSERT_OK(cu.cuMemSetAccess(second, page, &reading, 1));
+    EXPECT_EQ(access_at(first), CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+    EXPECT_EQ(access_at(second), CU_MEM_ACCESS_FLAGS_PROT_READ);
+    fill(first, 8);
+    EXPECT_EQ(byte_at(second), 8);
+    ASSERT_OK(cu.cuMemUnmap(first, page));
+    ASSERT_OK(cu.cuMemMap(first, page, 0, handle, 0));
+    EXPECT_EQ(access_at(first), CU_MEM_ACCESS_FLAGS_PROT_NONE);
+  }
+}
+
+TEST_F(Memory, PartsAndGapsAreRefusedAsInvalidValues) {
+  const CUdeviceptr address = reserve(4 * page);
+  const auto handle = create(2 * page);
+  EXPECT_EQ(cu.cuMemMap(address, page, 0, handle, 0), CUDA_ERROR_NOT_SUPPORTED);
+  EXPECT_EQ(cu.cuMemMap(address, 2 * page, 0, handle, 1), CUDA_ERROR_INVALID_VALUE);
+  ASSERT_OK(cu.cuMemMap(address, 2 * page, 0, handle, 0));
+  EXPECT_EQ(allow(address, page), CUDA_ERROR_INVALID_VALUE);
+  EXPECT_EQ(allow(address, 3 * page), CUDA_ERROR_INVALID_VALUE);
+  EXPECT_EQ(cu.cuMemUnmap(address + page, page), CUDA_ERROR_INVALID_VALUE);
+  EXPECT_OK(cu.cuMemUnmap(address, 2 * page));
+}
+
+TEST_F(Memory, TheRangeAroundAMappedAddressIsItsMapping) {
+  const CUdeviceptr address = reserve(4 * page);
+  ASSERT_OK(cu.cuMemMap(address + page, 2 * page, 0, create(2 * page), 0));
+  ASSERT_OK(allow(address + page, 2 * page));
+  CUdeviceptr base = 0;
+  std::size_t bytes = 0;
+  ASSERT_OK(DRIVER(cuMemGetAddressRange)(&base, &bytes, address + 2 * page + 1));
+  EXPECT_EQ(base, address + page);
+  EXPECT_EQ(bytes, 2 * page);
+}
+
 TEST_F(Memory, AHandleIsMappedWholeAndOnFreeAddresses) {
   const auto handle = create(2 * page);
   const CUdeviceptr address = reserve(2 * page);

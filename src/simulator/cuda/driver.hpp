@@ -95,13 +95,13 @@ struct UserObject {
 struct Pages {
   explicit Pages(const Label& label) : storage{label} {}
   explicit Pages(int exported_fd) : storage{exported_fd} {}
-  ~Pages() {
-    if (refund) refund();
-  }
+  ~Pages();
 
   Storage storage;
   CUdevice device = -1;  ///< -1 for the host, or a device that this process cannot see.
   bool exportable = false;
+  CUmemGenericAllocationHandle handle = 0;  ///< If it is virtual memory; so is the next.
+  CUmemAllocationProp properties{};
   std::function<void()> refund;
 };
 
@@ -173,7 +173,9 @@ struct Driver {
 
   std::map<std::uint64_t, std::uint64_t> reservations;  ///< Bytes by address.
   std::map<std::uint64_t, Mapping> mappings;            ///< By address.
-  std::map<CUmemGenericAllocationHandle, std::shared_ptr<Pages>> handles;
+  /// An entry for each reference that has yet to be released.
+  std::multimap<CUmemGenericAllocationHandle, std::shared_ptr<Pages>> handles;
+  std::vector<CUmemGenericAllocationHandle> free_page_handles;
   std::map<CUmemoryPool, std::shared_ptr<Mempool>> mempools;
   std::uint64_t host_bytes = 0;
   std::uint64_t host_capacity = UINT64_MAX;

@@ -167,15 +167,6 @@ CUresult cuMemGetAddressRange(CUdeviceptr* base, size_t* bytes, CUdeviceptr addr
   });
 }
 
-CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle, void* address) {
-  return entry(__func__, [&](Driver& state) {
-    const auto found = state.mapping_at(reinterpret_cast<std::uint64_t>(address));
-    require(found != state.mappings.end() && found->second.kind == Mapping::Kind::reserved);
-    out(handle) = ++state.last_id;
-    state.handles[*handle] = found->second.pages;
-  });
-}
-
 /// As on a machine whose kernel module has no dma-buf.
 CUresult cuMemGetHandleForAddressRange(void*, CUdeviceptr, size_t, CUmemRangeHandleType,
                                        unsigned long long) {

@@ -42,9 +42,13 @@ const std::shared_ptr<Pages>& find_pages(Driver& state, CUmemGenericAllocationHa
   return found->second;
 }
 
+/// The handle of memory that has gone is the next one given out, as a freed pointer may be.
 CUmemGenericAllocationHandle add_handle(Driver& state, std::shared_ptr<Pages> pages) {
-  state.handles[++state.last_id] = std::move(pages);
-  return state.last_id;
+  if (state.free_page_handles.empty()) state.free_page_handles.push_back(++state.last_id);
+  const CUmemGenericAllocationHandle handle = pages->handle = state.free_page_handles.back();
+  state.free_page_handles.pop_back();
+  state.handles.emplace(handle, std::move(pages));
+  return handle;
 }
 
 bool any_mapping_in(Driver& state, Range range) {
@@ -93,6 +97,11 @@ void grant(Mapping& mapping, const CUmemAccessDesc& access) {
 
 }  // namespace
 
+moorage::simulated::Pages::~Pages() {
+  if (refund) refund();
+  if (handle != 0) driver().free_page_handles.push_back(handle);
+}
+
 CUresult cuMemGetAllocationGranularity(size_t* bytes, const CUmemAllocationProp* properties,
                                        CUmemAllocationGranularity_flags) {
   return virtual_memory_entry(__func__, [&](Driver& state) {
@@ -134,13 +143,32 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
                      ? state.device_pages(properties->location.id, bytes)
                      : state.host_pages(bytes);
     pages->exportable = exportable;
+    pages->properties = *properties;
     *handle = add_handle(state, std::move(pages));
   });
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
-  return virtual_memory_entry(__func__,
-                              [&](Driver& state) { require(state.handles.erase(handle) == 1); });
+  return virtual_memory_entry(__func__, [&](Driver& state) {
+    const auto found = state.handles.find(handle);
+    require(found != state.handles.end());
+    state.handles.erase(found);
+  });
+}
+
+CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle, void* address) {
+  return virtual_memory_entry(__func__, [&](Driver& state) {
+    const auto found = state.mapping_at(reinterpret_cast<std::uint64_t>(address));
+    require(found != state.mappings.end() && found->second.kind == Mapping::Kind::reserved);
+    out(handle) = found->second.pages->handle;
+    state.handles.emplace(*handle, found->second.pages);
+  });
+}
+
+CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp* properties,
+                                                CUmemGenericAllocationHandle handle) {
+  return virtual_memory_entry(
+      __func__, [&](Driver& state) { out(properties) = find_pages(state, handle)->properties; });
 }
 
 CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset,
@@ -223,6 +251,10 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, vo
       require(owner != state.devices.end(), CUDA_ERROR_INVALID_DEVICE);
       pages->device = static_cast<CUdevice>(owner - state.devices.begin());
     }
+    pages->properties = {
+        .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+        .location = {label.on_host ? CU_MEM_LOCATION_TYPE_HOST_NUMA : CU_MEM_LOCATION_TYPE_DEVICE,
+                     std::max(pages->device, 0)}};
     *handle = add_handle(state, std::move(pages));
   });
 }
