@@ -4,6 +4,7 @@
 #include <array>
 
 #include "driver/table/entry_points.hpp"
+#include "guard/allocation_hooks.hpp"
 #include "guard/behaviours.hpp"
 #include "guard/graphs.hpp"
 #include "guard/newer_calls.hpp"
@@ -85,7 +86,10 @@ void* stand_in_for(const char* symbol, EntryVariant entry, void* real) {
   const std::size_t index = index_of(*entry.row);
   const Around around = entry.is_per_thread ? kHooks<NullStream::per_thread>[index]
                                             : kHooks<NullStream::legacy>[index];
-  return around != nullptr ? around(real) : real;
+  if (around == nullptr) return real;
+  void* const stand_in = around(real);
+  note_given_out(entry.row->symbol, stand_in);
+  return stand_in;
 }
 
 template <typename... Rest>

@@ -76,6 +76,12 @@ struct GuardLink {
   /// The name of a video, ray-tracing or graphics engine that the process uses, or null. Nothing
   /// shows which memory it has.
   const char* (*engine_in_use)() noexcept;
+
+  /// Whether the program has put a hook of its own on cuMemAlloc, perhaps to free memory for it.
+  bool (*is_allocation_hooked)() noexcept;
+  /// Allocates `bytes` through that hook, in the current context, and frees them. False if there is
+  /// no hook or no room. It runs the program's code, so call it with no lock held.
+  bool (*ask_allocation_hook)(std::uint64_t bytes) noexcept;
 };
 
 /// The link that the guard exports as `moorage_guard_link`. Null if no guard is loaded, or one of

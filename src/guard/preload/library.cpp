@@ -1,5 +1,6 @@
 // Loading and unloading, and what the guard exports that is its own.
 
+#include "guard/allocation_hooks.hpp"
 #include "guard/behaviours.hpp"
 #include "guard/other_devices.hpp"
 #include "guard/work_feed.hpp"
@@ -20,19 +21,22 @@ void keep_record() noexcept {
 extern "C" {
 
 [[gnu::visibility("default")]] extern const moorage::GuardLink moorage_guard_link;
-const moorage::GuardLink moorage_guard_link{.build = MOORAGE_LINK_BUILD,
-                                            .set_yield = moorage::guard::set_yield,
-                                            .mark_pool_thread = moorage::guard::mark_pool_thread,
-                                            .outside_use = moorage::guard::outside_use,
-                                            .set_peer_listener = moorage::guard::set_peer_listener,
-                                            .keep_record = keep_record,
-                                            .listen = moorage::guard::listen,
-                                            .serve_with = moorage::guard::serve_with,
-                                            .watch = moorage::guard::watch_work,
-                                            .unwatched_calls = moorage::guard::unwatched_calls,
-                                            .calls_so_far = moorage::guard::calls_so_far,
-                                            .sees_all_work = moorage::guard::sees_all_work,
-                                            .engine_in_use = moorage::guard::engine_in_use};
+const moorage::GuardLink moorage_guard_link{
+    .build = MOORAGE_LINK_BUILD,
+    .set_yield = moorage::guard::set_yield,
+    .mark_pool_thread = moorage::guard::mark_pool_thread,
+    .outside_use = moorage::guard::outside_use,
+    .set_peer_listener = moorage::guard::set_peer_listener,
+    .keep_record = keep_record,
+    .listen = moorage::guard::listen,
+    .serve_with = moorage::guard::serve_with,
+    .watch = moorage::guard::watch_work,
+    .unwatched_calls = moorage::guard::unwatched_calls,
+    .calls_so_far = moorage::guard::calls_so_far,
+    .sees_all_work = moorage::guard::sees_all_work,
+    .engine_in_use = moorage::guard::engine_in_use,
+    .is_allocation_hooked = moorage::guard::is_allocation_hooked,
+    .ask_allocation_hook = moorage::guard::ask_allocation_hook};
 
 /// AddressSanitizer refuses to run after any preloaded library, in case that replaces malloc.
 /// A program's own default options take the place of these.

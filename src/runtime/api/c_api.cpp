@@ -48,6 +48,16 @@ moorage_status fail(const std::exception& error) noexcept try {
   return fail(MOORAGE_FAILED, worse.what());
 }
 
+/// True if the program's hook on cuMemAlloc has found room for `bytes` on the pool's GPU.
+bool ask_allocation_hook(Pool& pool, std::size_t bytes) noexcept try {
+  const moorage::GuardLink* guard = moorage::guard_link();
+  if (guard == nullptr || !guard->is_allocation_hooked()) return false;
+  const moorage::gpu::Current current{pool.device().context()->handle()};
+  return guard->ask_allocation_hook(bytes);
+} catch (const std::exception&) {
+  return false;  // The caller reports its own shortage.
+}
+
 template <typename Action>
 [[gnu::noinline]] moorage_status to_status(Action action) noexcept {
   const moorage::Shield shield;
@@ -267,12 +277,17 @@ moorage_status moorage_arena_allocate(moorage_client* client, moorage_arena aren
     // A separate pool may end, and its context with it.
     if (entered_driver && is_shared(*self.pool)) self.pool->device().adopt_thread();
   };
-  const moorage_status status = to_status(allocate);
-  const auto relieve = shortage_handler.load();
-  if (status != MOORAGE_OUT_OF_MEMORY || relieve == nullptr) return status;
+  moorage_status status = to_status(allocate);
+  if (status != MOORAGE_OUT_OF_MEMORY) return status;
   const moorage::Shield shield;
-  relieve();
-  return to_status(allocate);
+  if (const auto relieve = shortage_handler.load()) {
+    relieve();
+    status = to_status(allocate);
+  }
+  // Without the pool, the library's own call of cuMemAlloc would have passed through the hook.
+  const bool has_hook_helped =
+      status == MOORAGE_OUT_OF_MEMORY && ask_allocation_hook(*unwrap(client).pool, bytes);
+  return has_hook_helped ? to_status(allocate) : status;
 }
 
 moorage_status moorage_arena_claim(moorage_client* client, moorage_arena arena, void* pointer,
@@ -389,6 +404,13 @@ moorage_status moorage_private_read_limit(moorage_pool* pool, const char* text,
                                           uint64_t* bytes) noexcept {
   return to_status(
       [=] { required(bytes) = peers::parse_limit(&required(text), peers::part_of(unwrap(pool))); });
+}
+
+int moorage_private_is_allocation_hooked() noexcept try {
+  const moorage::GuardLink* guard = moorage::guard_link();
+  return guard != nullptr && guard->is_allocation_hooked() ? 1 : 0;
+} catch (const std::exception&) {
+  return 0;
 }
 
 moorage_status moorage_private_open_staging() noexcept {

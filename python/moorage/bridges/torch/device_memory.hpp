@@ -34,6 +34,9 @@ class DeviceMemory {
       return pointer;
     }
 
+    // A hook on cuMemAlloc, such as ComfyUI's aimdo has, keeps its own count of what PyTorch takes.
+    // It sees only the native allocator's calls.
+    if (moorage_private_is_allocation_hooked() != 0) private_pools.leave_tensors_to_native();
     // This is refused during a capture; the stream then works as one that is not held.
     if (lasting && arena == 0) moorage_stream_hold(client_, stream);
     void* pointer = nullptr;

@@ -5,6 +5,9 @@
 
 #include <vector>
 
+/// As in the library's private_api.hpp, which is not installed.
+extern "C" MOORAGE_API int moorage_private_is_allocation_hooked() noexcept;
+
 namespace moorage::torch_bridge {
 
 namespace caching = c10::cuda::CUDACachingAllocator;

@@ -57,8 +57,16 @@ class PrivatePools {
     const std::lock_guard lock{mutex_};
     if (share <= native_share_) return false;
     native_share_ = share;
+    are_tensors_native_ = are_tensors_native_ || share == NativeShare::everything;
     note_detours();
     return true;
+  }
+
+  /// From now on the native allocator serves what is in no private pool.
+  void leave_tensors_to_native() {
+    const std::lock_guard lock{mutex_};
+    are_tensors_native_ = true;
+    note_detours();
   }
 
   void retain(c10::MempoolId_t id, Owner owner) {
@@ -171,16 +179,14 @@ class PrivatePools {
 
   [[nodiscard]] Route route_locked(c10::MempoolId_t id) const {
     const auto found = entries_.find(id);
-    if (found == entries_.end()) return {.native = native_share_ == NativeShare::everything};
+    if (found == entries_.end()) return {.native = are_tensors_native_};
     const Entry& entry = found->second;
     // A graph's pool never changes sides, because its checkpoints describe one allocator.
     return {entry.arena,
             entry.arena == 0 || (entry.owner != Owner::graph && is_native(entry.owner))};
   }
 
-  void note_detours() {
-    has_detours_ = !rules_.empty() || native_share_ == NativeShare::everything;
-  }
+  void note_detours() { has_detours_ = !rules_.empty() || are_tensors_native_; }
 
   void retain_locked(c10::MempoolId_t id, Owner owner) {
     if (!entries_.contains(id)) {
@@ -218,6 +224,7 @@ class PrivatePools {
 
   std::mutex mutex_;  ///< Taken before the pool's locks.
   NativeShare native_share_ = NativeShare::own_allocators;
+  bool are_tensors_native_ = false;
   std::map<c10::MempoolId_t, Entry> entries_;
   std::vector<Rule> rules_;  ///< The newest wins.
   std::map<moorage_arena, c10::MempoolId_t> ids_;

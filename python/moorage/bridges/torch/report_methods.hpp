@@ -23,7 +23,8 @@ class ReportMethods : public BlockMethods {
 
   caching::DeviceStats getDeviceStats(DeviceIndex device) override {
     DeviceMemory& memory = on(device);
-    absorb_native_figures(device);
+    // Also those of the cudaMallocAsync backend, which are too slow to follow block by block.
+    if (native_blocks_.were_any()) memory.statistics.absorb(native_.getDeviceStats(device));
     caching::DeviceStats stats = memory.statistics.report(memory.pool);
     memory.private_pools.for_each_reserved([&](MempoolId_t id, const auto& reserved) {
       MOORAGE_IF_DECLARED(stats, reserved_bytes_by_private_pools.emplace(id, reserved));
