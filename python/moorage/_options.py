@@ -25,6 +25,7 @@ class WorkerOptions(TypedDict, total=False):
     headroom: Size | None
     host_limit: Size | None
     sleep_after: float | None
+    commons: PathName | None
     guard: Literal["warn", "strict", "off"] | None
     lines: bool | None
 

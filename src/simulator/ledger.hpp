@@ -32,7 +32,8 @@ class Ledger {
     if (folder == nullptr || *folder == '\0') return;
     std::string name = uuid;
     std::ranges::replace(name, '/', '-');
-    file_ = open(fmt::format("{}/{}", folder, name).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    // The folder's mode and the umask say whether other users share the device.
+    file_ = open(fmt::format("{}/{}", folder, name).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     if (file_ >= 0) return;
     throw Error{fmt::format("MOORAGE_SIMULATE_SHARED must name a writable folder; {}: {}", folder,
                             std::strerror(errno))};

@@ -9,10 +9,12 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 import moorage
 import pytest
+from commons_support import Lab, why_no_users
 from neighbour_support import Gpu
 
 MACHINES = Path(__file__).resolve().parents[2] / "machines"
@@ -108,6 +110,22 @@ def cli():
 def gpu(cli, tmp_path):
     """A simulated GPU for several programs."""
     with contextlib.closing(Gpu(cli, tmp_path)) as shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def _other_users(cli):
+    if reason := why_no_users(cli):
+        pytest.skip(reason)
+
+
+@pytest.fixture
+def lab(cli, _other_users):
+    """A simulated GPU and a commons for several users. They could not enter `tmp_path`."""
+    with (
+        tempfile.TemporaryDirectory(prefix="moorage-lab-", dir="/tmp") as folder,
+        contextlib.closing(Lab(cli, Path(folder))) as shared,
+    ):
         yield shared
 
 

@@ -5,6 +5,7 @@
 #include "base/text.hpp"
 #include "front/cli/command.hpp"
 #include "front/cli/doctor_report.hpp"
+#include "front/cli/origins.hpp"
 #include "job/machine/discover/nvidia.hpp"
 #include "job/machine/machine_file.hpp"
 
@@ -55,11 +56,14 @@ int examine_command(const Arguments& arguments) {
 }
 
 int run_doctor(const Arguments& arguments) {
-  if (!arguments.command.empty()) return examine_command(arguments);
+  if (!arguments.command.empty()) {
+    if (!arguments.has("commons")) return examine_command(arguments);
+    throw RequestError{"--commons is checked with the machine, so leave out the command"};
+  }
   if (arguments.has(sharing_flag.name)) {
     throw RequestError{fmt::format("--{} needs a command to watch, after --", sharing_flag.name)};
   }
-  const doctor::MachineChecks machine = doctor::check_machine();
+  const doctor::MachineChecks machine = doctor::check_machine(commons_of(arguments));
   fmt::print("{}", arguments.has("json") ? report_json(machine) : report_text(machine));
   return machine.problems() == 0 ? 0 : 1;
 }
@@ -71,7 +75,8 @@ Subcommand doctor_command() {
           .summary = "Check this machine, or watch where any program starts CUDA",
           .example = "moorage doctor -- torchrun --nproc-per-node 8 train.py",
           .flags = {{"json", "", "Print JSON; CMD's standard output then goes to standard error"},
-                    sharing_flag},
+                    sharing_flag,
+                    {"commons", "DIR", "Also check this folder for --commons"}},
           .command = TakesCommand::optional,
           .run = run_doctor};
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/error.hpp"
 #include "base/text.hpp"
 #include "front/cli/printing.hpp"
 
@@ -48,6 +49,19 @@ std::string with_origins_named(const std::string& message, const Arguments& argu
     }
   }
   return origins.empty() ? message : fmt::format("{} ({})", message, join(origins, "; "));
+}
+
+std::optional<std::string> commons_of(const Arguments& arguments) {
+  std::optional<std::string> text = arguments.value("commons");
+  try {
+    if (!text) {
+      text = lookup(options::with_defaults({}, Scope::worker, current_environment()).values,
+                    "commons");
+    }
+  } catch (const RequestError& error) {
+    warn({error.what()});
+  }
+  return text ? parse_request({{"commons", *text}}).commons : std::nullopt;
 }
 
 }  // namespace moorage::cli

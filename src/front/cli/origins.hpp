@@ -4,7 +4,7 @@
 
 #include "front/cli/command.hpp"
 
-// Where each option came from. All of these add nothing unless a default was used.
+// Where each option came from. The first three add nothing unless a default was used.
 
 namespace moorage::cli {
 
@@ -15,5 +15,9 @@ namespace moorage::cli {
 /// A refusal's message, followed by the origins of the defaults that it mentions.
 [[nodiscard]] std::string with_origins_named(const std::string& message,
                                              const Arguments& arguments);
+
+/// For a command that starts no job: the folder of its own flag --commons, or else the user's
+/// default. A fault in the defaults is only warned of. Throws `RequestError`.
+[[nodiscard]] std::optional<std::string> commons_of(const Arguments& arguments);
 
 }  // namespace moorage::cli

@@ -49,8 +49,12 @@ std::string handed_down(OptionValues values, const Environment& inherited) {
   for (auto& [name, value] : values) {
     // The record is of this command alone.
     if (name.starts_with("log-")) continue;
-    // No value that has been accepted needs its spaces, and none has a quote.
-    std::erase_if(value, [](char letter) { return letter <= ' '; });
+    // No value that has been accepted has a quote, and only a path needs its spaces.
+    if (name == "commons") {
+      value = fmt::format("'{}'", value);
+    } else {
+      std::erase_if(value, [](char letter) { return letter <= ' '; });
+    }
     text += fmt::format("{}--{}={}", text.empty() ? "" : " ", name, value.empty() ? "true" : value);
   }
   return text;

@@ -1,13 +1,17 @@
 #include "front/doctor/machine_checks.hpp"
 
+#include <fmt/core.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
 #include <array>
 
 #include "base/error.hpp"
+#include "base/files.hpp"
+#include "base/text.hpp"
 #include "job/launch/installation.hpp"
 #include "job/machine/discover/survey.hpp"
+#include "records/commons_folder.hpp"
 #include "records/directory.hpp"
 
 namespace moorage::doctor {
@@ -29,6 +33,22 @@ Check check_state_directory() {
   }
 }
 
+Check check_commons(const std::string& path) {
+  try {
+    const std::string folder = status::usable_commons(path);
+    const std::size_t files = entries_of(folder).size();
+    if (files > status::kMostFilesInCommons) {
+      return {Check::Level::problem, "commons",
+              fmt::format("{} has {} files, and members look at only {}; have root remove some",
+                          printable(folder), files, status::kMostFilesInCommons)};
+    }
+    return {Check::Level::ok, "commons",
+            printable(folder) + " is open to this user, and no member can replace another's files"};
+  } catch (const Error& error) {
+    return {Check::Level::problem, "commons", error.what()};
+  }
+}
+
 }  // namespace
 
 std::string_view name_of(Check::Level level) {
@@ -36,7 +56,7 @@ std::string_view name_of(Check::Level level) {
   return names.at(static_cast<std::size_t>(level));
 }
 
-MachineChecks check_machine() {
+MachineChecks check_machine(const std::optional<std::string>& commons) {
   const Survey found = survey(Detail::launch);
   Checks checks = check_gpus(found);
   for (const std::string& warning : found.warnings) {
@@ -44,6 +64,7 @@ MachineChecks check_machine() {
   }
   for (Check& check : check_variables(found)) checks.push_back(std::move(check));
   checks.push_back(check_state_directory());
+  if (commons) checks.push_back(check_commons(*commons));
   for (Check& check : check_features()) checks.push_back(std::move(check));
   if (has_python_package()) {
     for (Check& check : check_bridges()) checks.push_back(std::move(check));

@@ -32,7 +32,7 @@ struct MachineChecks {
 };
 
 /// Everything that `moorage doctor` looks at. It does not start CUDA in this process.
-[[nodiscard]] MachineChecks check_machine();
+[[nodiscard]] MachineChecks check_machine(const std::optional<std::string>& commons);
 
 // Each is in a file of its own.
 [[nodiscard]] Checks check_gpus(const Survey& found);

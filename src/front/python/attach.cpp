@@ -128,6 +128,7 @@ EnvironmentChanges named_by(const OptionValues& options, const EnvironmentChange
       {"host-limit", "MOORAGE_HOST_LIMIT"},
       {"host-limit", "MOORAGE_HOST_LIMIT_TOTAL"},
       {"sleep-after", "MOORAGE_SLEEP_AFTER"},
+      {"commons", "MOORAGE_COMMONS"},
       {"workers-per-gpu", "MOORAGE_WORKERS_PER_GPU"},
       {"workers-per-gpu", "MOORAGE_POOL_LIMIT"}};
   EnvironmentChanges changes;
@@ -229,6 +230,11 @@ Attachment attach(const std::optional<std::string>& device, OptionValues options
                                      : given ? worker.env
                                              : without_ranks(worker.env, now);
   std::vector<std::string> notices = stays ? std::vector<std::string>{} : notices_for(plan);
+  if (request.commons && guard_link() == nullptr) {
+    notices.emplace_back(
+        "without the guard this process lends no memory to the commons; start it with "
+        "`moorage wrap`");
+  }
   const Environment after =
       changed(with_installation(changed(now, changes)), recording(plan, logging, now, notices));
   if (!stays || options.contains("bind") || options.contains("cpus")) {

@@ -86,10 +86,11 @@ static void warn_of_another_user(void) {
       found.st_uid == geteuid()) {
     return;
   }
-  fprintf(stderr,
-          "moorage: this container takes no turns and no commands, because %s belongs to user %u "
-          "and it runs as %u; run it as the user who ran `moorage cdi`\n",
-          state, found.st_uid, geteuid());
+  fprintf(
+      stderr,
+      "moorage: this container takes no commands, and takes no turns without --commons, because "
+      "%s belongs to user %u and it runs as %u; run it as the user who ran `moorage cdi`\n",
+      state, found.st_uid, geteuid());
 }
 
 /// Returns only if it fails.

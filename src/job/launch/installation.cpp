@@ -6,6 +6,7 @@
 #include "base/text.hpp"
 #include "job/launch/paths.hpp"
 #include "job/machine/machine_file.hpp"
+#include "records/commons_folder.hpp"
 #include "records/directory.hpp"
 
 namespace moorage {
@@ -66,7 +67,11 @@ bool has_python_package(const fs::path& folder) {
 }
 
 Environment with_installation(Environment environment, const fs::path& folder, Host host) {
-  if (host == Host::ours) environment = with_absolute_paths(std::move(environment));
+  if (host == Host::ours) {
+    environment = with_absolute_paths(std::move(environment));
+    const std::string commons = lookup(environment, status::kCommonsVariable).value_or("");
+    if (!commons.empty()) static_cast<void>(status::usable_commons(commons));
+  }
   const bool guarded = lookup(environment, "MOORAGE_GUARD") != "off";
   const bool shared = lookup(environment, "MOORAGE_SHARE") != "none";
 

@@ -20,7 +20,8 @@ enum class Host { ours, any };
 /// `environment` with the parts of the installation that its MOORAGE_SHARE and MOORAGE_GUARD call
 /// for: the import hook first on PYTHONPATH and the guard first on LD_PRELOAD. Parts that an outer
 /// job added are not repeated, and are taken out if they are not called for. For our own host,
-/// paths are also made absolute. Throws `Error` if `folder` cannot be written in a search path.
+/// paths are also made absolute, and a commons that cannot be used is refused. Throws `Error` for
+/// that, or if `folder` cannot be written in a search path.
 [[nodiscard]] Environment with_installation(Environment environment,
                                             const std::filesystem::path& folder = home(),
                                             Host host = Host::ours);

@@ -5,6 +5,7 @@
 #include <filesystem>
 
 #include "base/error.hpp"
+#include "base/text.hpp"
 #include "job/machine/machine_file.hpp"
 #include "job/plan/options/defaults.hpp"
 
@@ -22,7 +23,9 @@ std::optional<std::string> made_absolute(const std::string& path) {
 /// The last of a repeated flag counts, so the user's own words can stay as they are.
 void repeat_paths_in_flags(std::string& flags) try {
   for (const options::Setting& setting : options::parse_variable(flags)) {
-    if (setting.name != options::config_option && setting.name != "log-dir") continue;
+    const bool is_commons = setting.name == "commons" && lower(trim(setting.value)) != "none";
+    if (setting.name != options::config_option && setting.name != "log-dir" && !is_commons)
+      continue;
     const auto path = made_absolute(setting.value);
     if (!path) continue;
     const char mark = path->find('\'') == std::string::npos ? '\'' : '"';

@@ -67,6 +67,7 @@ void set_runtime_variables(Worker& worker, const Request& request) {
   if (const auto pause = request.sleep_after) {
     env["MOORAGE_SLEEP_AFTER"] = fmt::format("{}", std::chrono::duration<double>{*pause}.count());
   }
+  env["MOORAGE_COMMONS"] = request.commons;
   env["MOORAGE_LINES"] = request.lines ? std::optional<std::string>{"1"} : std::nullopt;
   const std::vector<std::string> share = served(request);
   env["MOORAGE_SHARE"] = cuda && !share.empty() ? join(share, ",") : "none";

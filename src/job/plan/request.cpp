@@ -6,6 +6,7 @@
 #include <array>
 #include <charconv>
 #include <cmath>
+#include <filesystem>
 
 #include "base/error.hpp"
 #include "base/text.hpp"
@@ -82,6 +83,19 @@ std::vector<std::string> libraries(std::string_view text) {
   return shared;
 }
 
+/// The path is handed on in MOORAGE_OPTIONS, where these characters would not stay as they are.
+std::optional<std::string> commons_folder(std::string_view text) {
+  if (lower(trim(filled(text))) == "none") return std::nullopt;
+  std::error_code error;
+  std::string path = std::filesystem::absolute(text, error);
+  if (error || printable(path) != path || path.find_first_of("'\"`\\") != std::string::npos) {
+    throw RequestError{fmt::format(
+        "{} will not do; give a whole path without quotes, backslashes or control characters",
+        quote(error ? text : path))};
+  }
+  return path;
+}
+
 void check_sleep(const Request& request) {
   if (!request.sleep_after) return;
   if (request.sleep_after->count() == 0) {
@@ -154,6 +168,8 @@ constexpr Option options[] = {
      Scope::worker, [](Request& to, Text text) { to.host_limit = Size::parse(text); }},
     {"sleep-after", "SECONDS", "Move the pool to the host after so long without GPU work [never]",
      Scope::worker, [](Request& to, Text text) { to.sleep_after = duration(text); }},
+    {"commons", "DIR", "Also lend and take turns with the users who may write to DIR [none]",
+     Scope::worker, [](Request& to, Text text) { to.commons = commons_folder(text); }},
     {"guard", "warn|strict|off", "On a context on a foreign GPU: report it, or fail the job [warn]",
      Scope::worker, [](Request& to, Text text) { to.guard = choice<Guard>(text, guard_names); }},
     {"lines", "", "Record which line of the program made each allocation", Scope::worker,
@@ -219,6 +235,11 @@ Request parse_request(const OptionValues& values, Scope scope) {
     if (share == values.end()) request.share = everything_to_share();
   }
   check_sleep(request);
+  if (request.commons && request.guard == Guard::off) {
+    throw RequestError{
+        "--commons needs the guard to lend safely, so leave out --guard off or give --commons "
+        "none"};
+  }
   if (request.supervision.log_allocations && request.supervision.log_dir.empty()) {
     throw RequestError{"--log-allocations has nowhere to write; add --log-dir DIR"};
   }

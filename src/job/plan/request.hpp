@@ -70,6 +70,7 @@ struct Request {
   std::optional<Size> host_limit;
   Memory memory = Memory::device;
   std::optional<std::chrono::milliseconds> sleep_after;
+  std::optional<std::string> commons;  ///< An absolute path.
   Guard guard = Guard::warn;
   bool lines = false;
 

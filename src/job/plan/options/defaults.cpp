@@ -93,6 +93,10 @@ Settings with_defaults(OptionValues given, Scope scope, const Environment& envir
     if (!settings.values.try_emplace(setting.name, setting.value).second) continue;
     settings.defaults.push_back(std::move(setting));
   }
+  // Whoever gets these values, such as a worker of Spark's, may be in another directory.
+  if (const auto commons = settings.values.find("commons"); commons != settings.values.end()) {
+    commons->second = parse_request({*commons}).commons.value_or("none");
+  }
   std::ranges::sort(settings.defaults, {}, &Setting::name);
   return settings;
 }

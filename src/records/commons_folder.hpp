@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string>
+
+// A commons is a folder in which the pools of several users find each other. Its members are those
+// who may write to it, and they need not trust each other.
+
+namespace moorage::status {
+
+/// Holds the folder that --commons names.
+inline constexpr const char* kCommonsVariable = "MOORAGE_COMMONS";
+/// A reader looks no further, however many a member has put there. Each pool has two.
+inline constexpr std::size_t kMostFilesInCommons = 2048;
+
+/// The absolute `path` without links. Throws `RequestError`, with the remedy, unless only members
+/// can enter the folder, and only root can remove or replace a member's files or the folder itself.
+[[nodiscard]] std::string safe_commons(const std::string& path);
+/// The same, and this process must be a member.
+[[nodiscard]] std::string usable_commons(const std::string& path);
+
+}  // namespace moorage::status
