@@ -1,6 +1,7 @@
 # Each target does all its own set-up. docs/internals/contributing.md describes them.
 PYTHON ?= python3
 VENV := .venv
+WERROR ?= OFF
 PACKAGES := g++ cmake ninja-build pkg-config python3-dev python3-venv libhwloc-dev libcli11-dev \
   libfmt-dev nlohmann-json3-dev liblzma-dev libtomlplusplus-dev libgtest-dev libgmock-dev
 
@@ -10,12 +11,12 @@ PACKAGES := g++ cmake ninja-build pkg-config python3-dev python3-venv libhwloc-d
 demo: install
 	$(VENV)/bin/python examples/demo.py
 
+# The C++ tests link to what the installation compiled. Tests often wait, so four run at a time.
 test: test-setup install
 	$(VENV)/bin/python tools/check_libraries.py
-	cmake --preset dev
-	cmake --build --preset dev
-	ctest --preset dev
-	$(VENV)/bin/python -m pytest -n 2
+	cmake --build build/wheel --target test_programs
+	ctest --test-dir build/wheel -j 4 --timeout 300 --no-tests=error --output-on-failure
+	$(VENV)/bin/python -m pytest -n 4 --dist worksteal
 
 setup:
 	@tools/apt.sh $(PACKAGES)
@@ -42,7 +43,9 @@ build/newest-cuda/.installed: tools/requirements-newest-cuda.txt
 	touch $@
 
 install: setup
-	$(VENV)/bin/pip install -q --no-build-isolation --config-settings=build-dir=build/wheel .
+	$(VENV)/bin/pip install -q --no-build-isolation --config-settings=build-dir=build/wheel \
+	  --config-settings=cmake.define.MOORAGE_TESTS=ON \
+	  --config-settings=cmake.define.MOORAGE_WERROR=$(WERROR) .
 
 # The wheel is built from the sdist, which shows that the sdist is whole.
 wheel: setup

@@ -31,8 +31,13 @@ target_compile_options(moorage_warnings INTERFACE
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
   target_compile_options(moorage_warnings INTERFACE -Wno-array-bounds -Wno-stringop-overflow)
 endif()
+# g++ guesses these two from optimised code, and is wrong about std::optional and std::atomic.
+target_compile_options(moorage_warnings INTERFACE
+  "$<$<AND:$<CXX_COMPILER_ID:GNU>,$<CONFIG:Release>>:-Wno-error=maybe-uninitialized;-Wno-error=stringop-overflow>")
 
 if(MOORAGE_SANITIZE)
   add_compile_options(-fsanitize=${MOORAGE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${MOORAGE_SANITIZE})
+  # The same checks, made by calls. Inline ones take a third longer to compile.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=asan-instrumentation-with-call-threshold=0>)
 endif()

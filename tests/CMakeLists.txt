@@ -1,6 +1,11 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# Optimising the cases would cost more time than they take to run.
+if(SKBUILD)
+  add_compile_options(-O0)
+endif()
+
 # The test programs and what they need, without the rest of the product.
 add_custom_target(test_programs)
 
