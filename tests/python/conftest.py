@@ -40,7 +40,8 @@ class Command:
     to `subprocess`. Those that wait capture text and, unless `status` is None, assert the status.
     """
 
-    def __init__(self):
+    def __init__(self, state):
+        self.state = state
         package = Path(moorage.__file__).absolute().parent
         candidates = [
             package.parent / "bin/moorage",
@@ -61,7 +62,7 @@ class Command:
         if "PYTHONPATH" in variables:  # So that a test may change directory.
             folders = variables["PYTHONPATH"].split(os.pathsep)
             variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders))
-        variables.update(env or {})
+        variables.update({"MOORAGE_STATE_DIR": self.state}, **(env or {}))
         return {name: str(value) for name, value in variables.items() if value is not None}
 
     def start(self, *words, env=None, **options):
@@ -103,7 +104,9 @@ class Command:
 
 @pytest.fixture(scope="session")
 def cli():
-    return Command()
+    """Tests that run at the same time must not find each other's jobs and claims."""
+    with tempfile.TemporaryDirectory(prefix="moorage-", ignore_cleanup_errors=True) as state:
+        yield Command(state)
 
 
 @pytest.fixture
