@@ -78,6 +78,12 @@ int moorage_sim_fail_nth(const char* function, uint64_t nth, int result);
 /* Fails each call of the comma-separated `functions` with probability `rate`. */
 int moorage_sim_fail_randomly(const char* functions, double rate, int result, uint64_t seed);
 void moorage_sim_clear_faults(void);
+/* The next call of `function` stops before it does anything, until moorage_sim_resume. Other
+ * threads' calls go on meanwhile. */
+int moorage_sim_pause(const char* function);
+/* 1 while a call has stopped so, else 0. */
+int moorage_sim_is_paused(void);
+void moorage_sim_resume(void);
 
 /* ---- Observation ---- */
 

@@ -23,6 +23,7 @@ enum class Rank : std::uint8_t {
   process,         ///< The list of the process's pools.
   lending,         ///< Giving memory to another process.
   moving,          ///< One thread at a time moves a pool's live pages.
+  host_pages,      ///< Making host memory, for which other processes may be asked.
   borrowing,       ///< Waiting for another process's memory.
   pool,            ///< A pool's lanes, arenas and pins.
   card,            ///< What a pool shows to other processes.
@@ -69,10 +70,6 @@ class Checked {
     held -= kOne;
     lockable_.unlock_shared();
   }
-
- private:
-  static constexpr std::uint64_t kOne = std::uint64_t{1} << (2 * static_cast<int>(kRank));
-
   static void check() {
     if (held < kOne) return;
     std::fprintf(stderr, "moorage: a lock of rank %d is taken under one of rank %d, in %s\n",
@@ -80,6 +77,10 @@ class Checked {
                  std::source_location::current().function_name());
     std::abort();
   }
+
+ private:
+  static constexpr std::uint64_t kOne = std::uint64_t{1} << (2 * static_cast<int>(kRank));
+
   static bool count(bool is_locked) {
     if (is_locked) held += kOne;
     return is_locked;
@@ -99,6 +100,14 @@ template <Rank kRank, typename Lockable = std::mutex>
 using Mutex = ranks::Checked<kRank, Lockable>;
 using Condition = std::condition_variable_any;
 #endif
+
+/// For a wait that is no lock's: debug builds check it as if it were one of this rank.
+template <Rank kRank>
+void check_may_wait_for() {
+#ifndef NDEBUG
+  ranks::Checked<kRank, std::mutex>::check();
+#endif
+}
 
 /// While it lives, the locks that this thread holds already are left out of the check. Its user
 /// must have another order that rules a ring out, and say which.

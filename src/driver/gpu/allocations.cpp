@@ -51,7 +51,7 @@ void close_allocation(std::uint64_t address) {
   cuda().check(cuda().cuIpcCloseMemHandle(address), "closing a shared block");
 }
 
-void advise(const Device& device, std::uint64_t start, std::uint64_t bytes, Tier tier) {
+void advise(const Device& device, std::uint64_t start, std::uint64_t bytes, Location side) {
   if (bytes == 0) return;
   const auto give = [&](CUmem_advise advice, CUmemLocation location) {
     cuda().check(cuda().cuMemAdvise(start, bytes, advice, location),
@@ -59,8 +59,8 @@ void advise(const Device& device, std::uint64_t start, std::uint64_t bytes, Tier
   };
   const CUmemLocation gpu{CU_MEM_LOCATION_TYPE_DEVICE, device.ordinal()};
   const CUmemLocation host{CU_MEM_LOCATION_TYPE_HOST, 0};
-  give(CU_MEM_ADVISE_SET_PREFERRED_LOCATION, tier == Tier::device ? gpu : host);
-  if (tier == Tier::host) give(CU_MEM_ADVISE_SET_ACCESSED_BY, gpu);
+  give(CU_MEM_ADVISE_SET_PREFERRED_LOCATION, side == Location::device ? gpu : host);
+  if (side == Location::host) give(CU_MEM_ADVISE_SET_ACCESSED_BY, gpu);
 }
 
 Prefetcher::Prefetcher(const Device& device) : ordinal_{device.ordinal()} {}

@@ -28,7 +28,7 @@ void close_allocation(std::uint64_t address);
 
 /// Tells the driver where managed or system pages belong. The GPU reads those on the host where
 /// they are, instead of faulting them over.
-void advise(const Device& device, std::uint64_t start, std::uint64_t bytes, Tier tier);
+void advise(const Device& device, std::uint64_t start, std::uint64_t bytes, Location side);
 
 /// Brings managed pages to the GPU, on a stream of its own.
 class Prefetcher {

@@ -131,10 +131,10 @@ void free_addresses(std::uint64_t start, std::uint64_t bytes) {
   cuda().check(cuda().cuMemAddressFree(start, bytes), "returning addresses");
 }
 
-std::optional<PageHandle> create_page(const Device& device, Tier tier, std::uint64_t bytes) {
+std::optional<PageHandle> create_page(const Device& device, Location side, std::uint64_t bytes) {
   PageHandle page = 0;
   CUresult result = CUDA_ERROR_OUT_OF_MEMORY;
-  if (tier == Tier::host) {
+  if (side == Location::host) {
     result = create_host_page(device, bytes, page);
   } else if (const std::optional<bool> reaches_network = pages_can_reach_network(device)) {
     const CUmemAllocationProp properties = device_properties(device, *reaches_network);
@@ -145,7 +145,7 @@ std::optional<PageHandle> create_page(const Device& device, Tier tier, std::uint
 }
 
 std::string refusal_of_host_pages(const Device& device) try {
-  if (const auto page = create_page(device, Tier::host, smallest_page(device))) {
+  if (const auto page = create_page(device, Location::host, smallest_page(device))) {
     if_possible([&] { release_page(*page); });
   }
   return {};

@@ -12,7 +12,7 @@
 // memory returns nothing or false; any other failure throws `CudaError`. Sizes are in bytes.
 namespace moorage::gpu {
 
-enum class Tier : std::uint8_t { device, host };
+enum class Location : std::uint8_t { device, host };
 
 using PageHandle = CUmemGenericAllocationHandle;
 
@@ -23,7 +23,7 @@ using PageHandle = CUmemGenericAllocationHandle;
 void free_addresses(std::uint64_t start, std::uint64_t bytes);
 
 /// A host page lies on the GPU's NUMA node if the driver gives one there.
-[[nodiscard]] std::optional<PageHandle> create_page(const Device& device, Tier tier,
+[[nodiscard]] std::optional<PageHandle> create_page(const Device& device, Location side,
                                                     std::uint64_t bytes);
 /// Why the driver makes no host pages at all, as in some containers. Empty if it does.
 [[nodiscard]] std::string refusal_of_host_pages(const Device& device);

@@ -8,8 +8,8 @@
 
 #include "base/bytes.hpp"
 #include "base/error.hpp"
-#include "memory/pages/mapped_store.hpp"
 #include "memory/paging/kinds.hpp"
+#include "memory/pool/heap/page_heap.hpp"
 
 namespace moorage {
 namespace {

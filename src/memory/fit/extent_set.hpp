@@ -13,6 +13,7 @@ struct Extent {
 
   [[nodiscard]] std::uint64_t size() const { return end - start; }
   [[nodiscard]] bool empty() const { return end <= start; }
+  [[nodiscard]] bool overlaps(Extent other) const { return start < other.end && other.start < end; }
   friend bool operator==(const Extent&, const Extent&) = default;
 };
 

@@ -4,10 +4,9 @@
 
 #include <algorithm>
 
-#include "base/bytes.hpp"
 #include "base/cgroup.hpp"
 
-namespace moorage::pool {
+namespace moorage::pages {
 namespace {
 
 std::uint64_t usable_host_bytes() {
@@ -17,50 +16,47 @@ std::uint64_t usable_host_bytes() {
                   read_cgroup_limits(SystemFiles{}).memory_limit_bytes.value_or(installed));
 }
 
-bool stays_on_device(const Settings& settings) {
+bool stays_on_device(const pool::Settings& settings) {
   return settings.memory == MOORAGE_MEMORY_DEVICE || settings.memory == MOORAGE_MEMORY_PLAIN;
 }
 
 }  // namespace
 
-std::uint64_t Budget::headroom_for(const Settings& settings, std::uint64_t total_bytes) {
+std::uint64_t Budget::headroom_for(const pool::Settings& settings, std::uint64_t total_bytes) {
   // Modes that go past the device would otherwise fill it, and kernels need some of it to start.
   return settings.headroom.value_or(stays_on_device(settings) ? 0
                                                               : std::min(1_GiB, total_bytes / 16));
 }
 
-void Budget::open(const gpu::Device& device, const Settings& settings) {
+void Budget::open(const gpu::Device& device, const pool::Settings& settings) {
   device_ = &device;
   set_device_limit(settings.limit);
   headroom_ = headroom_for(settings, device.total_bytes());
   if (device.abilities().is_integrated) return;
   const std::uint64_t usable = usable_host_bytes();
-  host_allowance_ = std::min(settings.host_limit.value_or(usable / 2), usable);
+  limits_[Store::host] = std::min(settings.host_limit.value_or(usable / 2), usable);
   if (!stays_on_device(settings)) allow_overflow();
 }
 
 std::uint64_t Budget::capacity() const {
-  return std::min(limit(Tier::device), device_->total_bytes());
+  return std::min(limit(Store::device), device_->total_bytes());
 }
 
-std::uint64_t Budget::room(Tier tier, std::uint64_t unit) const {
-  const std::uint64_t most = tier == Tier::host ? host_allowance_ : limit(tier);
-  const std::uint64_t allowed = round_down(excess(most, taken(tier)), unit);
-  return tier == Tier::host || allowed == 0 ? allowed : room_in(device_->free_bytes(), unit);
+std::uint64_t Budget::room(Store store, std::uint64_t unit) const {
+  const std::uint64_t most = round_down(allowed(store), unit);
+  return store != Store::device || most == 0 ? most : room_in(device_->free_bytes(), unit);
 }
 
 std::uint64_t Budget::room_in(std::uint64_t free_bytes, std::uint64_t unit) const {
   if (stands_back) return 0;
   // On an integrated GPU the figure is an estimate, which may not have seen our own pages.
-  free_bytes = std::min(free_bytes, excess(device_->total_bytes(), taken(Tier::device)));
-  return round_down(
-      std::min(excess(limit(Tier::device), taken(Tier::device)), excess(free_bytes, headroom_)),
-      unit);
+  free_bytes = std::min(free_bytes, excess(device_->total_bytes(), taken(Store::device)));
+  return round_down(std::min(allowed(Store::device), excess(free_bytes, headroom_)), unit);
 }
 
-void Budget::add(Tier tier, std::uint64_t bytes) {
-  taken_[tier] += bytes;
-  peak_ = std::max(peak_.load(), taken(Tier::device));
+void Budget::add(Store store, std::uint64_t bytes) {
+  taken_[store] += bytes;
+  peak_ = std::max(peak_.load(), taken(Store::device));
 }
 
-}  // namespace moorage::pool
+}  // namespace moorage::pages

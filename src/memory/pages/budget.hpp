@@ -1,57 +1,55 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <cstdint>
 #include <functional>
 
-#include "driver/gpu/virtual_memory.hpp"
+#include "base/bytes.hpp"
 #include "memory/pages/settings.hpp"
+#include "memory/pages/store.hpp"
 
-namespace moorage::pool {
+namespace moorage::pages {
 
-using gpu::Tier;
-
-/// A value for each tier.
-template <typename T>
-struct PerTier {
-  T& operator[](Tier tier) { return values[static_cast<std::size_t>(tier)]; }
-  const T& operator[](Tier tier) const { return values[static_cast<std::size_t>(tier)]; }
-  std::array<T, 2> values{};
-};
-
-/// How much memory a pool may take from the driver, and how much it has. Sizes are in bytes.
-/// It changes under the pool's mutex; limits and sums may be read without it.
+/// How much memory each store may take from the driver, and how much it has. Sizes are in bytes.
+/// Thread-safe once it is open.
 class Budget {
  public:
-  void set_device_limit(std::uint64_t bytes) { limits_[Tier::device] = bytes; }
+  void set_device_limit(std::uint64_t bytes) { limits_[Store::device] = bytes; }
   /// Works out what the settings leave to the machine. `device` must outlive the budget's use.
-  void open(const gpu::Device& device, const Settings& settings);
+  void open(const gpu::Device& device, const pool::Settings& settings);
 
   /// From now on new blocks may have host pages.
-  void allow_overflow() { limits_[Tier::host] = host_allowance_; }
+  void allow_overflow() { overflows_ = true; }
 
-  /// The host's is zero if no new block may have that tier. Live pages can still be moved there.
-  [[nodiscard]] std::uint64_t limit(Tier tier) const { return limits_[tier]; }
+  /// The limit for new blocks. Where that is zero on the host, live pages can still be moved there.
+  [[nodiscard]] std::uint64_t limit(Store store) const {
+    return store == Store::device || overflows_ ? limits_[store].load() : 0;
+  }
+  /// The GPU's memory that is left to others.
   [[nodiscard]] std::uint64_t headroom() const { return headroom_; }
-  /// What that will be on a GPU of `total_bytes`.
-  [[nodiscard]] static std::uint64_t headroom_for(const Settings& settings,
+  /// What the headroom will be on a GPU of `total_bytes`.
+  [[nodiscard]] static std::uint64_t headroom_for(const pool::Settings& settings,
                                                   std::uint64_t total_bytes);
-  /// The most device memory that the pool could ever have.
+  /// The most device memory that could ever be taken.
   [[nodiscard]] std::uint64_t capacity() const;
-  [[nodiscard]] std::uint64_t taken(Tier tier) const { return taken_[tier]; }
+  [[nodiscard]] std::uint64_t taken(Store store) const { return taken_[store]; }
   [[nodiscard]] std::uint64_t peak_on_device() const { return peak_; }
 
+  /// What the store's limit still allows.
+  [[nodiscard]] std::uint64_t allowed(Store store) const {
+    return excess(limits_[store], taken(store));
+  }
   /// What may still be taken, in whole units. For the device it asks the driver, in a Scope.
-  [[nodiscard]] std::uint64_t room(Tier tier, std::uint64_t unit) const;
-  /// The same for the device, if it has `free_bytes` free.
+  [[nodiscard]] std::uint64_t room(Store store, std::uint64_t unit) const;
+  /// The room on the device, if that has `free_bytes` free.
   [[nodiscard]] std::uint64_t room_in(std::uint64_t free_bytes, std::uint64_t unit) const;
 
-  void add(Tier tier, std::uint64_t bytes);
-  void subtract(Tier tier, std::uint64_t bytes) { taken_[tier] -= bytes; }
-  void reset_peak() { peak_ = taken(Tier::device); }
+  void add(Store store, std::uint64_t bytes);
+  void subtract(Store store, std::uint64_t bytes) { taken_[store] -= bytes; }
+  void reset_peak() { peak_ = taken(Store::device); }
 
-  /// An account of host pages that other processes draw on too. `claim` is false if it is spent.
+  /// An account of host pages that other processes draw on too. `claim` may wait for them, and is
+  /// false if the account is spent.
   struct HostLedger {
     std::function<bool(std::uint64_t)> claim;
     std::function<void(std::uint64_t)> release;
@@ -60,12 +58,12 @@ class Budget {
   std::atomic<bool> stands_back{false};
 
  private:
-  std::uint64_t host_allowance_ = 0;
   const gpu::Device* device_ = nullptr;
   std::uint64_t headroom_ = 0;
-  PerTier<std::atomic<std::uint64_t>> limits_;
-  PerTier<std::atomic<std::uint64_t>> taken_;
+  std::atomic<bool> overflows_{false};
+  PerStore<std::atomic<std::uint64_t>> limits_;
+  PerStore<std::atomic<std::uint64_t>> taken_;
   std::atomic<std::uint64_t> peak_{0};
 };
 
-}  // namespace moorage::pool
+}  // namespace moorage::pages

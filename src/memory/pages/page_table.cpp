@@ -1,145 +1,126 @@
 #include "memory/pages/page_table.hpp"
 
 #include <algorithm>
+#include <ranges>
 #include <stdexcept>
 
 #include "base/bytes.hpp"
-#include "memory/fit/range_heap.hpp"
 
-namespace moorage::pool {
+namespace moorage::pages {
+namespace {
+
+/// The entries of `by_end` that `extent` touches.
+auto touched(auto& by_end, Extent extent) {
+  const auto first = by_end.upper_bound(extent.start);
+  auto last = first;
+  while (last != by_end.end() && last->second.extent.start < extent.end) ++last;
+  return std::ranges::subrange{first, last};
+}
+
+bool can_leave(const Backing& backing, Store store) {
+  return backing.store == store && backing.pins == 0 && backing.area->can_move();
+}
+
+}  // namespace
 
 Extent PageTable::pages_around(Extent extent) const {
   return {round_down(extent.start, page_bytes_), round_up(extent.end, page_bytes_)};
 }
 
-void PageTable::insert(std::uint64_t address, Page page) {
-  const std::lock_guard lock{changing_};
-  pages_.emplace(address, page);
-  if (page.tier == gpu::Tier::host) host_.insert({address, address + page_bytes_});
-}
-
-void PageTable::erase(std::uint64_t address) {
-  const std::lock_guard lock{changing_};
-  pages_.erase(address);
-  host_.remove({address, address + page_bytes_});
-}
-
-void PageTable::replace(std::uint64_t address, Page page) {
-  const std::lock_guard lock{changing_};
-  pages_.at(address) = page;
-  host_.remove({address, address + page_bytes_});
-  if (page.tier == gpu::Tier::host) host_.insert({address, address + page_bytes_});
-}
-
-void PageTable::replace(std::uint64_t address, gpu::Tier tier, const std::vector<Backing>& parts) {
-  const Extent page{address, address + page_bytes_};
-  const std::lock_guard lock{changing_};
-  pages_.at(address) = {.tier = tier, .is_split = true};
-  parts_.erase(parts_.lower_bound(page.start), parts_.lower_bound(page.end));
-  part_addresses_.remove(page);
-  host_.remove(page);
-  for (const Backing& part : parts) {
-    parts_.emplace(part.extent.start, part.handle);
-    part_addresses_.insert(part.extent);
-    if (tier == gpu::Tier::host) host_.insert(part.extent);
+void PageTable::replace(Extent extent, std::span<const Backing> backings) {
+  const std::lock_guard lock{mutex_};
+  const auto before = touched(by_end_, extent);
+  for (const auto& [end, one] : before) {
+    if (one.pins > 0) throw std::logic_error{"a page that another process can reach was idle"};
+  }
+  for (const auto& [end, one] : before) {
+    contents_[one.store].remove(one.extent);
+    parts_.remove(one.extent);
+    bytes_ -= one.extent.size();
+  }
+  by_end_.erase(before.begin(), before.end());
+  for (const Backing& one : backings) {
+    by_end_.emplace(one.extent.end, one);
+    contents_[one.store].insert(one.extent);
+    if (!is_page(one.extent)) parts_.insert(one.extent);
+    bytes_ += one.extent.size();
   }
 }
 
-void PageTable::erase_part(std::uint64_t address) {
-  const Extent part{address, address + kSmallestPage};
-  const std::lock_guard lock{changing_};
-  parts_.erase(address);
-  part_addresses_.remove(part);
-  host_.remove(part);
-  const Extent page = pages_around(part);
-  if (part_addresses_.within(page).empty()) pages_.erase(page.start);
+void PageTable::pin(Extent extent) {
+  const std::lock_guard lock{mutex_};
+  for (auto& [end, one] : touched(by_end_, extent)) ++one.pins;
+}
+
+void PageTable::unpin(Extent extent) {
+  const std::lock_guard lock{mutex_};
+  for (auto& [end, one] : touched(by_end_, extent)) --one.pins;
+}
+
+std::optional<Backing> PageTable::find(std::uint64_t address) const {
+  const std::lock_guard lock{mutex_};
+  const auto found = touched(by_end_, {address, address + 1});
+  return found.empty() ? std::nullopt : std::optional{found.front().second};
+}
+
+bool PageTable::is_whole(PageId page) const {
+  const std::optional<Backing> backing = find(page);
+  return backing && is_page(backing->extent);
 }
 
 std::vector<Backing> PageTable::backing_of(Extent extent) const {
+  const std::lock_guard lock{mutex_};
   std::vector<Backing> all;
-  for (const auto& [address, page] : within({round_down(extent.start, page_bytes_), extent.end})) {
-    if (!page.is_split) {
-      all.push_back({{address, address + page_bytes_}, page.handle});
-      continue;
-    }
-    const std::uint64_t end = std::min(extent.end, address + page_bytes_);
-    for (auto part = parts_.lower_bound(std::max(address, round_down(extent.start, kSmallestPage)));
-         part != parts_.end() && part->first < end; ++part) {
-      all.push_back({{part->first, part->first + kSmallestPage}, part->second});
-    }
+  for (const auto& [end, one] : touched(by_end_, extent)) all.push_back(one);
+  return all;
+}
+
+std::vector<Extent> PageTable::parts(Extent extent) const {
+  const std::lock_guard lock{mutex_};
+  return parts_.within(extent);
+}
+
+std::vector<Extent> PageTable::in(Store store, std::vector<Extent> extents) const {
+  const std::lock_guard lock{mutex_};
+  if (contents_[store].bytes() == bytes_) return extents;
+  std::vector<Extent> runs;
+  for (const Extent& extent : extents) {
+    for (const Extent& run : contents_[store].within(extent)) runs.push_back(run);
+  }
+  return runs;
+}
+
+std::vector<Extent> PageTable::on_host(Extent extent) const {
+  const std::lock_guard lock{mutex_};
+  return contents_[Store::host].within(extent);
+}
+
+std::uint64_t PageTable::host_bytes() const {
+  const std::lock_guard lock{mutex_};
+  return contents_[Store::host].bytes();
+}
+
+std::vector<Backing> PageTable::movable(PageId page, Store store) const {
+  std::vector<Backing> all = backing_of({page, page + page_bytes_});
+  std::erase_if(
+      all, [&](const Backing& one) { return one.extent.start < page || !can_leave(one, store); });
+  return all;
+}
+
+std::uint64_t PageTable::movable_bytes(PageId page, Store store) const {
+  std::uint64_t bytes = 0;
+  for (const Backing& one : movable(page, store)) bytes += one.extent.size();
+  return bytes;
+}
+
+std::vector<PageId> PageTable::unpinned(Store store) const {
+  const std::lock_guard lock{mutex_};
+  std::vector<PageId> all;
+  for (const auto& [end, one] : by_end_) {
+    const PageId page = round_down(one.extent.start, page_bytes_);
+    if (can_leave(one, store) && (all.empty() || all.back() != page)) all.push_back(page);
   }
   return all;
 }
 
-std::uint64_t PageTable::bytes_of(std::uint64_t address) const {
-  return at(address).is_split ? total_size(part_addresses_.within({address, address + page_bytes_}))
-                              : page_bytes_;
-}
-
-bool PageTable::is_split(std::uint64_t address) const {
-  const std::lock_guard lock{changing_};
-  const Page* page = find(address);
-  return page != nullptr && page->is_split;
-}
-
-const Page* PageTable::find(std::uint64_t address) const {
-  const auto found = pages_.find(address);
-  return found != pages_.end() ? &found->second : nullptr;
-}
-
-std::vector<Extent> PageTable::on_host(Extent extent) const {
-  const std::lock_guard lock{changing_};
-  return host_.within(extent);
-}
-
-bool PageTable::holds(std::uint64_t address) const {
-  const std::lock_guard lock{changing_};
-  const Page* page = find(round_down(address, page_bytes_));
-  return page != nullptr && (!page->is_split || part_addresses_.contains({address, address + 1}));
-}
-
-std::uint64_t PageTable::host_bytes() const {
-  const std::lock_guard lock{changing_};
-  return host_.bytes();
-}
-
-std::vector<std::uint64_t> PageTable::unpinned(gpu::Tier tier) const {
-  const std::lock_guard lock{changing_};
-  std::vector<std::uint64_t> addresses;
-  for (const auto& [address, page] : pages_) {
-    if (page.tier == tier && page.pins == 0) addresses.push_back(address);
-  }
-  return addresses;
-}
-
-void PageTable::pin(Extent block) {
-  const std::lock_guard lock{changing_};
-  for (const auto& [address, page] : within(pages_around(block))) ++pages_.at(address).pins;
-}
-
-void PageTable::unpin(Extent block) {
-  const std::lock_guard lock{changing_};
-  for (const auto& [address, page] : within(pages_around(block))) --pages_.at(address).pins;
-}
-
-void PageTable::register_memory(Extent memory) {
-  for (const Backing& one : backing_of(memory)) {
-    ++registrations_[one.extent.start];
-    pin(one.extent);
-  }
-}
-
-void PageTable::deregister_memory(Extent memory) {
-  for (const Backing& one : backing_of(memory)) {
-    if (--registrations_.at(one.extent.start) == 0) registrations_.erase(one.extent.start);
-    unpin(one.extent);
-  }
-}
-
-void PageTable::require_unpinned(Extent pages) const {
-  for (const auto& [address, page] : within(pages)) {
-    if (page.pins > 0) throw std::logic_error{"a page that another process can reach was idle"};
-  }
-}
-
-}  // namespace moorage::pool
+}  // namespace moorage::pages

@@ -5,14 +5,14 @@
 #include <span>
 #include <vector>
 
-#include "memory/pool/pool.hpp"
+#include "memory/pages/space.hpp"
 
 namespace moorage::paging {
 
 /// Addresses that are to seem to have pages on one side. They need not be a pool's.
 struct Disguise {
   pool::Extent extent;
-  gpu::Tier side = gpu::Tier::device;
+  gpu::Location side = gpu::Location::device;
 };
 
 /// For a call in which the driver only asks what kind of page lies behind an address. While this
@@ -21,10 +21,10 @@ struct Disguise {
 class DisguisedPages {
  public:
   /// Whether any of the pool's pages is on another side. For any thread.
-  [[nodiscard]] static bool are_needed(const pool::PageTable& table,
+  [[nodiscard]] static bool are_needed(const pages::PageTable& table,
                                        std::span<const Disguise> disguises);
 
-  DisguisedPages(pool::Pool& pool, pool::Pool::Pages& pages) : pool_{pool}, pages_{pages} {}
+  explicit DisguisedPages(pages::Space& space) : space_{space} {}
   DisguisedPages(const DisguisedPages&) = delete;
   DisguisedPages& operator=(const DisguisedPages&) = delete;
   ~DisguisedPages();
@@ -33,13 +33,14 @@ class DisguisedPages {
   [[nodiscard]] bool put_on(std::span<const Disguise> disguises);
 
  private:
-  [[nodiscard]] bool stand_in(std::uint64_t address, gpu::Tier side);
+  [[nodiscard]] bool stand_in(std::uint64_t address, gpu::Location side,
+                              std::span<const int> users);
 
-  pool::Pool& pool_;
-  pool::Pool::Pages& pages_;
-  pool::PerTier<std::optional<gpu::PageHandle>> stand_ins_;
-  std::map<std::uint64_t, pool::Backing> hidden_;  ///< By address.
-  std::vector<std::uint64_t> covered_;             ///< Where a stand-in is mapped.
+  pages::Space& space_;
+  pages::RangeLock::Mark in_flight_ = space_.marks().take_off(pages::kEverywhere);
+  std::map<gpu::Location, gpu::PageHandle> stand_ins_;
+  std::map<std::uint64_t, pages::Backing> hidden_;  ///< By address.
+  std::vector<std::uint64_t> covered_;              ///< Where a stand-in is mapped.
 };
 
 }  // namespace moorage::paging

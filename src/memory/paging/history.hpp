@@ -6,14 +6,13 @@
 #include <vector>
 
 #include "memory/fit/extent_set.hpp"
+#include "memory/pages/moves.hpp"
 #include "memory/paging/repetition.hpp"
 
 namespace moorage::paging {
 
+using pages::PageId;
 using pool::Extent;
-
-/// The address at which a page starts.
-using PageId = std::uint64_t;
 
 /// A small number for launches that are alike: one kernel on operands of about the same sizes.
 /// Zero is for work that passes over its memory once, as a copy does.

@@ -12,7 +12,7 @@ Pager::Pager(pool::Pool& pool, Mode mode)
     : pool_{pool},
       page_bytes_{pool.table().page_bytes()},
       mode_{mode},
-      mover_{pool},
+      mover_{pool.space(), pool.paging_counters()},
       calm_needed_{kShortestCalm},
       history_{page_bytes_},
       census_{page_bytes_, pool.budget().capacity()},
@@ -24,7 +24,7 @@ Pager::Pager(pool::Pool& pool, Mode mode)
 
 Placement Pager::placement() const {
   const pool::PageTable& table = pool_.table();
-  return {table.unpinned(gpu::Tier::host), table.unpinned(gpu::Tier::device), room_};
+  return {table.unpinned(pages::Store::host), table.unpinned(pages::Store::device), room_};
 }
 
 void Pager::prepare(const Work& work, const Sighting& sighting, Call& call) {
@@ -101,7 +101,7 @@ std::vector<Extent> Pager::wanted_of(const std::vector<Extent>& absent) {
   const Outlook ahead = outlook();
   if (history_.now() >= horizon_until_) {
     horizon_ = 0;
-    for (const PageId page : pool_.table().unpinned(gpu::Tier::device))
+    for (const PageId page : pool_.table().unpinned(pages::Store::device))
       horizon_ = std::max(horizon_, ahead.distance(page));
     horizon_until_ = history_.now() + kStepsBetweenSurveys;
     unhelped_.clear();
@@ -146,9 +146,9 @@ void Pager::fetch_drained(const std::vector<Extent>& wanted) {
   if (is_engaged_ && phase_ != Phase::stopped && !plan_now().in.empty()) {
     const Standstill standstill{*this};
     if (standstill.obstacle != Obstacle::none) return;
-    pool::Pool::Pages pages{pool_};
-    room_ = pages.store.room() / page_bytes_;
-    move_drained(pages, plan_now(), false);
+    const auto scope = pool_.enter();
+    room_ = pool_.space().room(pages::Store::device) / page_bytes_;
+    move_drained(plan_now(), false);
   }
   const std::lock_guard lock{mutex_};
   for (const Extent& page : wanted) {

@@ -7,13 +7,18 @@
 
 #include "base/mutex.hpp"
 #include "driver/gpu/capture_gate.hpp"
+#include "memory/pages/mover.hpp"
 #include "memory/paging/claims.hpp"
 #include "memory/paging/disguise.hpp"
 #include "memory/paging/gate.hpp"
-#include "memory/paging/mover.hpp"
+#include "memory/paging/policy.hpp"
 #include "memory/paging/sighting.hpp"
 
 namespace moorage::paging {
+
+using pages::Mover;
+using pages::Obstacle;
+using pages::Outcome;
 
 /// When a pool's live pages move.
 enum class Mode : std::uint8_t {
@@ -161,7 +166,7 @@ class Pager {
   Outcome send_out(std::uint64_t bytes, Reason reason);
   void bring_home(Extent wanted);
   Outcome bring_in(bool may_borrow);
-  Outcome move_drained(pool::Pool::Pages& pages, const Moves& moves, bool gives_back);
+  Outcome move_drained(const Moves& moves, bool gives_back);
 
   // These two need `mutex_`.
   [[nodiscard]] Outlook outlook() const { return {history_, kinds_.passes()}; }

@@ -7,34 +7,34 @@
 
 namespace moorage::paging {
 
-using gpu::Tier;
+using pages::Store;
 
 namespace {
 
-// Split pages may have less memory than whole ones. These three need the pool's mutex.
+// Split pages may have less memory than whole ones.
 
-std::uint64_t bytes_in(const pool::PageTable& table, const std::vector<PageId>& pages) {
+std::uint64_t bytes_in(const pool::PageTable& table, Store store,
+                       const std::vector<PageId>& pages) {
   std::uint64_t bytes = 0;
-  for (const PageId page : pages) bytes += table.bytes_of(page);
+  for (const PageId page : pages) bytes += table.movable_bytes(page, store);
   return bytes;
 }
 
 /// Keeps the fewest of the first pages that come to `bytes`. False if all do not.
-bool keep_at_least(const pool::PageTable& table, std::vector<PageId>& pages, std::uint64_t bytes) {
+bool keep_at_least(const pool::PageTable& table, Store store, std::vector<PageId>& pages,
+                   std::uint64_t bytes) {
   std::size_t count = 0;
-  while (count < pages.size() && bytes > 0) bytes = excess(bytes, table.bytes_of(pages[count++]));
+  while (count < pages.size() && bytes > 0) {
+    bytes = excess(bytes, table.movable_bytes(pages[count++], store));
+  }
   pages.resize(count);
   return bytes == 0;
 }
 
-void keep_at_most(const pool::PageTable& table, std::vector<PageId>& pages, std::uint64_t bytes) {
-  if (keep_at_least(table, pages, bytes + 1)) pages.pop_back();
-}
-
 /// What pages that come to the GPU may take, which for split ones need not be whole pages.
-std::uint64_t room_for_moves(pool::Pool& pool, pool::Pool::Pages& pages) {
-  return pages.store.mapper().spare_bytes(Tier::device) +
-         pool.budget().room(Tier::device, pool::kSmallestPage);
+std::uint64_t room_for_moves(pool::Pool& pool) {
+  return pool.space().spare_bytes(Store::device) +
+         pool.budget().room(Store::device, pool::kSmallestPage);
 }
 
 }  // namespace
@@ -93,8 +93,8 @@ void Pager::with_disguises(std::span<const Disguise> disguises,
   guarded([&] {
     const Standstill standstill{*this};
     if (standstill.obstacle != Obstacle::none) return;
-    pool::Pool::Pages pages{pool_};
-    DisguisedPages disguised{pool_, pages};
+    const auto scope = pool_.enter();
+    DisguisedPages disguised{pool_.space()};
     if (disguised.put_on(disguises)) action();
   });
 }
@@ -105,23 +105,23 @@ void Pager::bring_home(Extent wanted) {
   const auto is_wanted = [wanted](PageId page) {
     return wanted.start <= page && page < wanted.end;
   };
-  Moves moves{.in = pool_.table().unpinned(Tier::host)};
+  Moves moves{.in = pool_.table().unpinned(Store::host)};
   std::erase_if(moves.in, std::not_fn(is_wanted));
   if (moves.in.empty()) return;
 
   const gpu::OwnCalls own;
   const Standstill standstill{*this};
   if (standstill.obstacle != Obstacle::none) return;
-  pool::Pool::Pages pages{pool_};
+  const auto scope = pool_.enter();
   {
     const std::lock_guard lock{mutex_};
-    moves.out = coldest_first(outlook(), pool_.table().unpinned(Tier::device));
+    moves.out = coldest_first(outlook(), pool_.table().unpinned(Store::device));
   }
   std::erase_if(moves.out, is_wanted);
-  std::erase_if(moves.in, [&](PageId page) { return pool_.table().find(page) == nullptr; });
-  const std::uint64_t lacking = excess(bytes_in(pool_.table(), moves.in), pages.store.room());
-  if (!keep_at_least(pool_.table(), moves.out, lacking)) return;
-  move_drained(pages, moves, false);
+  const std::uint64_t lacking = excess(bytes_in(pool_.table(), Store::host, moves.in),
+                                       pool_.space().room(pages::Store::device));
+  if (!keep_at_least(pool_.table(), Store::device, moves.out, lacking)) return;
+  move_drained(moves, false);
 }
 
 void Pager::allow_overflow() {
@@ -135,31 +135,30 @@ void Pager::allow_overflow() {
 Outcome Pager::send_out(std::uint64_t bytes, Reason reason) {
   const Standstill standstill{*this};
   if (standstill.obstacle != Obstacle::none) return {.obstacle = standstill.obstacle};
-  pool::Pool::Pages pages{pool_};
+  const auto scope = pool_.enter();
   const pool::Budget& budget = pool_.budget();
-  const std::uint64_t before = budget.taken(Tier::device);
-  const auto lacking = [&] {
-    return excess(std::min(bytes, before), before - budget.taken(Tier::device));
-  };
-  pages.reclaimer.evict(pool::Reach::host);
-  pages.store.unmap_idle(Tier::host, UINT64_MAX);
-  pages.store.unmap_idle(Tier::device, bytes);
-  pages.store.mapper().release_spares(Tier::device);
+  const std::uint64_t before = budget.taken(Store::device);
+  const auto returned = [&] { return excess(before, budget.taken(Store::device)); };
+  pool_.area().unmap_free(Store::host, UINT64_MAX);
+  pool_.area().unmap_free(Store::device, bytes);
+  pool_.space().release_spares(Store::device);
 
   Moves moves;
   {
     const std::lock_guard lock{mutex_};
-    moves.out = coldest_first(outlook(), pool_.table().unpinned(Tier::device));
+    moves.out = coldest_first(outlook(), pool_.table().unpinned(Store::device));
   }
-  keep_at_least(pool_.table(), moves.out, lacking());
-  Outcome outcome = move_drained(pages, moves, true);
+  const std::uint64_t lacking = excess(std::min(bytes, before), returned());
+  keep_at_least(pool_.table(), Store::device, moves.out, lacking);
+  Outcome outcome = move_drained(moves, true);
   if (outcome.bytes > 0 && reason != Reason::this_process)
-    is_displaced_ = pages.store.keeps_host_pages = true;
+    is_displaced_ = pool_.space().keeps_host_pages = true;
   if (reason == Reason::sleep && (outcome.bytes > 0 || outcome.obstacle == Obstacle::none)) {
     pool_.paging_counters().is_asleep = is_displaced_ = true;
   }
-  if (outcome.obstacle == Obstacle::none && lacking() > 0) outcome.obstacle = Obstacle::pinned;
-  outcome.bytes = before - budget.taken(Tier::device);
+  if (outcome.obstacle == Obstacle::none && outcome.bytes < lacking)
+    outcome.obstacle = Obstacle::pinned;
+  outcome.bytes = returned();
   room_ = 0;
   return outcome;
 }
@@ -173,25 +172,27 @@ Outcome Pager::bring_in(bool may_borrow) {
   for (;;) {
     std::uint64_t lacking = 0;
     {
-      pool::Pool::Pages pages{pool_};
-      pages.reclaimer.evict(pool::Reach::host);
-      pages.store.unmap_idle(Tier::host, UINT64_MAX);
-      pages.store.unmap_idle(Tier::device, excess(host_bytes(), pages.store.room()));
+      const auto scope = pool_.enter();
+      pool_.area().unmap_free(Store::host, UINT64_MAX);
+      pool_.area().unmap_free(Store::device,
+                              excess(host_bytes(), pool_.space().room(pages::Store::device)));
       Moves moves;
       {
         const std::lock_guard lock{mutex_};
-        moves.in = coldest_first(outlook(), pool_.table().unpinned(Tier::host));
+        moves.in = coldest_first(outlook(), pool_.table().unpinned(Store::host));
       }
       std::ranges::reverse(moves.in);
-      const std::uint64_t wanted = bytes_in(pool_.table(), moves.in);
-      keep_at_most(pool_.table(), moves.in, room_for_moves(pool_, pages));
-      const Outcome outcome = move_drained(pages, moves, false);
+      const std::uint64_t wanted = bytes_in(pool_.table(), Store::host, moves.in);
+      if (keep_at_least(pool_.table(), Store::host, moves.in, room_for_moves(pool_) + 1))
+        moves.in.pop_back();
+      const Outcome outcome = move_drained(moves, false);
       total = {total.bytes + outcome.bytes, outcome.obstacle};
       if (outcome.obstacle != Obstacle::none && outcome.obstacle != Obstacle::full_device)
         return total;
-      const std::uint64_t allowed = excess(budget.limit(Tier::device), budget.taken(Tier::device));
-      lacking =
-          std::min(round_up(wanted - outcome.bytes, page_bytes_), round_down(allowed, page_bytes_));
+      const std::uint64_t allowed =
+          excess(budget.limit(Store::device), budget.taken(Store::device));
+      lacking = std::min(round_up(excess(wanted, outcome.bytes), page_bytes_),
+                         round_down(allowed, page_bytes_));
       total.obstacle = wanted > outcome.bytes ? Obstacle::full_device : Obstacle::none;
     }
     if (lacking == 0 || !may_borrow || !pool_.observer().borrow_in_parts(lacking)) return total;
@@ -199,13 +200,12 @@ Outcome Pager::bring_in(bool may_borrow) {
 }
 
 /// Needs a `Standstill`.
-Outcome Pager::move_drained(pool::Pool::Pages& pages, const Moves& moves, bool gives_back) {
-  pages.reclaimer.waiting_room().collect();
-  const Outcome outcome = mover_.move(pages, moves,
-                                      {.finished = UINT64_MAX,
-                                       .is_all_unchanged = std::exchange(is_all_unchanged_, true),
-                                       .gives_back = gives_back});
-  if (room_ > 0) room_ = pages.store.room() / page_bytes_;
+Outcome Pager::move_drained(const Moves& moves, bool gives_back) {
+  const Outcome outcome =
+      mover_.move(moves, {.finished = UINT64_MAX,
+                          .is_all_unchanged = std::exchange(is_all_unchanged_, true),
+                          .gives_back = gives_back});
+  if (room_ > 0) room_ = pool_.space().room(pages::Store::device) / page_bytes_;
   const std::lock_guard lock{mutex_};
   horizon_until_ = 0;
   if (outcome.obstacle != Obstacle::none) {

@@ -11,10 +11,8 @@ void Pager::split_pages(std::chrono::seconds patience,
   const auto in_a_standstill = [&] {
     const Standstill standstill{*this};
     if (standstill.obstacle != Obstacle::none) return Outcome{.obstacle = standstill.obstacle};
-    pool::Pool::Pages pages{pool_};
-    action([&](PageId page, const std::vector<Extent>& kept) {
-      return mover_.split(pages, page, kept);
-    });
+    const auto scope = pool_.enter();
+    action([&](PageId page, const std::vector<Extent>& kept) { return mover_.split(page, kept); });
     return Outcome{};
   };
   const bool was_engaged = is_engaged_;

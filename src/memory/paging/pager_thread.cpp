@@ -10,7 +10,7 @@
 
 namespace moorage::paging {
 
-using gpu::Tier;
+using pages::Store;
 
 void Pager::engage() {
   if (is_engaged_) return;
@@ -77,7 +77,7 @@ void Pager::run() {
       has_work_.wait(lock, [this] { return is_engaged_.load(); });
     } else if (has_moved) {
       last_move = Clock::now();
-      // Long enough for a thread that wants the pool's mutex or `moving_` to get it.
+      // Long enough for a thread that wants `moving_` to get it.
       has_work_.wait_for(lock, std::chrono::microseconds{20});
     } else if (mode_ == Mode::paged && is_active && phase_ == Phase::working) {
       has_work_.wait_for(lock,
@@ -103,7 +103,7 @@ bool Pager::move_ahead() {
             .batch = kPagesPerBatch,
             .works_ahead = true,
             .may_move = [&](PageId page) {
-              return claims_.is_unclaimed(page, finished) && !pool_.table().is_split(page);
+              return claims_.is_unclaimed(page, finished) && pool_.table().is_whole(page);
             }});
   if (moves.in.empty()) return false;
   const gpu::CaptureGate::Pass between_captures = gpu::capture_gate().pass();  // As a standstill.
@@ -120,9 +120,9 @@ bool Pager::move_ahead() {
   is_all_unchanged_ = false;
   Outcome outcome;
   guarded([&] {
-    pool::Pool::Pages pages{pool_};
-    outcome = mover_.move(pages, moves, orders);
-    if (room_ > 0) room_ = pages.store.room() / page_bytes_;
+    const auto scope = pool_.enter();
+    outcome = mover_.move(moves, orders);
+    if (room_ > 0) room_ = pool_.space().room(pages::Store::device) / page_bytes_;
   });
   lock.lock();
   claims_.land_all();
@@ -143,17 +143,17 @@ void Pager::look_around() {
   std::uint64_t reachable = 0;
   double rate = 0;
   {
-    pool::Pool::Pages pages{pool_};
-    const std::uint64_t room = pages.store.room();
+    const auto scope = pool_.enter();
+    const std::uint64_t room = pool_.space().room(pages::Store::device);
     room_ = room / page_bytes_;
     // The spares count in both.
     reachable =
-        pool_.budget().taken(Tier::device) + room - pages.store.mapper().spare_bytes(Tier::device);
+        pool_.budget().taken(Store::device) + room - pool_.space().spare_bytes(Store::device);
     if (host_bytes() > 0) {
-      pages.store.mapper().add_spares(Tier::host, kSpareHostPages * page_bytes_);
+      pool_.space().stock(Store::host, kSpareHostPages * page_bytes_);
       if (link_probes_ < kLinkProbes) {
         ++link_probes_;
-        rate = mover_.measure_link(pages);
+        rate = mover_.measure_link();
       }
     }
   }
@@ -174,8 +174,9 @@ void Pager::settle() {
     bring_in(false);
   }
   if (host_bytes() > 0) return;
-  if (const pool::Pool::Pages pages{pool_}; !pages.store.keeps_host_pages) {
-    pages.store.mapper().release_spares(Tier::host);
+  if (!pool_.space().keeps_host_pages) {
+    const auto scope = pool_.enter();
+    pool_.space().release_spares(Store::host);
   }
   disengage();
 }

@@ -12,6 +12,8 @@
 // the host costs one for each pass that the kernel makes over it.
 namespace moorage::paging {
 
+using pages::Moves;
+
 /// What it costs to bring a page in, and sooner or later to send one out for it, with the
 /// remapping.
 inline constexpr float kSwapCost = 3;
@@ -67,11 +69,6 @@ struct Terms {
   bool works_ahead = false;
   /// Whether a page may move just now. If empty, all may.
   std::function<bool(PageId)> may_move;
-};
-
-struct Moves {
-  std::vector<PageId> in;  ///< The most urgent first.
-  std::vector<PageId> out;
 };
 
 /// A page comes in if it would cost more on the host than a swap does, before the page that makes

@@ -73,8 +73,8 @@ void Sighting::take_spans(const Work& work) {
     // One that runs out of the pool is either refused, or has gaps as a two-dimensional copy does.
     const bool is_whole = bytes <= pool::RangeHeap::kMaxSize &&
                           lane_directory.find(address + bytes - 1) != nullptr &&
-                          bytes <= lane->pool().budget().taken(gpu::Tier::device) +
-                                       lane->pool().budget().taken(gpu::Tier::host);
+                          bytes <= lane->pool().budget().taken(pages::Store::device) +
+                                       lane->pool().budget().taken(pages::Store::host);
     if (is_whole) spans.push_back({&lane->pool(), {address, address + bytes}});
     is_opaque = is_opaque || !is_whole;
   }

@@ -1,3 +1,3 @@
-moorage_layer(pool DEPENDS moorage_gpu)
-file(GLOB parts CONFIGURE_DEPENDS ../fit/*.cpp ../pages/*.cpp order/*.cpp accounts/*.cpp)
+moorage_layer(pool DEPENDS moorage_pages)
+file(GLOB parts CONFIGURE_DEPENDS heap/*.cpp order/*.cpp accounts/*.cpp)
 target_sources(moorage_pool PRIVATE ${parts})

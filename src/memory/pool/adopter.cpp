@@ -24,14 +24,14 @@ bool can_pass(const LaneKey& key) {
 /// Only the guard tells of a stream's end.
 bool has_ended(const Lane& lane) {
   return std::get<StreamLane>(lane.key().kind).stream.kind == gpu::StreamId::Kind::created &&
-         lane.key().tier == Tier::device && lane.holders() == 0 && ReuseRule::sees_all_captures();
+         lane.key().store == Store::device && lane.holders() == 0 && ReuseRule::sees_all_captures();
 }
 
 }  // namespace
 
 void Adopter::welcome(const LaneKey& key, gpu::Stream stream, bool is_capturing) {
   if (!can_pass(key) || lanes_.find(key) != nullptr) return;
-  const std::uint64_t page_bytes = store_.page_bytes();
+  const std::uint64_t page_bytes = heap_.page_bytes();
   const std::uint64_t few =
       std::clamp<std::uint64_t>(kBytesToSpare / page_bytes, 2, LaneTable::kFewLanes);
   std::vector<Lane*> lanes = lanes_for(key);
@@ -65,7 +65,7 @@ std::vector<Lane*> Adopter::lanes_for(const LaneKey& key) const {
   std::vector<Lane*> lanes;
   for (Lane* lane : lanes_.in_use()) {
     const LaneKey& other = lane->key();
-    if (can_pass(other) && other.tier == key.tier && other != key) lanes.push_back(lane);
+    if (can_pass(other) && other.store == key.store && other != key) lanes.push_back(lane);
   }
   std::ranges::sort(lanes, {},
                     [](const Lane* lane) { return std::pair{!has_ended(*lane), lane->since()}; });
@@ -96,7 +96,7 @@ Lane* Adopter::adopt_any(const std::vector<Lane*>& lanes, const LaneKey& key, gp
 void Adopter::hasten(const std::vector<Lane*>& lanes, bool is_capturing) {
   ReuseRule& rule = reclaimer_.rule();
   for (Lane* lane : lanes) rule.mark(*lane);
-  const bool is_crowded = lanes.size() * store_.page_bytes() >= budget_.capacity() / kCrowdShare;
+  const bool is_crowded = lanes.size() * heap_.page_bytes() >= budget_.capacity() / kCrowdShare;
   if (is_capturing || !(ReuseRule::sees_all_captures() || (is_crowded && rule.sees_no_capture()))) {
     return;
   }

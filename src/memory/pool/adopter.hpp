@@ -12,8 +12,8 @@ namespace moorage::pool {
 /// memory leave. Every call needs the pool's mutex and a Device::Scope.
 class Adopter {
  public:
-  Adopter(const Budget& budget, LaneTable& lanes, PageStore& store, Reclaimer& reclaimer)
-      : budget_{budget}, lanes_{lanes}, store_{store}, reclaimer_{reclaimer} {}
+  Adopter(const Budget& budget, LaneTable& lanes, PageHeap& heap, Reclaimer& reclaimer)
+      : budget_{budget}, lanes_{lanes}, heap_{heap}, reclaimer_{reclaimer} {}
 
   /// If `key` is that of a stream with no lane, and there are enough lanes already, tries to give
   /// it one of those. It does not wait.
@@ -36,7 +36,7 @@ class Adopter {
 
   const Budget& budget_;
   LaneTable& lanes_;
-  PageStore& store_;
+  PageHeap& heap_;
   Reclaimer& reclaimer_;
   std::deque<LaneKey> displaced_;  ///< The latest to lose their lanes, oldest first.
 };

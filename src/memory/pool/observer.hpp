@@ -51,7 +51,7 @@ class Observer {
   virtual void pin_at_home(Pool& /*pool*/, Extent /*pages*/, const std::function<void()>& pin) {
     pin();
   }
-  /// Calls `action` under the pool's mutex, while no work is queued and none can be. It does not if
+  /// Calls `action` with no lock held, while no work is queued and none can be. It does not if
   /// a kernel or a capture is still in the way after about `patience`.
   virtual void split_pages(Pool& pool, std::chrono::seconds patience,
                            const std::function<void(const Splitter&)>& action) = 0;
@@ -65,7 +65,7 @@ class Observer {
   /// The same for a caller that can use a part at once, and will ask again for the rest. True if it
   /// may have more room now, and false in the end.
   virtual bool borrow_in_parts(std::uint64_t /*bytes*/) { return false; }
-  /// Under the pool's mutex, before each host page is made and after each has gone.
+  /// Before each host page is made, with the pool's mutex let go, and after each has gone.
   virtual bool claim_host(std::uint64_t /*bytes*/) { return true; }
   virtual void release_host(std::uint64_t /*bytes*/) {}
 

@@ -30,21 +30,21 @@ constexpr std::uint64_t kScatteredShare = 4;
 }  // namespace
 
 Placer::Placer(const Settings& settings, const Budget& budget, Meter& meter, LaneTable& lanes,
-               PageStore& store, Reclaimer& reclaimer, Observer& observer)
+               PageHeap& heap, Reclaimer& reclaimer, Observer& observer)
     : settings_{settings},
       budget_{budget},
       meter_{meter},
       lanes_{lanes},
-      store_{store},
+      heap_{heap},
       reclaimer_{reclaimer},
       observer_{observer} {}
 
 Grant Placer::place(const Request& request, PoolLock& lock) {
   const std::uint64_t size = request.order.size();
-  if (budget_.limit(Tier::host) == 0) return place_on_device(request, lock);
+  if (budget_.limit(Store::host) == 0) return place_on_device(request, lock);
   if (settings_.has_pager) return place_for_pager(request, lock);
 
-  const LaneKey on_host{request.kind, Tier::host};
+  const LaneKey on_host{request.kind, Store::host};
   if (is_device_full(size, true)) {
     // Stranded memory may have come free, which the figures for whole pages do not show.
     Lane* lane = lanes_.find({request.kind});
@@ -57,7 +57,7 @@ Grant Placer::place(const Request& request, PoolLock& lock) {
   // During a capture it may be that the device was not full at all.
   device_full_.reset();
   if (!request.is_capturing && reclaimer_.rule().sees_no_capture()) {
-    device_full_ = {size, device_bytes_in_use(), store_.room(), Clock::now()};
+    device_full_ = {size, device_bytes_in_use(), heap_.room(), Clock::now()};
   }
   return place_in(on_host, Reach::host, request, lock);
 }
@@ -81,25 +81,25 @@ bool Placer::with_loans(std::uint64_t bytes, PoolLock& lock, const std::function
   return true;
 }
 
-/// Lanes take no notice of tiers here: the pager brings a page to the GPU when it is worth that.
+/// Lanes take no notice of stores here: the pager brings a page to the GPU when it is worth that.
 Grant Placer::place_for_pager(const Request& request, PoolLock& lock) {
-  if (store_.table().host_bytes() == 0) {
+  if (heap_.table().host_bytes() == 0) {
     if (const Grant grant = place_on_device(request, lock)) return grant;
   }
   return place_in({request.kind}, Reach::host, request, lock);
 }
 
 Lent Placer::borrow(std::uint64_t bytes, PoolLock& lock, bool has_failed) {
-  const std::uint64_t allowed = excess(budget_.limit(Tier::device), budget_.taken(Tier::device));
-  const std::uint64_t page_bytes = store_.page_bytes();
+  const std::uint64_t allowed = excess(budget_.limit(Store::device), budget_.taken(Store::device));
+  const std::uint64_t page_bytes = heap_.page_bytes();
   const std::uint64_t wanted = round_up(std::min(bytes, RangeHeap::kMaxSize), page_bytes);
   bytes = std::min(wanted, round_down(allowed, page_bytes));
   if (bytes == 0) return Lent::nothing;
   // The pool's own free pages will serve for a part.
-  const std::uint64_t own = excess(store_.available(reclaimer_.free_pages()), store_.room());
+  const std::uint64_t own = excess(heap_.available(reclaimer_.free_pages()), heap_.room());
   bytes = std::min(bytes, std::max(excess(wanted, own), page_bytes));
   // A nearly full driver gives less than it shows as free.
-  const std::uint64_t room = store_.room();
+  const std::uint64_t room = heap_.room();
   if (room >= bytes && (!has_failed || room >= round_down(allowed, page_bytes))) {
     return Lent::nothing;
   }
@@ -108,7 +108,7 @@ Lent Placer::borrow(std::uint64_t bytes, PoolLock& lock, bool has_failed) {
     return observer_.borrow(bytes);
   }();
   // Memory also comes free unasked, or after we have given up waiting for its lender.
-  if (lent == Lent::nothing) return store_.room() > room ? Lent::part : Lent::nothing;
+  if (lent == Lent::nothing) return heap_.room() > room ? Lent::part : Lent::nothing;
   return room < bytes ? lent : Lent::part;  // If room was not what it lacked, no loan is enough.
 }
 
@@ -117,7 +117,7 @@ bool Placer::has_much_to_gather(std::uint64_t size) {
 }
 
 Grant Placer::reuse_host_pages(const LaneKind& kind, const Order& order) {
-  Lane* lane = lanes_.find({kind, Tier::host});
+  Lane* lane = lanes_.find({kind, Store::host});
   if (lane == nullptr || !is_device_full(order.size(), false)) return {};
   return lane->allocate(order, lane->class_for(order.size()), kNearFits);
 }
@@ -127,18 +127,17 @@ bool Placer::is_device_full(std::uint64_t size, bool may_ask_driver) {
     return false;
   }
   if (Clock::now() - device_full_->room_seen < kRoomIsFresh) return true;
-  if (!may_ask_driver || store_.room() > device_full_->room) return false;
+  if (!may_ask_driver || heap_.room() > device_full_->room) return false;
   device_full_->room_seen = Clock::now();
   return true;
 }
 
 std::uint64_t Placer::device_bytes_in_use() {
-  std::uint64_t unused = store_.idle(Tier::device).bytes();
-  for (const auto& extents :
-       {reclaimer_.waiting_room().pages(store_.page_bytes()), reclaimer_.free_pages()}) {
-    for (const Extent& pages : extents) unused += store_.table().device_bytes_in(pages);
-  }
-  return excess(budget_.taken(Tier::device), unused);
+  const std::uint64_t unused =
+      heap_.bytes_on_device(heap_.idle().all()) +
+      heap_.bytes_on_device(reclaimer_.waiting_room().pages(heap_.page_bytes())) +
+      heap_.bytes_on_device(reclaimer_.free_pages());
+  return excess(budget_.taken(Store::device), unused);
 }
 
 Lane& Placer::lane_for(const LaneKey& key, const Request& request) {
@@ -155,7 +154,7 @@ Grant Placer::place_in(const LaneKey& key, Reach reach, const Request& request, 
     return grant;
   }
   if (const Grant grant = from_quarantine(*lane, order)) return grant;
-  if (const Grant grant = from_store(*lane, order, Reach::idle)) return grant;
+  if (const Grant grant = from_heap(*lane, order, Reach::idle)) return grant;
   if (const Grant grant = from_other_class(*lane, order)) return grant;
 
   if (lane->lending() == Lane::Lending::has_lent) {
@@ -173,17 +172,15 @@ Grant Placer::place_in(const LaneKey& key, Reach reach, const Request& request, 
       // Host pages will serve if this takes long, as it does beside a kernel that never ends.
       Vigil vigil{reclaimer_, {.is_capturing = request.is_capturing}};
       const Clock::duration patience = reclaimer_.patience();
-      while (store_.idle(Tier::device).bytes() + store_.idle(Tier::host).bytes() < order.size() &&
-             vigil.nap(patience, lock)) {
+      while (heap_.idle().bytes() < order.size() && vigil.nap(patience, lock)) {
       }
       reclaimer_.note_failed_wait(vigil.age());
     } else {
       borrow(order.size(), lock);
     }
-    lane = &lane_for(key, request);
   }
-  if (const Grant grant = from_store(*lane, order, reach)) return grant;
-  if (const Grant grant = from_any_range(*lane, order)) return grant;
+  if (const Grant grant = from_new_pages(key, reach, request, lock)) return grant;
+  if (const Grant grant = from_any_range(lane_for(key, request), order)) return grant;
   return under_pressure(key, reach, request, lock);
 }
 
@@ -191,11 +188,10 @@ Grant Placer::under_pressure(const LaneKey& key, Reach reach, const Request& req
                              PoolLock& lock) {
   const Order& order = request.order;
   const auto from_pages = [&] {
-    Lane& lane = lane_for(key, request);
-    if (const Grant grant = from_any_range(lane, order)) return grant;
+    if (const Grant grant = from_any_range(lane_for(key, request), order)) return grant;
     reclaimer_.evict(reach);
-    if (const Grant grant = from_store(lane, order, reach)) return grant;
-    if (const Grant grant = from_quarantine(lane, order)) return grant;
+    if (const Grant grant = from_new_pages(key, reach, request, lock)) return grant;
+    if (const Grant grant = from_quarantine(lane_for(key, request), order)) return grant;
     // A stream-ordered free would end the library's claim on the addresses.
     return order.tag == 0 ? reclaimer_.waiting_room().take_back(key, order) : Grant{};
   };
@@ -213,7 +209,7 @@ Grant Placer::persist(const std::function<Grant()>& attempt, gpu::Epoch wanted, 
                       const Request& request, PoolLock& lock) {
   const std::uint64_t size = request.order.size();
   // Host pages serve at once.
-  const bool is_patient = reach == Reach::host || budget_.limit(Tier::host) == 0;
+  const bool is_patient = reach == Reach::host || budget_.limit(Store::host) == 0;
   const Reclaimer::Asker asker{
       .size = size, .is_capturing = request.is_capturing, .is_patient = is_patient};
   const bool is_for_driver = request.order.tag != 0;
@@ -231,7 +227,7 @@ Grant Placer::persist(const std::function<Grant()>& attempt, gpu::Epoch wanted, 
     const bool may_block = !is_for_driver && reclaimer_.awaits_any_users() &&
                            (!reclaimer_.awaits_marks() || vigil.age() >= Vigil::kBrief);
     const bool is_owed = is_for_driver && is_patient &&
-                         reclaimer_.owes(excess(size, store_.available({})), is_in_order);
+                         reclaimer_.owes(excess(size, heap_.available({})), is_in_order);
     const bool may_go_on = may_block
                                ? reclaimer_.wait(asker, waits++ == 0, lock)
                                : vigil.nap(is_owed ? Vigil::kOwed : reclaimer_.patience(), lock);
@@ -243,23 +239,35 @@ Grant Placer::persist(const std::function<Grant()>& attempt, gpu::Epoch wanted, 
 }
 
 bool Placer::is_hopeless(std::uint64_t size, Reach reach) {
-  const std::uint64_t taken = budget_.taken(Tier::device) + budget_.taken(Tier::host);
+  const std::uint64_t taken = budget_.taken(Store::device) + budget_.taken(Store::host);
   const std::uint64_t room =
-      store_.room() + (reach == Reach::host ? budget_.room(Tier::host, kSmallestPage) : 0);
+      heap_.room() + (reach == Reach::host ? budget_.room(Store::host, kSmallestPage) : 0);
   return size > excess(taken, meter_.figures(kAllClients).live) + room;
 }
 
-Grant Placer::from_store(Lane& lane, const Order& order, Reach reach) {
+Grant Placer::from_new_pages(const LaneKey& key, Reach reach, const Request& request,
+                             PoolLock& lock) {
+  for (;;) {
+    if (const Grant grant = from_heap(lane_for(key, request), request.order, reach)) return grant;
+    const std::uint64_t lacking = heap_.lack().host_bytes;
+    if (lacking == 0) return {};
+    const pages::Space::Reservation reservation{heap_.space(), Store::host, lacking};
+    const Unlocked unlocked{lock};
+    if (!heap_.space().stock(Store::host, lacking)) return {};
+  }
+}
+
+Grant Placer::from_heap(Lane& lane, const Order& order, Reach reach) {
   const SizeClass size_class = lane.class_for(order.size());
   // Other threads on the stream go on meanwhile. If one takes the free edge that the new pages were
   // to lengthen, or the pages themselves, we go round again.
   for (std::size_t tries = kNearFits;; tries = SIZE_MAX) {
     if (const Grant grant = lane.allocate(order, size_class, tries)) return grant;
-    const auto pages = store_.take(lane.free_edges(size_class), order.size(), reach);
+    const auto pages = heap_.take(lane.free_edges(size_class), order.size(), reach);
     if (!pages) return {};
     for (const Extent& extent : *pages) add_pages(lane, size_class, {extent});
     if (size_class == SizeClass::large && lane.arena() == nullptr) {
-      for (const Extent& extent : store_.take_leftovers()) add_pages(lane, size_class, {extent});
+      for (const Extent& extent : heap_.take_leftovers()) add_pages(lane, size_class, {extent});
     }
   }
 }
@@ -270,15 +278,15 @@ std::vector<Extent> Placer::pages_for(Lane& lane, const Order& order,
   std::vector<Piece> pieces;
   for (const auto& all : {extents, lane.free_edges(lane.class_for(order.size()))}) {
     for (const Extent& extent : all) {
-      pieces.push_back({.extent = extent, .joins = !store_.is_seam(extent.start)});
+      pieces.push_back({.extent = extent, .joins = !heap_.is_seam(extent.start)});
     }
   }
-  const auto window = find_window(std::move(pieces), order.size(), store_.page_bytes());
+  const auto window = find_window(std::move(pieces), order.size(), heap_.page_bytes());
   if (!window) return {};
   // The other parts of a split page may be waiting for something else.
   ExtentSet offered;
   for (const Extent& extent : extents) offered.insert(extent);
-  return offered.within(store_.table().pages_around(window->extent));
+  return offered.within(heap_.table().pages_around(window->extent));
 }
 
 Grant Placer::from_quarantine(Lane& lane, const Order& order) {
@@ -302,7 +310,7 @@ Grant Placer::behind_other_streams(Lane& lane, const Request& request) {
   Quarantine& quarantine = reclaimer_.quarantine();
   std::vector<Extent> extents;
   for (const auto& [key, entry] : quarantine.all()) {
-    if (key.tier == Tier::device && entry.mark.event &&
+    if (key.store == Store::device && entry.mark.event &&
         entry.awaits_only_mark(reclaimer_.rule().finished())) {
       extents.push_back(entry.pages.extent);
     }
@@ -327,10 +335,10 @@ Grant Placer::behind_other_streams(Lane& lane, const Request& request) {
 /// The stream and the addresses stay the same, so this needs no fence.
 Grant Placer::from_other_class(Lane& lane, const Order& order) {
   if (lane.arena() != nullptr) return {};
-  const std::uint64_t page_bytes = store_.page_bytes();
+  const std::uint64_t page_bytes = heap_.page_bytes();
   if (lane.class_for(order.size()) == SizeClass::small) {
     const auto page =
-        store_.remaps() ? lane.remove_one_page(page_bytes, SizeClass::large) : std::nullopt;
+        heap_.remaps() ? lane.remove_one_page(page_bytes, SizeClass::large) : std::nullopt;
     if (!page) return {};
     add_pages(lane, SizeClass::small, *page);
     return lane.allocate(order, SizeClass::small, SIZE_MAX);
@@ -354,8 +362,8 @@ Grant Placer::from_any_range(Lane& lane, const Order& order) {
 
 void Placer::add_pages(Lane& lane, SizeClass to, FreePages pages, gpu::Epoch for_fence) {
   lane_directory.assign(pages.extent, &lane);
-  lane.add_pages(to, pages, for_fence, !store_.is_seam(pages.extent.start),
-                 !store_.is_seam(pages.extent.end));
+  lane.add_pages(to, pages, for_fence, !heap_.is_seam(pages.extent.start),
+                 !heap_.is_seam(pages.extent.end));
 }
 
 }  // namespace moorage::pool

@@ -16,7 +16,7 @@ namespace moorage::pool {
 class Placer {
  public:
   Placer(const Settings& settings, const Budget& budget, Meter& meter, LaneTable& lanes,
-         PageStore& store, Reclaimer& reclaimer, Observer& observer);
+         PageHeap& heap, Reclaimer& reclaimer, Observer& observer);
 
   struct Request {
     Order order;
@@ -61,7 +61,10 @@ class Placer {
   [[nodiscard]] Grant persist(const std::function<Grant()>& attempt, gpu::Epoch wanted, Reach reach,
                               const Request& request, PoolLock& lock);
   [[nodiscard]] bool is_hopeless(std::uint64_t size, Reach reach);
-  [[nodiscard]] Grant from_store(Lane& lane, const Order& order, Reach reach);
+  /// It lets the mutex go to make host pages.
+  [[nodiscard]] Grant from_new_pages(const LaneKey& key, Reach reach, const Request& request,
+                                     PoolLock& lock);
+  [[nodiscard]] Grant from_heap(Lane& lane, const Order& order, Reach reach);
   [[nodiscard]] Grant from_quarantine(Lane& lane, const Order& order);
   [[nodiscard]] Grant behind_other_streams(Lane& lane, const Request& request);
   /// The pages among `extents` that, with the lane's free edges, make room for the order.
@@ -77,10 +80,10 @@ class Placer {
   const Budget& budget_;
   Meter& meter_;
   LaneTable& lanes_;
-  PageStore& store_;
+  PageHeap& heap_;
   Reclaimer& reclaimer_;
   Observer& observer_;
-  Adopter adopter_{budget_, lanes_, store_, reclaimer_};
+  Adopter adopter_{budget_, lanes_, heap_, reclaimer_};
   std::optional<DeviceFull> device_full_;
 };
 

@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
-#include "memory/pages/mapped_store.hpp"
-#include "memory/pool/accounts/paging_figures.hpp"
+#include "memory/pages/paging_figures.hpp"
+#include "memory/pool/heap/page_heap.hpp"
 #include "memory/pool/observer.hpp"
 #include "memory/pool/order/lane_directory.hpp"
 #include "memory/pool/pins.hpp"
@@ -126,7 +126,7 @@ class Pool {
   /// the memory cannot be shared.
   [[nodiscard]] Shared share(const Region& region, Cut cut);
   /// Whether its blocks lie in CUDA's virtual memory. Starts CUDA.
-  [[nodiscard]] bool maps_pages() { return start().store->remaps(); }
+  [[nodiscard]] bool maps_pages() { return start().heap.remaps(); }
   [[nodiscard]] bool is_on_device(const Region& region);
 
   // ---- Streams, arenas and peers
@@ -144,16 +144,16 @@ class Pool {
   /// False if no block is left.
   bool start_afresh(const std::function<bool(Tag)>& survivors);
 
-  // ---- Moving live pages. These need a started pool that maps pages.
+  // ---- Its pages. The first four need a started pool.
 
-  class Pages;
-  /// While this is held no page is on its way, and so the driver knows every address.
-  [[nodiscard]] PoolLock hold_pages_still() { return PoolLock{mutex_}; }
-  /// For the calls that it allows to any thread.
-  [[nodiscard]] const PageTable& table() { return running_->store->table(); }
+  /// Prepares this thread to move pages or change spares. No lock of the pool's may be held.
+  [[nodiscard]] gpu::Device::Scope enter();
+  [[nodiscard]] pages::Space& space() { return running_->space; }
+  [[nodiscard]] pages::Area& area() { return running_->reclaimer; }
+  [[nodiscard]] const PageTable& table() { return space().table(); }
   [[nodiscard]] const Budget& budget() const { return budget_; }
   [[nodiscard]] gpu::Fences& fences() { return running_->reclaimer.rule().fences(); }
-  [[nodiscard]] PagingCounters& paging_counters() { return paging_; }
+  [[nodiscard]] pages::PagingCounters& paging_counters() { return paging_; }
   /// From now on new blocks may have host pages, which a pager will move if there is one.
   void allow_overflow(bool has_pager);
 
@@ -184,7 +184,7 @@ class Pool {
 
   // ---- Statistics. The first four never wait for an allocation in progress.
 
-  [[nodiscard]] PagingFigures paging_figures() const { return paging_.read(); }
+  [[nodiscard]] pages::PagingFigures paging_figures() const { return paging_.read(); }
   [[nodiscard]] moorage_stats stats();
   [[nodiscard]] std::vector<moorage_client_stats> client_stats();
   void reset_peaks();
@@ -199,7 +199,7 @@ class Pool {
   [[nodiscard]] std::vector<moorage_block> blocks();
   [[nodiscard]] std::vector<RangeView> live_ranges();
   /// Whether its blocks are cuMemAlloc's own memory. Starts CUDA.
-  [[nodiscard]] bool is_plain() { return start().store->is_plain(); }
+  [[nodiscard]] bool is_plain() { return start().heap.is_plain(); }
 
  private:
   /// The parts that need CUDA.
@@ -207,15 +207,17 @@ class Pool {
     Running(gpu::Device started, Pool& pool);
 
     gpu::Device device;
-    std::unique_ptr<PageStore> store;
+    pages::Space space;
     Reclaimer reclaimer;
+    PageHeap& heap = reclaimer.heap();
     Placer placer;
   };
 
   /// A Device::Scope and the pool's mutex. Making one starts CUDA if it has not started.
   class Session {
    public:
-    explicit Session(Pool& pool);
+    /// Unless `is_beside_moves`, no page is in flight while it has the mutex.
+    explicit Session(Pool& pool, bool is_beside_moves = false);
 
     Running& running;
 
@@ -291,10 +293,10 @@ class Pool {
   Clients clients_{*this};
   Meter meter_;
   std::atomic<std::uint64_t> failures_{0};
-  PagingCounters paging_;
+  pages::PagingCounters paging_;
 
-  /// Guards what follows, and every move of pages. It is let go while waiting for the GPU.
-  std::mutex mutex_;
+  /// Guards what follows. It is let go to wait for the GPU, a copy or another process.
+  PoolMutex mutex_;
   Settings settings_;
   Budget budget_;
   Arenas arenas_;
@@ -304,20 +306,6 @@ class Pool {
   std::atomic<bool> has_overflowed_{false};
   std::atomic<bool> started_{false};
   std::optional<Running> running_;  ///< Set once, before `started_`.
-};
-
-/// A pool's pages, kept from every other change for as long as this lives. Blocks are still
-/// allocated and freed meanwhile, on the common path.
-class Pool::Pages {
- public:
-  explicit Pages(Pool& pool);
-
- private:
-  Session session_;
-
- public:
-  MappedStore& store;
-  Reclaimer& reclaimer;
 };
 
 }  // namespace moorage::pool

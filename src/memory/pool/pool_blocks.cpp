@@ -83,10 +83,10 @@ Pool::Allocation Pool::allocate(const Client& client, std::uint64_t bytes, gpu::
   }
   observer_->will_place(*this);
   const Grant grant = place(client, bytes, stream, wishes);
-  if (budget_.taken(Tier::host) > 0 && budget_.limit(Tier::host) > 0 &&
-      (!running_->store->remaps() || table().host_bytes() > 0)) {
+  if (budget_.taken(Store::host) > 0 && budget_.limit(Store::host) > 0 &&
+      (!running_->heap.remaps() || table().host_bytes() > 0)) {
     if (!has_overflowed_.exchange(true)) {
-      observer_->overflowed(budget_.taken(Tier::device), budget_.limit(Tier::host));
+      observer_->overflowed(budget_.taken(Store::device), budget_.limit(Store::host));
     }
     observer_->placed_beside_host_pages(*this);
   }
@@ -118,7 +118,9 @@ Grant Pool::place(const Client& client, std::uint64_t bytes, gpu::Stream stream,
   std::optional<gpu::Capture> capture;
   if (!plain && !is_held && arena == 0) capture.emplace(gpu, stream);
 
-  Session session{*this};
+  Session session{*this, true};
+  pages::RangeLock& marks = session.running.space.marks();
+  const std::uint64_t landings = marks.landings();
   if (capture) arena = arenas_.of(*capture);
   Placer::Request request{.order = order_of(client, bytes, wishes),
                           .stream = stream,
@@ -136,9 +138,9 @@ Grant Pool::place(const Client& client, std::uint64_t bytes, gpu::Stream stream,
     throw Misuse{WrongStream::capturing_to_hold};  // It was released meanwhile.
   }
 
-  const std::uint64_t stock = round_down(settings_.size, session.running.store->page_bytes());
+  const std::uint64_t stock = round_down(settings_.size, session.running.heap.page_bytes());
   const auto take_stock = [&] {
-    is_stocked_ = is_stocked_ || stock == 0 || session.running.store->stock(stock);
+    is_stocked_ = is_stocked_ || stock == 0 || session.running.heap.stock(stock);
     return is_stocked_;
   };
   if (!is_stocked_) session.running.placer.with_loans(stock, session.lock, take_stock);
@@ -146,9 +148,11 @@ Grant Pool::place(const Client& client, std::uint64_t bytes, gpu::Stream stream,
     if (settings_.has_pager && !request.is_capturing && table().host_bytes() == 0) {
       unstrand_for(bytes, Need::to_stay_on_gpu, session);
     }
+    // Pages in flight hide memory, so no request fails before a try with none.
     do {
       if (const Grant grant = session.running.placer.place(request, session.lock)) return grant;
-    } while (lift_seals() ||
+    } while ((marks.has_flown_since(landings) && session.lock.hold_pages_still(marks)) ||
+             lift_seals() ||
              (!request.is_capturing && (unstrand_for(bytes, Need::not_to_fail, session) ||
                                         end_registrations_for(client, bytes))));
   }
@@ -156,7 +160,7 @@ Grant Pool::place(const Client& client, std::uint64_t bytes, gpu::Stream stream,
 }
 
 void Pool::claim(const Client& client, ArenaId arena, std::uint64_t address, std::uint64_t bytes) {
-  Session session{*this};
+  Session session{*this, true};
   static_cast<void>(open_arena_of(arena));
   gpu::Stream stream = nullptr;
   const auto attempt = [&] {

@@ -1,29 +1,28 @@
 // What a pool tells about itself: statistics, snapshots and shortages.
 #include <algorithm>
 
-#include "memory/pages/mapped_store.hpp"
 #include "memory/pool/pool.hpp"
 
 namespace moorage::pool {
 
 moorage_stats Pool::stats() {
   const Meter::Figures total = meter_.figures(kAllClients);
-  const PagingFigures paging = paging_figures();
+  const pages::PagingFigures paging = paging_figures();
   moorage_stats stats{.live_bytes = total.live,
                       .peak_bytes = total.peak,
-                      .held_bytes = budget_.taken(Tier::device),
+                      .held_bytes = budget_.taken(Store::device),
                       .peak_held_bytes = budget_.peak_on_device(),
-                      .host_bytes = budget_.taken(Tier::host),
-                      .limit_bytes = budget_.limit(Tier::device),
+                      .host_bytes = budget_.taken(Store::host),
+                      .limit_bytes = budget_.limit(Store::device),
                       .failures = failures_,
                       .paged_in_bytes = paging.paged_in_bytes,
                       .paged_out_bytes = paging.paged_out_bytes,
                       .stalled_ns = paging.stalled_ns,
                       .asleep = paging.is_asleep ? 1U : 0U};
   if (!has_started()) return stats;
-  const StoreCounters& counters = running_->store->counters();
+  const HeapCounters& counters = running_->heap.counters();
   stats.waiting_bytes = running_->reclaimer.waiting_room().bytes() + pins_.lingering_bytes;
-  stats.page_bytes = running_->store->page_bytes();
+  stats.page_bytes = running_->heap.page_bytes();
   stats.driver_takes = counters.takes;
   stats.driver_returns = counters.returns;
   stats.remapped_bytes = counters.remapped;
@@ -51,18 +50,17 @@ void Pool::reset_peaks() {
 std::uint64_t Pool::available() {
   const std::uint64_t homebound = homebound_bytes();
   const Session session{*this};
-  PageStore& store = *session.running.store;
+  PageHeap& heap = session.running.heap;
   const std::uint64_t stranded = session.running.reclaimer.rule().sees_no_capture()
-                                     ? round_down(stranded_bytes(), store.page_bytes())
+                                     ? round_down(stranded_bytes(), heap.page_bytes())
                                      : 0;
-  return excess(store.available(session.running.reclaimer.reclaimable(false)) + stranded,
-                homebound);
+  return excess(heap.available(session.running.reclaimer.reclaimable(false)) + stranded, homebound);
 }
 
 std::uint64_t Pool::live_host_bytes() {
   if (!has_started() || table().host_bytes() == 0) return 0;
   const Session session{*this};
-  std::uint64_t free = session.running.store->idle(Tier::host).bytes();
+  std::uint64_t free = total_size(session.running.heap.idle(Store::host));
   for (const Extent& pages : session.running.reclaimer.reclaimable(false)) {
     free += total_size(table().on_host(pages));
   }
@@ -70,7 +68,7 @@ std::uint64_t Pool::live_host_bytes() {
 }
 
 std::uint64_t Pool::homebound_bytes() {
-  return paging_.is_asleep || budget_.limit(Tier::host) == 0 ? live_host_bytes() : 0;
+  return paging_.is_asleep || budget_.limit(Store::host) == 0 ? live_host_bytes() : 0;
 }
 
 std::optional<std::uint64_t> Pool::available_at_start(std::uint64_t free_bytes,
@@ -105,9 +103,7 @@ std::vector<moorage_block> Pool::blocks() {
       ranges.push_back(
           {.extent = entry.pages.extent, .stream = entry.stream, .arena = key.arena()});
     }
-    for (const Tier tier : {Tier::device, Tier::host}) {
-      for (const Extent& idle : running_->store->idle(tier).all()) ranges.push_back({idle});
-    }
+    for (const Extent& idle : running_->heap.idle().all()) ranges.push_back({idle});
   }
   std::vector<moorage_block> all;
   all.reserve(ranges.size());
@@ -118,14 +114,14 @@ std::vector<moorage_block> Pool::blocks() {
 
 void Pool::refuse(Session& session, const Placer::Request& request) {
   ++failures_;
-  PageStore& store = *session.running.store;
+  PageHeap& heap = session.running.heap;
   Reclaimer& reclaimer = session.running.reclaimer;
   Shortage shortage;
   shortage.observer = observer_.get();
   shortage.device = ordinal_;
   shortage.wanted = is_stocked_ ? request.order.bytes : settings_.size;
   shortage.was_initial_size = !is_stocked_;
-  shortage.lacked_addresses = store.lacked_addresses();
+  shortage.lacked_addresses = heap.lack().addresses;
 
   if (request.is_capturing || !reclaimer.rule().sees_no_capture()) {
     const std::uint64_t covered = total_size(reclaimer.reclaimable(true));
@@ -138,11 +134,11 @@ void Pool::refuse(Session& session, const Placer::Request& request) {
   const std::uint64_t unused = excess(
       now.held_bytes + now.host_bytes,
       now.live_bytes + now.waiting_bytes + shortage.kept_for_graphs + shortage.behind_capture);
-  const std::uint64_t usable = excess(store.available(reclaimer.free_pages()), store.room());
+  const std::uint64_t usable = excess(heap.available(reclaimer.free_pages()), heap.room());
   shortage.free = std::min(unused, excess(usable, shortage.behind_capture));
   shortage.stranded = unused - shortage.free;
   shortage.clients = client_stats();
-  shortage.host_limit = budget_.limit(Tier::host);
+  shortage.host_limit = budget_.limit(Store::host);
   shortage.headroom = budget_.headroom();
   shortage.device_free = session.running.device.free_bytes();
   shortage.device_total = session.running.device.total_bytes();

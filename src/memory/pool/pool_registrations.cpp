@@ -11,8 +11,8 @@ RegistrationId new_registration_id() {
   return ++last;
 }
 
-void let_go(PageTable& table, const Registration& registration) {
-  for (const Extent& run : registration.memory.all()) table.deregister_memory(run);
+void let_go(PageHeap& heap, const Registration& registration) {
+  for (const Extent& run : registration.memory.all()) heap.deregister_memory(run);
 }
 
 }  // namespace
@@ -21,14 +21,13 @@ RegistrationId Pool::register_range(Extent range, std::uint32_t owners, bool has
   const RegistrationId id = has_visible_end ? new_registration_id() : range.start;
   observer_->pin_at_home(*this, table().pages_around(range), [&] {
     const std::lock_guard lock{mutex_};
-    PageTable& table = running_->store->table();
     Registration& entry = pins_.registrations[id];
     entry.range = {range.start, std::max(range.end, entry.range.end)};
     entry.owners |= owners;
-    for (const Backing& one : table.backing_of(range)) {
+    for (const Backing& one : table().backing_of(range)) {
       if (entry.memory.contains(one.extent)) continue;
       entry.memory.insert(one.extent);
-      table.register_memory(one.extent);
+      running_->heap.register_memory(one.extent);
     }
   });
   return id;
@@ -38,7 +37,7 @@ void Pool::deregister(RegistrationId id) {
   if (!has_started()) return;
   const std::lock_guard lock{mutex_};
   if (const auto entry = pins_.registrations.extract(id)) {
-    let_go(running_->store->table(), entry.mapped());
+    let_go(running_->heap, entry.mapped());
   }
 }
 
@@ -65,7 +64,7 @@ bool Pool::end_idle_registrations(std::uint32_t owners) {
   };
   return std::erase_if(pins_.registrations, [&](const auto& entry) {
            if ((entry.second.owners & owners) == 0 || is_in_use(entry.second)) return false;
-           let_go(running_->store->table(), entry.second);
+           let_go(running_->heap, entry.second);
            return true;
          }) > 0;
 }
@@ -75,31 +74,28 @@ bool Pool::end_idle_registrations(std::uint32_t owners) {
 bool Pool::end_registrations_for(const Client& client, std::uint64_t bytes) {
   if (end_idle_registrations(client.bit())) return true;
   if (pins_.registrations.empty()) return false;
-  const std::uint64_t held = budget_.taken(Tier::device) + budget_.taken(Tier::host);
-  return bytes <= excess(held, meter_.figures(kAllClients).live) + running_->store->room() &&
+  const std::uint64_t held = budget_.taken(Store::device) + budget_.taken(Store::host);
+  return bytes <= excess(held, meter_.figures(kAllClients).live) + running_->heap.room() &&
          end_idle_registrations(kAnyOwner);
 }
 
 /// Needs the mutex.
 void Pool::end_all_registrations() {
-  for (const auto& [id, entry] : pins_.registrations) let_go(running_->store->table(), entry);
+  for (const auto& [id, entry] : pins_.registrations) let_go(running_->heap, entry);
   pins_.registrations.clear();
 }
 
 /// Needs the mutex.
 std::uint64_t Pool::registered_free_bytes() {
   if (pins_.registrations.empty()) return 0;
-  const PageTable& pages = table();
+  const PageHeap& heap = running_->heap;
   std::uint64_t bytes = 0;
-  for (const auto& runs : {running_->store->idle(Tier::device).all(),
-                           running_->reclaimer.waiting_room().pages(pages.page_bytes()),
-                           running_->reclaimer.free_pages()}) {
+  for (const auto& runs :
+       {heap.idle().all(), running_->reclaimer.waiting_room().pages(heap.page_bytes()),
+        running_->reclaimer.free_pages()}) {
     for (const Extent& run : runs) {
-      for (const std::uint64_t address : pages.registered(run)) {
-        const std::uint64_t size = pages.find(address) != nullptr && !pages.is_split(address)
-                                       ? pages.page_bytes()
-                                       : kSmallestPage;
-        bytes += pages.device_bytes_in({address, address + size});
+      for (const std::uint64_t address : heap.registered(run)) {
+        bytes += heap.bytes_on_device({table().find(address)->extent});
       }
     }
   }

@@ -77,7 +77,7 @@ PinId Pool::pin_where_it_is(const Region& region) {
   if (id == 0) {
     id = new_pin_id();
     arena->set_pinned(true);
-    running_->store->table().pin(region.extent);
+    running_->heap.table().pin(region.extent);
   }
   return id;
 }
@@ -85,7 +85,7 @@ PinId Pool::pin_where_it_is(const Region& region) {
 /// Needs the mutex.
 PinId Pool::pin_block(Lane& lane, Extent block) {
   if (lane.pin(block.start)) {
-    running_->store->table().pin(block);
+    running_->heap.table().pin(block);
     pins_.blocks[block.start] = new_pin_id();
   }
   const auto pinned = pins_.blocks.find(block.start);
@@ -107,7 +107,7 @@ bool Pool::unpin_block(Extent block, Range* retired) {
 /// Needs the mutex.
 void Pool::end_pin(PinId pin, Extent extent) {
   while (const auto seal = pins_.seals.extract(pin)) seal.mapped().put_back();
-  running_->store->table().unpin(extent);
+  running_->heap.table().unpin(extent);
 }
 
 /// Needs the mutex. It calls no driver.
@@ -146,6 +146,8 @@ void Pool::unpin_closed_arenas() {
   std::erase_if(pins_.arenas, [this](const auto& entry) {
     const Pins::OfArena& pins = entry.second;
     if (pins.arena->is_open()) return false;
+    const auto still = space().marks().try_hold_still(pages::kEverywhere);
+    if (!still) return false;
     bool lingers = false;
     for (const auto& [bounds, id] : pins.runs) {
       const Extent run{bounds.first, bounds.second};
@@ -169,9 +171,7 @@ void Pool::unpin_closed_arenas() {
 }
 
 bool Pool::is_on_device(const Region& region) {
-  const std::lock_guard lock{mutex_};
-  const PageTable& table = running_->store->table();
-  return table.on_host(table.pages_around(region.extent)).empty();
+  return table().on_host(table().pages_around(region.extent)).empty();
 }
 
 }  // namespace moorage::pool

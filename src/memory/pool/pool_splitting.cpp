@@ -43,10 +43,10 @@ std::vector<Backing> pages_in_the_way(const PageTable& table, Extent block, Cut 
 void Pool::cut_out(const Region& region, Cut cut, std::chrono::seconds patience) {
   const auto splittable = [&] {
     std::vector<Backing> pages = pages_in_the_way(table(), region.extent, cut);
-    std::erase_if(pages, [&](const Backing& one) { return table().at(one.extent.start).pins > 0; });
+    std::erase_if(pages, [&](const Backing& one) { return one.pins > 0; });
     return pages;
   };
-  if (const std::lock_guard lock{mutex_}; !maps_pages() || splittable().empty()) return;
+  if (!maps_pages() || splittable().empty()) return;
   observer_->split_pages(*this, patience, [&](const Splitter& split) {
     for (const Backing& page : splittable()) split(page.extent.start, {page.extent});
   });
@@ -56,7 +56,7 @@ Pool::Shared Pool::share(const Region& region, Cut cut) {
   cut_out(region, cut, kPatienceToSplit);
   const PinId id = pin(region);
   const std::lock_guard lock{mutex_};
-  BlockPages pages = running_->store->pages_of(region.extent);
+  BlockPages pages = running_->heap.pages_of(region.extent);
   if (cut == Cut::closely && region.block && !pages.handles.empty()) {
     seal(id, region.extent, pages.extent);
   }
@@ -75,23 +75,28 @@ void Pool::seal(PinId pin, Extent block, Extent pages) {
 
 /// Needs the mutex.
 std::uint64_t Pool::stranded_bytes() {
-  const bool can_split = running_->store->remaps() && observer_->can_split_pages(*this);
+  const bool can_split = running_->heap.remaps() && observer_->can_split_pages(*this);
   return can_split ? pool::stranded_bytes(lanes_, table()) : 0;
 }
 
 void Pool::free_stranded(std::uint64_t bytes, std::chrono::seconds patience) {
   if (const std::lock_guard lock{mutex_}; stranded_bytes() == 0) return;
   observer_->split_pages(*this, patience, [&](const Splitter& split) {
-    const std::uint64_t keep = excess(budget_.taken(Tier::device), bytes);
+    PoolLock lock{mutex_};
+    const std::uint64_t keep = excess(budget_.taken(Store::device), bytes);
     running_->reclaimer.evict(Reach::device);
-    shed_stranded(lanes_, table(), excess(budget_.taken(Tier::device), keep), split);
+    shed_stranded(lanes_, table(), excess(budget_.taken(Store::device), keep),
+                  [&](std::uint64_t page, const std::vector<Extent>& kept) {
+                    const Unlocked unlocked{lock};
+                    return split(page, kept);
+                  });
   });
 }
 
 void Pool::give_back_stranded(std::uint64_t bytes) {
   if (!has_started()) return;
   PoolLock lock{mutex_};
-  bytes = std::min(bytes, excess(budget_.taken(Tier::device), settings_.size));
+  bytes = std::min(bytes, excess(budget_.taken(Store::device), settings_.size));
   // Any program strands a little, which is not worth holding its work for.
   if (bytes == 0 || stranded_bytes() < std::min(bytes, kShedAhead)) return;
   lock.unlock();
@@ -108,10 +113,10 @@ bool Pool::unstrand_for(std::uint64_t bytes, Need need, Session& session) {
   const std::uint64_t least =
       need == Need::to_stay_on_gpu ? budget_.capacity() / kStrandedShare : 0;
   if (stranded <= least) return false;
-  PageStore& store = *session.running.store;
-  const std::uint64_t page_bytes = store.page_bytes();
-  const std::uint64_t usable = store.available(session.running.reclaimer.reclaimable(false)) +
-                               budget_.room(Tier::device, kSmallestPage) % page_bytes;
+  PageHeap& heap = session.running.heap;
+  const std::uint64_t page_bytes = heap.page_bytes();
+  const std::uint64_t usable = heap.available(session.running.reclaimer.reclaimable(false)) +
+                               budget_.room(Store::device, kSmallestPage) % page_bytes;
   const std::uint64_t lacking = excess(round_up(bytes, page_bytes), usable);
   if (lacking > stranded || (lacking == 0 && need == Need::to_stay_on_gpu)) return false;
   {

@@ -26,14 +26,17 @@ constexpr std::chrono::seconds kPatienceWithCaptures{10};
 
 }  // namespace
 
-Reclaimer::Reclaimer(const gpu::Device& device, const Budget& budget, LaneTable& lanes,
-                     PageStore& store)
-    : device_{device},
-      budget_{budget},
+Reclaimer::Reclaimer(pages::Space& space, const Settings& settings, LaneTable& lanes,
+                     PoolMutex& mutex)
+    : Area{maps_pages(space.device(), settings) ? Kind::pool : Kind::chunk,
+           space.device().ordinal()},
+      device_{space.device()},
+      budget_{space.budget()},
       lanes_{lanes},
-      store_{store},
-      rule_{device, lanes},
-      waiting_room_{device, rule_.fences()} {}
+      mutex_{mutex},
+      heap_{PageHeap::open(space, *this, settings)},
+      rule_{device_, lanes},
+      waiting_room_{device_, rule_.fences()} {}
 
 bool Reclaimer::gather(const Asker& asker, PoolLock& lock) {
   collect();
@@ -48,7 +51,7 @@ bool Reclaimer::gather(const Asker& asker, PoolLock& lock) {
     }
     std::uint64_t bytes = 0;
     gpu::Epoch newest = 0;
-    for (const auto [extent, epoch] : lane->free_pages(store_.page_bytes())) {
+    for (const auto [extent, epoch] : lane->free_pages(heap_->page_bytes())) {
       bytes += extent.size();
       newest = std::max(newest, epoch);
     }
@@ -69,9 +72,9 @@ bool Reclaimer::gather(const Asker& asker, PoolLock& lock) {
   }
   collect();
   for (Lane* lane : lenders) {
-    for (const FreePages& pages : lane->remove_pages(store_.page_bytes(), rule_.finished())) {
+    for (const FreePages& pages : lane->remove_pages(heap_->page_bytes(), rule_.finished())) {
       lane_directory.clear(pages.extent);
-      store_.give_back(pages.extent);
+      heap_->give_back(pages.extent);
       if (lane->lending() == Lane::Lending::never) lane->set_lending(Lane::Lending::has_lent);
     }
   }
@@ -88,14 +91,16 @@ bool Reclaimer::has_piled_up() {
 
 /// The free bytes that `lane` may keep although the pool then has to grow.
 std::uint64_t Reclaimer::reserve_of(Lane& lane, const Asker& asker) const {
-  const bool is_roomy = budget_.taken(Tier::device) + asker.size <= budget_.capacity() / 2;
+  const bool is_roomy = budget_.taken(Store::device) + asker.size <= budget_.capacity() / 2;
   if (is_roomy && lane.lending() == Lane::Lending::missed_what_it_lent) return kBusyLaneReserve;
   return asker.size <= kSmallRequest && lane.sums().live_blocks > 0 ? kLaneReserve : 0;
 }
 
 void Reclaimer::evict(Lane& lane) {
-  std::vector<FreePages> removed = lane.remove_pages(store_.page_bytes(), UINT64_MAX);
-  for (const FreePages& parts : lane.remove_parts(store_.table().parts())) removed.push_back(parts);
+  std::vector<FreePages> removed = lane.remove_pages(heap_->page_bytes(), UINT64_MAX);
+  ExtentSet split;
+  for (const Extent& parts : heap_->table().parts(pages::kEverywhere)) split.insert(parts);
+  for (const FreePages& parts : lane.remove_parts(split)) removed.push_back(parts);
   if (removed.empty()) return;
   // An older mark is better, since work that never ends may have been queued after it.
   const StreamMark older = lane.stream_mark();
@@ -117,13 +122,13 @@ void Reclaimer::evict(Lane& lane) {
 
 void Reclaimer::evict(Reach reach) {
   const auto is_wanted = [&](const FreePages& pages) {
-    return reach == Reach::host || store_.table().device_bytes_in(pages.extent) > 0;
+    return reach == Reach::host || heap_->bytes_on_device({pages.extent}) > 0;
   };
   collect();
   for (Lane* lane : lanes_.in_use()) {
     if (lane->in_open_arena()) continue;
-    if (lane->key().tier == Tier::device || !store_.remaps() ||
-        std::ranges::any_of(lane->free_pages(store_.page_bytes()), is_wanted)) {
+    if (lane->key().store == Store::device || !heap_->remaps() ||
+        std::ranges::any_of(lane->free_pages(heap_->page_bytes()), is_wanted)) {
       evict(*lane);
     }
   }
@@ -140,7 +145,7 @@ void Reclaimer::dissolve_closed_arenas() {
 void Reclaimer::collect() {
   rule_.fences().poll();
   waiting_room_.collect();
-  for (const Extent& pages : quarantine_.remove_finished(rule_.finished())) store_.give_back(pages);
+  for (const Extent& pages : quarantine_.remove_finished(rule_.finished())) heap_->give_back(pages);
 }
 
 bool Reclaimer::wait(const Asker& asker, bool is_first, PoolLock& lock) {
@@ -212,9 +217,9 @@ void Reclaimer::note_failed_wait(std::chrono::steady_clock::duration waited) {
 void Reclaimer::trim(std::uint64_t keep_bytes, std::uint64_t least_bytes, const Asker& asker,
                      PoolLock& lock) {
   const auto release = [&] {
-    store_.release(keep_bytes, least_bytes);
-    return budget_.taken(Tier::device) <= keep_bytes &&
-           (budget_.taken(Tier::host) == 0 || store_.keeps_host_pages);
+    heap_->release(keep_bytes, least_bytes);
+    return budget_.taken(Store::device) <= keep_bytes &&
+           (budget_.taken(Store::host) == 0 || heap_->space().keeps_host_pages);
   };
   collect();
   if (release()) return;
@@ -239,7 +244,7 @@ void Reclaimer::trim_without_waiting(std::uint64_t keep_bytes, std::uint64_t lea
     rule_.fences().poll_briefly(wanted);
     evict(Reach::host);
   }
-  store_.release(keep_bytes, least_bytes);
+  heap_->release(keep_bytes, least_bytes);
 }
 
 std::vector<Extent> Reclaimer::free_pages() {
@@ -247,31 +252,40 @@ std::vector<Extent> Reclaimer::free_pages() {
   for (const auto& [key, entry] : quarantine_.all()) all.push_back(entry.pages.extent);
   for (Lane* lane : lanes_.in_use()) {
     if (lane->in_open_arena()) continue;
-    for (const FreePages& pages : lane->free_pages(store_.page_bytes()))
+    for (const FreePages& pages : lane->free_pages(heap_->page_bytes()))
       all.push_back(pages.extent);
   }
   return all;
 }
 
+void Reclaimer::unmap_free(Store store, std::uint64_t bytes) {
+  const std::lock_guard lock{mutex_};
+  evict(Reach::host);
+  heap_->unmap_idle(store, bytes);
+}
+
+/// A graph may read the free memory of its arena.
 bool Reclaimer::is_dead(Extent page, gpu::Epoch finished) {
+  const std::lock_guard lock{mutex_};
+  if (finished == UINT64_MAX) gpu::if_possible([this] { waiting_room_.collect(); });
   const auto is_within = [&](Extent run) { return run.start <= page.start && page.end <= run.end; };
   if (Lane* lane = lane_directory.find(page.start)) {
     return !lane->in_open_arena() &&
-           std::ranges::any_of(lane->free_pages(store_.page_bytes()), [&](const FreePages& free) {
+           std::ranges::any_of(lane->free_pages(heap_->page_bytes()), [&](const FreePages& free) {
              return is_within(free.extent) && ReuseRule::last_use(*lane, free.epoch) <= finished;
            });
   }
   for (const auto& [key, entry] : quarantine_.all()) {
     if (is_within(entry.pages.extent)) return entry.pages.epoch <= finished;
   }
-  return store_.idle(Tier::device).contains(page) || store_.idle(Tier::host).contains(page);
+  return heap_->idle().contains(page);
 }
 
 std::vector<Extent> Reclaimer::reclaimable(bool is_capturing) {
   if (!is_capturing && rule_.sees_no_capture()) {
     // A block may pass from the waiting room to its lane between the two looks.
     ExtentSet pages;
-    for (const Extent& extent : waiting_room_.pages(store_.page_bytes())) pages.insert(extent);
+    for (const Extent& extent : waiting_room_.pages(heap_->page_bytes())) pages.insert(extent);
     for (const Extent& extent : free_pages()) {
       pages.remove(extent);
       pages.insert(extent);

@@ -2,37 +2,25 @@
 
 #include <atomic>
 #include <chrono>
-#include <mutex>
 #include <optional>
 #include <vector>
 
-#include "memory/pages/page_store.hpp"
+#include "memory/pool/heap/page_heap.hpp"
 #include "memory/pool/order/quarantine.hpp"
 #include "memory/pool/order/waiting_room.hpp"
+#include "memory/pool/pool_lock.hpp"
 
 namespace moorage::pool {
 
-/// The pool's mutex, held by a caller that lets it go while it waits for the GPU. Any pointer to a
-/// lane that has no block of the caller's is stale after that.
-using PoolLock = std::unique_lock<std::mutex>;
-
-/// Lets a mutex go for as long as it lives.
-class Unlocked {
+/// Owns the pool's area: it brings free pages from the lanes back to the heap, as the reuse rule
+/// allows. A call that may ask the driver needs a Device::Scope.
+class Reclaimer final : public pages::Area {
  public:
-  explicit Unlocked(PoolLock& lock) : lock_{lock} { lock_.unlock(); }
-  Unlocked(const Unlocked&) = delete;
-  Unlocked& operator=(const Unlocked&) = delete;
-  ~Unlocked() { lock_.lock(); }  // NOLINT(bugprone-exception-escape): it is ours, and unlocked.
+  Reclaimer(pages::Space& space, const Settings& settings, LaneTable& lanes, PoolMutex& mutex);
 
- private:
-  PoolLock& lock_;
-};
-
-/// Brings free pages from the lanes back to the store, as the reuse rule allows. Every call needs
-/// the pool's mutex, and one that may ask the driver a Device::Scope.
-class Reclaimer {
- public:
-  Reclaimer(const gpu::Device& device, const Budget& budget, LaneTable& lanes, PageStore& store);
+  // These two take the pool's mutex. Every other call needs it.
+  [[nodiscard]] bool is_dead(Extent page, gpu::Epoch finished) override;
+  void unmap_free(Store store, std::uint64_t bytes) override;
 
   /// Whoever is short of memory.
   struct Asker {
@@ -50,7 +38,7 @@ class Reclaimer {
   /// While memory is free: takes finished pages that their lanes will not miss. It waits only on a
   /// driver without fences, for a great pile of them; then it returns true.
   bool gather(const Asker& asker, PoolLock& lock);
-  /// Under pressure: sends all free pages to the quarantine, and the finished ones on to the store.
+  /// Under pressure: sends all free pages to the quarantine, and the finished ones on to the heap.
   /// With Reach::device, lanes that have only host pages free are left alone.
   void evict(Reach reach);
   /// The same for one lane, but its pages stay in the quarantine for now. It needs no Scope.
@@ -70,14 +58,12 @@ class Reclaimer {
   /// The same for what needs no wait.
   void trim_without_waiting(std::uint64_t keep_bytes, std::uint64_t least_bytes);
 
-  /// The whole free pages outside the store and outside open arenas. It does not ask the driver.
+  /// The whole free pages outside the heap and outside open arenas. It does not ask the driver.
   [[nodiscard]] std::vector<Extent> free_pages();
-  /// Those, and the pages of waiting blocks, that waiting could now bring to the store.
+  /// Those, and the pages of waiting blocks, that waiting could now bring to the heap.
   [[nodiscard]] std::vector<Extent> reclaimable(bool is_capturing);
-  /// Whether a page holds nothing that can be read again, once the work of `finished` is over. A
-  /// graph may read the free memory of its arena.
-  [[nodiscard]] bool is_dead(Extent page, gpu::Epoch finished);
 
+  [[nodiscard]] PageHeap& heap() { return *heap_; }
   [[nodiscard]] ReuseRule& rule() { return rule_; }
   [[nodiscard]] WaitingRoom& waiting_room() { return waiting_room_; }
   [[nodiscard]] Quarantine& quarantine() { return quarantine_; }
@@ -113,7 +99,8 @@ class Reclaimer {
   const gpu::Device& device_;
   const Budget& budget_;
   LaneTable& lanes_;
-  PageStore& store_;
+  PoolMutex& mutex_;
+  std::unique_ptr<PageHeap> heap_;
   ReuseRule rule_;
   WaitingRoom waiting_room_;
   Quarantine quarantine_;

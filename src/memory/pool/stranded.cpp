@@ -15,10 +15,10 @@ std::map<std::uint64_t, std::uint64_t> stranded_by_page(LaneTable& lanes, const 
   if (page_bytes == kSmallestPage) return found;
   const auto count = [&](Extent parts) {
     if (parts.empty()) return;
-    const std::uint64_t address = round_down(parts.start, page_bytes);
-    const Page& page = table.at(address);
-    if (page.tier == gpu::Tier::device && (page.is_split || page.pins == 0)) {
-      found[address] += parts.size();
+    const Backing backing = *table.find(parts.start);
+    if (backing.store == Store::device &&
+        (backing.extent.size() < page_bytes || backing.pins == 0)) {
+      found[round_down(parts.start, page_bytes)] += parts.size();
     }
   };
   for (Lane* lane : lanes.in_use()) {
@@ -36,7 +36,7 @@ std::map<std::uint64_t, std::uint64_t> stranded_by_page(LaneTable& lanes, const 
 ExtentSet pages_to_split(LaneTable& lanes, const PageTable& table, std::uint64_t bytes) {
   std::multimap<std::uint64_t, std::uint64_t, std::greater<>> by_bytes;
   for (const auto& [page, stranded] : stranded_by_page(lanes, table)) {
-    if (!table.at(page).is_split) by_bytes.emplace(stranded, page);
+    if (table.is_whole(page)) by_bytes.emplace(stranded, page);
   }
   ExtentSet pages;
   for (const auto& [stranded, page] : by_bytes) {
@@ -56,7 +56,10 @@ class Shedding {
   // NOLINTNEXTLINE(bugprone-exception-escape): only if the host's memory runs out.
   ~Shedding() {
     for (const auto& [page, all] : by_page_) {
-      for (const SetAside& one : all) one.put_back();
+      for (const SetAside& one : all) {
+        lane_directory.assign(one.parts.extent, one.lane);
+        one.put_back();
+      }
     }
   }
 
@@ -79,9 +82,10 @@ class Shedding {
     }
     for (const auto& [bytes, kept] : by_bytes) {
       const std::uint64_t page = round_down(kept.front().start, page_bytes_);
+      // Not afterwards: by then the addresses may be another lane's.
+      for (const SetAside& one : by_page_[page]) lane_directory.clear(one.parts.extent);
       if (!split(page, kept)) return;
-      const auto shed = by_page_.extract(page);
-      for (const SetAside& one : shed.mapped()) lane_directory.clear(one.parts.extent);
+      by_page_.erase(page);
     }
   }
 

@@ -20,11 +20,11 @@ constexpr std::chrono::seconds kPatienceWithWork{10};
 /// Shorter, because the capture may be the caller's own.
 constexpr std::chrono::seconds kPatienceWithACapture{2};
 
-std::uint64_t on_gpu(const pool::Pool& pool) { return pool.budget().taken(pool::Tier::device); }
+std::uint64_t on_gpu(const pool::Pool& pool) { return pool.budget().taken(pages::Store::device); }
 
 /// Moving its pages would open a context that the program has closed, or never opened.
 bool is_dormant(const pool::Pool& pool) {
-  return !pool.has_started() || (on_gpu(pool) + pool.budget().taken(pool::Tier::host) == 0 &&
+  return !pool.has_started() || (on_gpu(pool) + pool.budget().taken(pages::Store::host) == 0 &&
                                  !gpu::is_primary_context_open(pool.ordinal()));
 }
 
@@ -106,8 +106,8 @@ void require_mapped_pages(pool::Pool& pool) {
 std::string trim_pool(pool::Pool& pool) {
   const std::uint64_t before = on_gpu(pool);
   // A trim would open the context again after a reset.
-  if (before + pool.budget().taken(pool::Tier::host) == 0) return "holds nothing";
-  const bool has_host_pages = pool.budget().taken(pool::Tier::host) > 0;
+  if (before + pool.budget().taken(pages::Store::host) == 0) return "holds nothing";
+  const bool has_host_pages = pool.budget().taken(pages::Store::host) > 0;
   if (pool.give_back(before) > 0 || (has_host_pages && pool.delayed_bytes() > 0)) {
     require_work_to_end(pool);
   }
@@ -153,7 +153,7 @@ std::string wake_pool(pool::Pool& pool) {
       pager != nullptr ? patiently([&] { return pager->wake(); }) : Obstacle::none;
   const bool is_at_limit =
       obstacle == Obstacle::full_device &&
-      excess(pool.budget().limit(pool::Tier::device), on_gpu(pool)) < pool.stats().page_bytes;
+      excess(pool.budget().limit(pages::Store::device), on_gpu(pool)) < pool.stats().page_bytes;
   if (obstacle != Obstacle::none && !is_at_limit) fail_at(obstacle, pool);
   return fmt::format(
       "awake, with {} on the GPU{}", format_bytes(on_gpu(pool)),
@@ -162,7 +162,7 @@ std::string wake_pool(pool::Pool& pool) {
 
 void allow_overflow(pool::Pool& pool) {
   const gpu::Device& device = pool.device();
-  if (pool.budget().limit(pool::Tier::host) > 0) return;
+  if (pool.budget().limit(pages::Store::host) > 0) return;
   require_mapped_pages(pool);
   device.prepare();
   if (const gpu::Device::Scope scope{device}; !gpu::refusal_of_host_pages(device).empty()) {

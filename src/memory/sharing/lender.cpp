@@ -74,7 +74,7 @@ void Lender::end_standing_back() {
 
 Answer Lender::lend_host(const PeerRequest& request) {
   if (!pool_.maps_pages()) return {};
-  const auto taken = [this] { return pool_.budget().taken(pool::Tier::host); };
+  const auto taken = [this] { return pool_.budget().taken(pages::Store::host); };
   const std::uint64_t in_use = pool_.table().host_bytes();
   // A pager keeps some ready, and would take them back at once.
   const bool is_paging = in_use > 0 && !is_displaced(pool_) && !borrower_.is_asking();
@@ -90,11 +90,11 @@ Answer Lender::lend_host(const PeerRequest& request) {
     static_cast<void>(work_on(pool_, Rhythm::kShortPause));
     static_cast<void>(pool_.give_back(0));
   }
-  const pool::Pool::Pages pages{pool_};
-  pool::PageMapper& mapper = pages.store.mapper();
-  mapper.release_spares(
-      pool::Tier::host,
-      std::max(kept, excess(mapper.spare_bytes(pool::Tier::host), request.bytes)));
+  const auto scope = pool_.enter();
+  pages::Space& space = pool_.space();
+  space.release_spares(
+      pages::Store::host,
+      std::max(kept, excess(space.spare_bytes(pages::Store::host), request.bytes)));
   return {.bytes = excess(before, taken())};
 }
 

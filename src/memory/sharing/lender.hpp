@@ -28,7 +28,7 @@ class Lender {
 
  private:
   std::uint64_t return_idle(std::uint64_t bytes);
-  [[nodiscard]] std::uint64_t held() const { return pool_.budget().taken(pool::Tier::device); }
+  [[nodiscard]] std::uint64_t held() const { return pool_.budget().taken(pages::Store::device); }
 
   pool::Pool& pool_;
   Activity& activity_;

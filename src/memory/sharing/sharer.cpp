@@ -191,7 +191,7 @@ Holdings Sharer::show() {
 }
 
 Lent Sharer::borrow(std::uint64_t bytes) {
-  const bool can_page = pool_.budget().limit(pool::Tier::host) > 0;
+  const bool can_page = pool_.budget().limit(pages::Store::host) > 0;
   const std::uint64_t most = excess(pool_.device().total_bytes(), pool_.stats().held_bytes);
   if (pool_.budget().stands_back || (!can_page && bytes > most)) return Lent::nothing;
   return ask({.bytes = lacking_for(pool_, std::min(bytes, most)), .can_page = can_page});
@@ -225,7 +225,7 @@ Lent Sharer::ask(Borrower::Need need) {
   // Pages that come home are all that is needed, and every page more would take a host page.
   need.margin = need.has_a_part ? pool_.table().page_bytes() : margin_on(pool_.device());
   need.absent_since = activity_.look().many_turns_ago();
-  need.held = pool_.budget().taken(pool::Tier::device);
+  need.held = pool_.budget().taken(pages::Store::device);
   activity_.note(&Rhythm::was_short);
   const std::uint64_t gained = borrower_.borrow(need);
   activity_.note(&Rhythm::was_short);

@@ -12,7 +12,7 @@
 namespace moorage::native {
 namespace {
 
-using gpu::Tier;
+using gpu::Location;
 using paging::Disguise;
 using paging::Pager;
 
@@ -46,8 +46,9 @@ std::vector<Disguise> disguises_of(End target, End source, Sides sides) {
        {std::pair{target, sides.target}, std::pair{source, sides.source}}) {
     const std::uint64_t last = end.address + end.bytes;
     const std::uint64_t middle = std::min(last, round_up(end.address + 1, pool::kSmallestPage));
-    disguises.push_back({{end.address, middle}, side == Side::host ? Tier::host : Tier::device});
-    disguises.push_back({{middle, last}, side == Side::device ? Tier::device : Tier::host});
+    disguises.push_back(
+        {{end.address, middle}, side == Side::host ? Location::host : Location::device});
+    disguises.push_back({{middle, last}, side == Side::device ? Location::device : Location::host});
   }
   return disguises;
 }

@@ -153,9 +153,10 @@ std::optional<CUdeviceptr> write_attribute(const Apparent& allocation, void* val
 }
 
 /// A page that is on its way has no address for the driver to answer about.
-pool::PoolLock keep_mapped(CUdeviceptr address) {
+pages::RangeLock::Mark keep_mapped(CUdeviceptr address) {
   const pool::Lane* lane = pool::lane_directory.find(address);
-  return lane != nullptr ? lane->pool().hold_pages_still() : pool::PoolLock{};
+  if (lane == nullptr) return {};
+  return lane->pool().space().marks().hold_still({address, address + 1});
 }
 
 /// Runs `action(const Apparent&)` if the address is one for which we answer.

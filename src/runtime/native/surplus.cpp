@@ -36,7 +36,7 @@ Return begin_return(Origin& origin, std::chrono::milliseconds patience) {
 void carry_out(const Return& plan) {
   const gpu::PrimaryPass pass;
   pool::Pool& pool = runtime::shared_pool(plan.device);
-  const auto held = [&] { return pool.budget().taken(pool::Tier::device); };
+  const auto held = [&] { return pool.budget().taken(pages::Store::device); };
   const std::uint64_t before = held();
   std::uint64_t bytes = plan.surplus;
   if (pool.maps_pages()) {

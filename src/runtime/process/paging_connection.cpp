@@ -60,7 +60,7 @@ void start_paging(pool::Pool& pool, const pool::Settings& settings) {
 std::uint64_t yield_live_pages(pool::Pool& pool, std::uint64_t bytes) {
   paging::Pager* pager = paging::pager_of(pool);
   if (pager == nullptr || pager->mode() == paging::Mode::device) return 0;
-  if (pool.budget().taken(pool::Tier::device) == 0) return 0;  // Its context may be closed.
+  if (pool.budget().taken(pages::Store::device) == 0) return 0;  // Its context may be closed.
   const gpu::Device& device = pool.device();
   const gpu::Device::Scope scope{device};
   const std::uint64_t lacking = excess(bytes, device.free_bytes());

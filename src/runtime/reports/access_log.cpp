@@ -110,7 +110,7 @@ std::string AccessLog::operands_of(const Work& work, const paging::Sighting& sig
 
 std::uint64_t AccessLog::add_work(const Work& work, const paging::Sighting& sighting,
                                   std::string_view operands) {
-  const bool has_host_pages = pool_.budget().taken(gpu::Tier::host) > 0;
+  const bool has_host_pages = pool_.budget().taken(pages::Store::host) > 0;
   const std::lock_guard lock{numbers_mutex_};
   if (has_host_pages && !std::exchange(has_noted_host_pages_, true)) file_.add("paging\n");
   const auto time = std::chrono::nanoseconds{std::chrono::steady_clock::now() - began_}.count();

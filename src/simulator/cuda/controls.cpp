@@ -125,6 +125,21 @@ void moorage_sim_clear_faults() {
   control([](Driver& state) { state.faults.clear(); });
 }
 
+int moorage_sim_pause(const char* function) {
+  return control([&](Driver& state) {
+    require(function != nullptr);
+    state.faults.pause_next(known_function(function));
+  });
+}
+
+int moorage_sim_is_paused() {
+  return observe([](Driver& state) { return state.faults.is_paused() ? 1 : 0; });
+}
+
+void moorage_sim_resume() {
+  control([](Driver& state) { state.faults.resume(); });
+}
+
 uint64_t moorage_sim_calls(const char* function) {
   return observe([&](Driver& state) {
     return function != nullptr ? state.faults.calls(manual_name(function)) : state.faults.calls();

@@ -89,6 +89,7 @@ void Driver::violate(CUresult result, std::string_view what) {
 void admit(Driver& state, std::string_view symbol, bool needs_init) {
   require(!has_shut_down, CUDA_ERROR_DEINITIALIZED);
   this_thread().function = manual_name(symbol);
+  state.faults.pause_if_asked(manual_name(symbol), state.mutex);
   const CUresult injected = state.faults.on_call(manual_name(symbol));
   require(injected == CUDA_SUCCESS, injected);
   require(!needs_init || state.init_result == CUDA_SUCCESS, CUDA_ERROR_NOT_INITIALIZED);

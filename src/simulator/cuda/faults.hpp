@@ -1,7 +1,9 @@
 #pragma once
 
+#include <condition_variable>
 #include <cstdint>
 #include <map>
+#include <mutex>
 #include <random>
 #include <string>
 
@@ -9,7 +11,7 @@
 
 namespace moorage::simulated {
 
-/// Counts calls and decides which of them fail. Functions go by their names in the manual.
+/// Counts calls and decides which of them fail or pause. Functions go by their names in the manual.
 class Faults {
  public:
   /// Counts one call, and returns the failure to inject or success.
@@ -30,6 +32,21 @@ class Faults {
     Record& record = record_of(function);
     record.rate = rate;
     record.random_result = result;
+  }
+
+  void pause_next(std::string_view function) { to_pause_ = function; }
+  /// Lets the driver's `mutex` go while the call is paused.
+  void pause_if_asked(std::string_view function, std::mutex& mutex) {
+    if (function != to_pause_) return;
+    to_pause_.clear();
+    is_paused_ = true;
+    resumed_.wait(mutex, [this] { return !is_paused_; });
+  }
+  [[nodiscard]] bool is_paused() const { return is_paused_; }
+  void resume() {
+    to_pause_.clear();
+    is_paused_ = false;
+    resumed_.notify_all();
   }
 
   void seed(std::uint64_t value) { random_.seed(value); }
@@ -57,6 +74,9 @@ class Faults {
   std::map<std::string, Record, std::less<>> records_;
   std::uint64_t total_ = 0;
   std::mt19937_64 random_{0};
+  std::string to_pause_;
+  bool is_paused_ = false;
+  std::condition_variable_any resumed_;
 };
 
 }  // namespace moorage::simulated

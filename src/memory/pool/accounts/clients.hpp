@@ -2,11 +2,11 @@
 
 #include <array>
 #include <cstdint>
-#include <mutex>
 #include <span>
 #include <string>
 #include <string_view>
 
+#include "base/mutex.hpp"
 #include "driver/gpu/capture_gate.hpp"
 #include "memory/pool/order/lane.hpp"
 
@@ -43,7 +43,7 @@ class Clients {
 
  private:
   Pool& pool_;
-  std::mutex mutex_;  ///< Guards the count. Nothing is locked under it.
+  Mutex<Rank::leaf> mutex_;  ///< Guards the count.
   std::array<Client, kAccounts> clients_;
   std::size_t count_ = 1;  ///< Account zero is the sum.
 };

@@ -2,10 +2,10 @@
 
 #include <array>
 #include <cstdint>
-#include <mutex>
 #include <span>
 #include <vector>
 
+#include "base/mutex.hpp"
 #include "memory/pool/order/usage.hpp"
 
 namespace moorage::pool {
@@ -37,7 +37,7 @@ class Meter {
  private:
   void share_out(const Usage* asker, unsigned account);
 
-  std::mutex mutex_;  ///< Nothing else is locked under it.
+  Mutex<Rank::leaf> mutex_;
   std::vector<Usage*> usages_;
   std::array<std::uint64_t, kAccounts> own_peaks_{};
   std::span<std::uint64_t, kAccounts> peaks_{own_peaks_};

@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/mutex.hpp"
 #include "base/spin_lock.hpp"
 #include "driver/gpu/fences.hpp"
 #include "memory/fit/block_map.hpp"
@@ -305,7 +306,7 @@ class alignas(64) Lane {
   [[nodiscard]] std::uint8_t cares_for(const Order& order) const;
 
   // The lock guards all. What changes only under the pool's mutex too may be read under either.
-  SpinLock lock_;
+  Mutex<Rank::lane, SpinLock> lock_;
   std::uint32_t holders_ = 0;
   gpu::Stream stream_ = nullptr;
   std::uint64_t largest_small_ = 0;

@@ -5,7 +5,7 @@
 #include <variant>
 
 #include "driver/gpu/stream.hpp"
-#include "driver/gpu/virtual_memory.hpp"
+#include "memory/pages/store.hpp"
 
 namespace moorage::pool {
 
@@ -43,7 +43,7 @@ struct LaneKey {
   LaneKind kind;
   /// Blocks that reach into host pages have lanes of their own, so that the common path never
   /// reuses host memory while device memory is free.
-  gpu::Tier tier = gpu::Tier::device;
+  pages::Store store = pages::Store::device;
 
   [[nodiscard]] ArenaId arena() const {
     if (const auto* lane = std::get_if<ArenaLane>(&kind)) return lane->arena;

@@ -64,7 +64,7 @@ Lane& LaneTable::get(const LaneKey& key, gpu::Stream stream, std::shared_ptr<con
     lane->assign(key, stream, std::move(arena), largest_small_, ++tenancies_);
     is_crowded_ = by_key_.size() > kFewLanes;
   }
-  if (key.arena() == 0 && key.tier == gpu::Tier::device) {
+  if (key.arena() == 0 && key.store == pages::Store::device) {
     by_kind_.remember(hash_of(key.kind), *lane);
     const auto* own = std::get_if<StreamLane>(&key.kind);
     const bool is_watched = own != nullptr && own->stream.kind == gpu::StreamId::Kind::created &&

@@ -4,10 +4,10 @@
 #include <deque>
 #include <list>
 #include <map>
-#include <mutex>
 #include <tuple>
 #include <vector>
 
+#include "base/mutex.hpp"
 #include "memory/pool/order/reuse_rule.hpp"
 
 namespace moorage::pool {
@@ -77,8 +77,8 @@ class WaitingRoom {
 
   const gpu::Device& device_;
   gpu::Fences& fences_;
-  std::mutex mutex_;     ///< Never held while waiting for the GPU.
-  Entries for_streams_;  ///< Both oldest first.
+  Mutex<Rank::waiting_room> mutex_;  ///< Never held while waiting for the GPU.
+  Entries for_streams_;              ///< Both oldest first.
   Entries for_device_;
   std::map<gpu::DeviceStream, std::deque<Mark>> queues_;
   std::map<std::uint64_t, const Entry*> large_;  ///< Those that can hold a page, by address.

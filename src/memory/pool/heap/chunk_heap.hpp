@@ -3,18 +3,19 @@
 #include <map>
 
 #include "memory/fit/range_heap.hpp"
-#include "memory/pages/chunk_source.hpp"
-#include "memory/pages/page_store.hpp"
+#include "memory/pool/heap/chunk_source.hpp"
+#include "memory/pool/heap/page_heap.hpp"
 
 namespace moorage::pool {
 
 /// Pages in chunks that cannot be moved or split. Under pressure, wholly idle chunks are returned
 /// to make room for a new one. One live block keeps its whole chunk, so small blocks stay out of
 /// the chunks that were taken for large ones.
-class ChunkStore final : public PageStore {
+class ChunkHeap final : public PageHeap {
  public:
-  ChunkStore(std::unique_ptr<ChunkSource> source, Budget& budget);
-  ~ChunkStore() override;
+  ChunkHeap(pages::Space& space, pages::Area& area, std::unique_ptr<ChunkSource> source)
+      : PageHeap{space, area}, source_{std::move(source)} {}
+  ~ChunkHeap() override;
 
   std::optional<std::vector<Extent>> take(const std::vector<Extent>& edges, std::uint64_t size,
                                           Reach reach) override;
@@ -47,7 +48,7 @@ class ChunkStore final : public PageStore {
                                                Reach reach, bool is_choosy);
   [[nodiscard]] bool suits(const Entry& chunk, std::uint64_t size) const;
   [[nodiscard]] bool add_chunk(std::uint64_t size, Reach reach);
-  [[nodiscard]] bool is_idle(const Entry& chunk) const;
+  [[nodiscard]] bool is_idle(const Entry& chunk) const { return idle_.contains(chunk.extent); }
   void remove(const Chunk& chunk);
 
   std::unique_ptr<ChunkSource> source_;

@@ -1,4 +1,4 @@
-#include "memory/pages/chunk_source.hpp"
+#include "memory/pool/heap/chunk_source.hpp"
 
 #include <sys/mman.h>
 
@@ -39,7 +39,7 @@ class PlainSource final : public ChunkSource {
   }
 
   [[nodiscard]] std::uint64_t device_room() const override {
-    return budget_.room(Tier::device, kSmallestPage);
+    return budget_.room(Store::device, kSmallestPage);
   }
   [[nodiscard]] bool is_plain() const override { return true; }
 
@@ -73,10 +73,10 @@ class UnifiedSource final : public ChunkSource {
   }
 
   std::optional<Chunk> allocate(std::uint64_t bytes) override {
-    free_before_promises_ = std::max(budget_.taken(Tier::device) == 0 ? 0 : free_before_promises_,
+    free_before_promises_ = std::max(budget_.taken(Store::device) == 0 ? 0 : free_before_promises_,
                                      device_.free_bytes());
     const std::uint64_t on_device = std::min(bytes, device_room());
-    if (bytes - on_device > budget_.room(Tier::host, kSmallestPage)) return std::nullopt;
+    if (bytes - on_device > budget_.room(Store::host, kSmallestPage)) return std::nullopt;
     std::optional<Chunk> chunk =
         managed_ ? allocate_aligned(bytes, gpu::allocate_managed) : allocate_system(bytes);
     if (!chunk) return chunk;
@@ -105,7 +105,7 @@ class UnifiedSource final : public ChunkSource {
     // The driver's figure covers what others took; ours covers promises not yet touched. More free
     // now than before the promises means that others have left.
     const std::uint64_t unpromised =
-        excess(std::max(free, free_before_promises_), budget_.taken(Tier::device));
+        excess(std::max(free, free_before_promises_), budget_.taken(Store::device));
     return budget_.room_in(std::min(free, unpromised), kSmallestPage);
   }
 
@@ -127,8 +127,8 @@ class UnifiedSource final : public ChunkSource {
   void advise(const Chunk& chunk) {
     const std::uint64_t start = chunk.extent.start;
     const std::uint64_t near = chunk.device_bytes;
-    gpu::advise(device_, start, near, Tier::device);
-    gpu::advise(device_, start + near, chunk.extent.size() - near, Tier::host);
+    gpu::advise(device_, start, near, gpu::Location::device);
+    gpu::advise(device_, start + near, chunk.extent.size() - near, gpu::Location::host);
     if (prefetcher_) prefetcher_->fetch(start, near);
   }
 

@@ -8,6 +8,9 @@
 
 namespace moorage::pool {
 
+using pages::Budget;
+using pages::Store;
+
 /// Pages that the driver or the system gave as one allocation, and takes back only as one.
 struct Chunk {
   std::uint64_t base = 0;          ///< As the driver or the system returned it.

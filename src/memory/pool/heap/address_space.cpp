@@ -1,4 +1,4 @@
-#include "memory/pages/address_space.hpp"
+#include "memory/pool/heap/address_space.hpp"
 
 #include <sys/resource.h>
 

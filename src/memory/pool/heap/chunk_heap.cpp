@@ -1,4 +1,4 @@
-#include "memory/pages/chunk_store.hpp"
+#include "memory/pool/heap/chunk_heap.hpp"
 
 #include <algorithm>
 #include <utility>
@@ -13,15 +13,12 @@ constexpr std::uint64_t kCommonChunk = 16_MiB;
 
 }  // namespace
 
-ChunkStore::ChunkStore(std::unique_ptr<ChunkSource> source, Budget& budget)
-    : PageStore{budget, kSmallestPage}, source_{std::move(source)} {}
-
-ChunkStore::~ChunkStore() {
+ChunkHeap::~ChunkHeap() {
   for (const auto& entry : chunks_) gpu::if_possible([&] { source_->free(entry.second); });
 }
 
-std::optional<std::vector<Extent>> ChunkStore::take(const std::vector<Extent>& edges,
-                                                    std::uint64_t size, Reach reach) {
+std::optional<std::vector<Extent>> ChunkHeap::take(const std::vector<Extent>& edges,
+                                                   std::uint64_t size, Reach reach) {
   auto taken = take_idle(edges, size, reach, true);
   if (taken || reach == Reach::idle) return taken;
   if (!add_chunk(size, reach)) {
@@ -31,9 +28,9 @@ std::optional<std::vector<Extent>> ChunkStore::take(const std::vector<Extent>& e
   return take_idle(edges, size, reach, true);
 }
 
-std::optional<std::vector<Extent>> ChunkStore::take_idle(const std::vector<Extent>& edges,
-                                                         std::uint64_t size, Reach reach,
-                                                         bool is_choosy) {
+std::optional<std::vector<Extent>> ChunkHeap::take_idle(const std::vector<Extent>& edges,
+                                                        std::uint64_t size, Reach reach,
+                                                        bool is_choosy) {
   std::vector<Piece> pieces;
   const auto offer = [&](const std::vector<Extent>& extents) {
     for (const Extent& extent : extents) {
@@ -43,43 +40,42 @@ std::optional<std::vector<Extent>> ChunkStore::take_idle(const std::vector<Exten
   offer(edges);
   for (const auto& [start, chunk] : chunks_) {
     if (is_choosy && !suits(chunk, size)) continue;
-    offer(idle_[Tier::device].within(chunk.extent));
-    if (reach == Reach::host) offer(idle_[Tier::host].within(chunk.extent));
+    offer(idle_.within(reach == Reach::host ? chunk.extent : chunk.on_device()));
   }
   const std::optional<Window> window = find_window(std::move(pieces), size, kSmallestPage);
   if (!window) return std::nullopt;
-  return remove_idle(table_.pages_around(window->extent));
+  return idle_.remove(table_.pages_around(window->extent));
 }
 
 /// Whether a block would keep no more of the chunk from the driver than it is worth.
-bool ChunkStore::suits(const Entry& chunk, std::uint64_t size) const {
+bool ChunkHeap::suits(const Entry& chunk, std::uint64_t size) const {
   if (chunk.is_common) return true;
   return size > largest_small() && (size >= chunk.extent.size() / 2 || !is_idle(chunk));
 }
 
-std::vector<Extent> ChunkStore::take_leftovers() {
+std::vector<Extent> ChunkHeap::take_leftovers() {
   std::vector<Extent> taken;
   for (const auto& [start, chunk] : chunks_) {
     if (chunk.is_common || is_idle(chunk)) continue;
-    for (const Extent& run : idle_[Tier::device].remove(chunk.extent)) taken.push_back(run);
+    for (const Extent& run : idle_.remove(chunk.on_device())) taken.push_back(run);
   }
   return taken;
 }
 
-bool ChunkStore::stock(std::uint64_t bytes) {
-  if (!PageStore::stock(bytes)) return false;
+bool ChunkHeap::stock(std::uint64_t bytes) {
+  if (!PageHeap::stock(bytes)) return false;
   for (auto& [start, chunk] : chunks_) chunk.is_common = true;
   return true;
 }
 
-bool ChunkStore::survive_reset() {
+bool ChunkHeap::survive_reset() {
   for (auto& [start, chunk] : chunks_) chunk.is_gone = true;
   return false;
 }
 
-bool ChunkStore::add_chunk(std::uint64_t size, Reach reach) {
-  const std::uint64_t room =
-      source_->device_room() + (reach == Reach::host ? budget_.room(Tier::host, kSmallestPage) : 0);
+bool ChunkHeap::add_chunk(std::uint64_t size, Reach reach) {
+  const std::uint64_t room = source_->device_room() +
+                             (reach == Reach::host ? budget_.room(Store::host, kSmallestPage) : 0);
   const std::uint64_t needed = round_up(size, kSmallestPage);
   if (needed > room) return false;
   const std::uint64_t wanted = std::min(std::max(needed, kCommonChunk), room);
@@ -91,29 +87,24 @@ bool ChunkStore::add_chunk(std::uint64_t size, Reach reach) {
   const Extent extent = entry.extent;
   chunks_.emplace(extent.start, entry);
   for (std::uint64_t page = extent.start; page < extent.end; page += kSmallestPage) {
-    table_.insert(page, {.tier = page < entry.on_device().end ? Tier::device : Tier::host});
+    const Store store = page < entry.on_device().end ? Store::device : Store::host;
+    table_.insert({.extent = {page, page + kSmallestPage}, .store = store, .area = &area_});
   }
   give_back(extent);
-  budget_.add(Tier::device, entry.device_bytes);
-  budget_.add(Tier::host, extent.size() - entry.device_bytes);
+  budget_.add(Store::device, entry.device_bytes);
+  budget_.add(Store::host, extent.size() - entry.device_bytes);
   ++counters_.takes;
   return true;
 }
 
-bool ChunkStore::is_idle(const Entry& chunk) const {
-  return total_size(idle_[Tier::device].within(chunk.extent)) +
-             total_size(idle_[Tier::host].within(chunk.extent)) ==
-         chunk.extent.size();
-}
-
-void ChunkStore::release(std::uint64_t keep_bytes, std::uint64_t least_bytes) {
+void ChunkHeap::release(std::uint64_t keep_bytes, std::uint64_t least_bytes) {
   std::vector<Chunk> idle;
   for (const auto& [start, chunk] : chunks_) {
-    if (is_idle(chunk) && table_.registered(chunk.extent).empty()) {
+    if (is_idle(chunk) && registered(chunk.extent).empty()) {
       idle.push_back(static_cast<const Chunk&>(chunk));
     }
   }
-  const auto taken = [&] { return budget_.taken(Tier::device); };
+  const auto taken = [&] { return budget_.taken(Store::device); };
   // Largest first, and one that would take the pool below the mark only if the rest fall short.
   std::ranges::stable_sort(idle, std::greater{}, &Chunk::device_bytes);
   std::vector<Chunk> too_large;
@@ -128,23 +119,25 @@ void ChunkStore::release(std::uint64_t keep_bytes, std::uint64_t least_bytes) {
   if (taken() - too_large.back().device_bytes >= least_bytes) remove(too_large.back());
 }
 
-void ChunkStore::remove(const Chunk& chunk) {
+void ChunkHeap::remove(const Chunk& chunk) {
   const Extent extent = chunk.extent;
-  table_.require_unpinned(extent);
-  source_->free(chunk);
-  static_cast<void>(remove_idle(extent));
-  for (std::uint64_t page = extent.start; page < extent.end; page += kSmallestPage) {
-    table_.erase(page);
+  const std::vector<Backing> backings = table_.backing_of(extent);
+  table_.erase(extent);
+  try {
+    source_->free(chunk);
+  } catch (const CudaError&) {
+    table_.replace({}, backings);
+    throw;
   }
-  budget_.subtract(Tier::device, chunk.device_bytes);
-  budget_.subtract(Tier::host, extent.size() - chunk.device_bytes);
+  idle_.remove(extent);
+  budget_.subtract(Store::device, chunk.device_bytes);
+  budget_.subtract(Store::host, extent.size() - chunk.device_bytes);
   ++counters_.returns;
   chunks_.erase(extent.start);
 }
 
-std::uint64_t ChunkStore::available(const std::vector<Extent>& freed) const {
-  ExtentSet unused = idle_[Tier::device];
-  for (const Extent& pages : idle_[Tier::host].all()) unused.insert(pages);
+std::uint64_t ChunkHeap::available(const std::vector<Extent>& freed) const {
+  ExtentSet unused = idle_;
   for (const Extent& pages : freed) unused.insert(pages);
   std::uint64_t largest = 0;
   std::uint64_t returnable = 0;
@@ -157,7 +150,7 @@ std::uint64_t ChunkStore::available(const std::vector<Extent>& freed) const {
   return std::max(largest, room() + returnable);
 }
 
-BlockPages ChunkStore::pages_of(Extent block) const {
+BlockPages ChunkHeap::pages_of(Extent block) const {
   if (!source_->is_plain()) {
     throw Error{"managed and system memory cannot be shared with another process; send a copy"};
   }

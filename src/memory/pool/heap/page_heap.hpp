@@ -3,17 +3,23 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
+#include <ranges>
 #include <vector>
 
-#include "memory/pages/budget.hpp"
-#include "memory/pages/page_table.hpp"
+#include "memory/pages/space.hpp"
 
 namespace moorage::pool {
 
+using pages::Backing;
+using pages::Budget;
+using pages::PageTable;
+using pages::Store;
+
 /// Written under the pool's mutex; read by statistics without it.
-struct StoreCounters {
+struct HeapCounters {
   std::atomic<std::uint64_t> takes{0};
   std::atomic<std::uint64_t> returns{0};
   std::atomic<std::uint64_t> remapped{0};  ///< Bytes.
@@ -31,36 +37,51 @@ struct BlockPages {
   }
 };
 
-/// How far a store may go to make room.
+/// How far a heap may go to make room.
 enum class Reach : std::uint8_t {
   idle,    ///< Idle device pages, where they are.
   device,  ///< Also new device pages, and moving idle ones.
   host,    ///< Also host pages.
 };
 
-/// Where pages come from, and the owner of the idle ones, which no queued work uses. Every call
-/// needs the pool's mutex, and one that may ask the driver a Device::Scope. One that throws loses
-/// nothing.
-class PageStore {
+/// Whether a pool will map pages, or else take chunks. Throws `RequestError` if the GPU cannot use
+/// the memory mode.
+[[nodiscard]] bool maps_pages(const gpu::Device& device, const Settings& settings);
+/// For a pool that maps pages and may hold `capacity` bytes.
+[[nodiscard]] std::uint64_t page_size_for(std::uint64_t capacity, bool has_pager);
+
+/// Gives lanes their pages, and owns the idle ones, which no queued work uses. Every call needs the
+/// pool's mutex, and one that may ask the driver a Device::Scope. One that throws loses nothing.
+class PageHeap {
  public:
-  /// The store for a memory mode. Throws `RequestError` if the GPU cannot use that mode.
-  [[nodiscard]] static std::unique_ptr<PageStore> open(const gpu::Device& device,
-                                                       const Settings& settings, Budget& budget);
-  PageStore(const PageStore&) = delete;
-  PageStore& operator=(const PageStore&) = delete;
-  virtual ~PageStore() = default;
+  [[nodiscard]] static std::unique_ptr<PageHeap> open(pages::Space& space, pages::Area& area,
+                                                      const Settings& settings);
+  PageHeap(const PageHeap&) = delete;
+  PageHeap& operator=(const PageHeap&) = delete;
+  virtual ~PageHeap() = default;
 
   /// Pages that make `size` bytes in a row, alone or with the caller's free `edges`. The caller
   /// owns them until it gives them back.
   [[nodiscard]] virtual std::optional<std::vector<Extent>> take(const std::vector<Extent>& edges,
                                                                 std::uint64_t size,
                                                                 Reach reach) = 0;
+  /// What a `take` that failed was short of.
+  struct Lack {
+    bool addresses = false;
+    /// The spares that it needs on the host. It makes none, since that can wait for other
+    /// processes.
+    std::uint64_t host_bytes = 0;
+  };
+  /// Of the last `take` that could grow.
+  [[nodiscard]] Lack lack() const { return lack_; }
   /// Idle pages that cannot go back to the driver, and so are best used before any others.
   [[nodiscard]] virtual std::vector<Extent> take_leftovers() { return {}; }
   /// Whole pages, or parts of split ones.
-  virtual void give_back(Extent pages);
+  virtual void give_back(Extent pages) { idle_.insert(pages); }
   /// Takes `bytes` from the driver ahead of need. False if there is no room.
   [[nodiscard]] virtual bool stock(std::uint64_t bytes);
+  /// Makes spares of up to `bytes` of the idle pages in a store, if they can be unmapped.
+  virtual void unmap_idle(Store /*store*/, std::uint64_t /*bytes*/) {}
   /// Returns idle pages to the driver, until at most `keep_bytes` of device memory are taken, but
   /// never so that fewer than `least_bytes` are. Idle host pages all go.
   virtual void release(std::uint64_t keep_bytes, std::uint64_t least_bytes) = 0;
@@ -74,11 +95,9 @@ class PageStore {
   /// Whether its pages are cuMemAlloc's.
   [[nodiscard]] virtual bool is_plain() const { return false; }
   /// Whether idle pages serve a request wherever they lie.
-  [[nodiscard]] virtual bool remaps() const { return false; }
+  [[nodiscard]] bool remaps() const { return area_.can_move(); }
   /// Whether a driver allocation starts at `address`; no block may run across it.
   [[nodiscard]] virtual bool is_seam(std::uint64_t /*address*/) const { return false; }
-  /// Whether the last `take` that could grow found memory, but no addresses for it.
-  [[nodiscard]] virtual bool lacked_addresses() const { return false; }
 
   /// The primary context has been reset. False if the pages have gone with it; `release` then only
   /// forgets them.
@@ -86,28 +105,47 @@ class PageStore {
   /// If it can, sees that no later block lies at an address whose page has gone back to the driver.
   virtual void retire_address(std::uint64_t /*address*/) {}
 
+  /// All pages must be held still.
   virtual void allow_peer(int ordinal) = 0;
   /// Throws if the block cannot be shared with another process.
   [[nodiscard]] virtual BlockPages pages_of(Extent block) const = 0;
 
-  [[nodiscard]] const ExtentSet& idle(Tier tier) const { return idle_[tier]; }
-  [[nodiscard]] PageTable& table() { return table_; }
-  [[nodiscard]] std::uint64_t page_bytes() const { return table_.page_bytes(); }
-  [[nodiscard]] const StoreCounters& counters() const { return counters_; }
+  /// Pins pages or parts that may be idle, or become so.
+  void register_memory(Extent memory);
+  void deregister_memory(Extent memory);
+  /// The starts of the registered pages and parts within `extent`, in order.
+  [[nodiscard]] auto registered(Extent extent) const {
+    return std::ranges::subrange{registrations_.lower_bound(extent.start),
+                                 registrations_.lower_bound(extent.end)} |
+           std::views::keys;
+  }
 
-  /// `release` leaves host pages as spares, for the next time that the pool gives up its memory.
-  bool keeps_host_pages = false;
+  /// The idle pages. The mover may change their stores at any time.
+  [[nodiscard]] const ExtentSet& idle() const { return idle_; }
+  [[nodiscard]] std::vector<Extent> idle(Store store) const {
+    return table_.in(store, idle_.all());
+  }
+  [[nodiscard]] std::uint64_t bytes_on_device(std::vector<Extent> extents) const {
+    return total_size(table_.in(Store::device, std::move(extents)));
+  }
+  [[nodiscard]] pages::Space& space() const { return space_; }
+  [[nodiscard]] PageTable& table() const { return table_; }
+  [[nodiscard]] std::uint64_t page_bytes() const { return table_.page_bytes(); }
+  [[nodiscard]] const HeapCounters& counters() const { return counters_; }
 
  protected:
-  PageStore(Budget& budget, std::uint64_t page_bytes) : budget_{budget}, table_{page_bytes} {}
+  PageHeap(pages::Space& space, pages::Area& area) : space_{space}, area_{area} {}
 
-  /// Makes the idle pages within `pages` the caller's.
-  [[nodiscard]] std::vector<Extent> remove_idle(Extent pages);
+  pages::Space& space_;
+  pages::Area& area_;
+  Budget& budget_ = space_.budget();
+  PageTable& table_ = space_.table();
+  ExtentSet idle_;
+  Lack lack_;
+  HeapCounters counters_;
 
-  Budget& budget_;
-  PageTable table_;
-  PerTier<ExtentSet> idle_;
-  StoreCounters counters_;
+ private:
+  std::map<std::uint64_t, std::uint32_t> registrations_;  ///< Counts, by page or part.
 };
 
 }  // namespace moorage::pool

@@ -3,7 +3,9 @@
 #include <atomic>
 #include <cstdint>
 
-namespace moorage::pool {
+#include "memory/pages/store.hpp"
+
+namespace moorage::pages {
 
 /// What moving a pool's live pages has cost so far.
 struct PagingFigures {
@@ -20,9 +22,12 @@ struct PagingCounters {
   std::atomic<std::uint64_t> stalled_ns{0};
   std::atomic<bool> is_asleep{false};
 
+  [[nodiscard]] std::atomic<std::uint64_t>& copied_to(Store store) {
+    return store == Store::device ? paged_in_bytes : paged_out_bytes;
+  }
   [[nodiscard]] PagingFigures read() const {
     return {paged_in_bytes, paged_out_bytes, stalled_ns, is_asleep};
   }
 };
 
-}  // namespace moorage::pool
+}  // namespace moorage::pages

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <memory>
+
+#include "driver/gpu/copy_stream.hpp"
+#include "memory/pages/paging_figures.hpp"
+#include "memory/pages/space.hpp"
+
+namespace moorage::pages {
+
+/// Moves pages between the GPU and the host under their addresses, in both directions at once.
+///
+/// A page's address is unmapped from before its copy until after it, so no access can be lost: one
+/// that nobody foresaw is a fault. The old memory is kept until the new is mapped, so a move that
+/// fails is undone. One thread at a time may use a mover, in a Device::Scope and under no lock of
+/// the pool's rank or later. It throws `CudaError` only if the context is broken.
+class Mover {
+ public:
+  Mover(Space& space, PagingCounters& counters) : space_{space}, counters_{counters} {}
+
+  struct Orders {
+    /// Memory that was freed up to this epoch has no work left on it, and need not be copied.
+    gpu::Epoch finished = 0;
+    /// No work has run since the last move. Only that proves a page to be as its old host page has
+    /// it: a kernel may write whatever it can reach.
+    bool is_all_unchanged = false;
+    /// Device pages go back to the driver as they are emptied.
+    bool gives_back = false;
+    /// Hears of each backing whose address is usable again.
+    std::function<void(std::uint64_t)> landed;
+
+    /// Backings that are not whole pages move only then.
+    [[nodiscard]] bool is_standstill() const { return finished == UINT64_MAX; }
+  };
+  /// No queued work may use the pages. Those that have gone, moved or been pinned are left out.
+  Outcome move(const Moves& moves, const Orders& orders);
+
+  /// Replaces a whole page with parts of kSmallestPage bytes at `kept`, which is not empty. No work
+  /// may be queued. On a full GPU they may end up on the host. False if the page is as it was.
+  bool split(PageId page, const std::vector<Extent>& kept);
+
+  /// Times a copy from a device page to a spare one, in bytes a second. Zero if it cannot.
+  [[nodiscard]] double measure_link();
+  void check_context() { streams_[Store::host].check(); }
+
+ private:
+  class Batch;
+
+  struct Flight {
+    RangeLock::Mark mark;
+    Backing from;
+    Memory to;
+    std::unique_ptr<gpu::Event> copied;  ///< Null for a clean page or a dead one.
+    bool is_clean = false;               ///< `to` has the data already.
+  };
+
+  /// Keeps both memories from the driver until the flight's queued copy has ended.
+  void abandon(Flight flight);
+
+  Space& space_;
+  PagingCounters& counters_;
+  PerStore<gpu::CopyStream> streams_;  ///< By where they copy to.
+  std::list<Flight> abandoned_;
+};
+
+}  // namespace moorage::pages
