@@ -98,6 +98,7 @@ bool RoomMaker::make_room() {
 }
 
 void note_allocation(CUdeviceptr address, std::uint64_t bytes, const char* library) {
+  prepare_server_if_late();
   const CurrentContext context = current_context();
   note_use_of(context.device, bytes);
   record(CUDA_SUCCESS, [&](Ledger& ledger) {

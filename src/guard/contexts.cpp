@@ -35,9 +35,7 @@ CUresult open_context(CUdevice device, Real<CUcontext*, Arguments...> real, CUco
     const std::unique_ptr<status::DeviceUse> owned{use};
     if (owned && result == CUDA_SUCCESS) monitor().opened(std::move(*owned), *context);
   });
-  if (result != CUDA_SUCCESS) return result;
-  load_server();
-  ask<&MemoryServer::context_opened>(server_to_ask());
+  if (result == CUDA_SUCCESS) prepare_server();
   return result;
 }
 

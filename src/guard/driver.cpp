@@ -1,9 +1,15 @@
 #include "guard/driver.hpp"
 
+#include <unistd.h>
+#include <unwind.h>
+
+#include <algorithm>
 #include <array>
+#include <charconv>
 
 #include "base/files.hpp"
 #include "base/text.hpp"
+#include "guard/work_feed.hpp"
 #include "records/process.hpp"
 
 namespace moorage::guard {
@@ -33,7 +39,20 @@ namespace calls {
 #undef ROW
 }  // namespace calls
 
+std::string own_mappings() { return read_regular_file("/proc/self/maps", 16 << 20).value_or(""); }
+
 }  // namespace
+
+void abandon_driver_call() noexcept {
+  inside_driver = false;
+  if (own_calls != nullptr && own_calls->is_under_way()) own_calls->end_unwatched();
+}
+
+extern "C" [[gnu::used, gnu::visibility("hidden")]] _Unwind_Reason_Code moorage_unwind_driver_call(
+    int /*version*/, _Unwind_Action actions) {
+  if ((actions & _UA_CLEANUP_PHASE) != 0) abandon_driver_call();
+  return _URC_CONTINUE_UNWIND;
+}
 
 std::string device_uuid(CUdevice device) {
   CUuuid uuid{};
@@ -79,13 +98,25 @@ bool may_be_capturing(CUstream stream) {
   return !calls::cuStreamIsCapturing(stream, &status) || status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
+bool has_driver_in_other_namespace() {
+  const std::string mappings = own_mappings();
+  return std::ranges::any_of(split(mappings, '\n'), [](std::string_view line) {
+    if (!file_name(line).starts_with("libcuda.so") || line.find(" r-xp ") == line.npos)
+      return false;
+    std::uintptr_t start = 0;
+    std::from_chars(line.data(), line.data() + line.size(), start, 16);
+    // A segment need not begin with its page. The loader lists only the caller's namespace.
+    const auto* code = reinterpret_cast<const char*>(start) + getpagesize() - 1;
+    return file_of(code).empty();
+  });
+}
+
 bool driver_is_running() {
   if (loaded_driver() == nullptr) return false;
   CUcontext context = nullptr;
   if (calls::cuCtxGetCurrent(&context)) return true;
   // An exiting driver answers nothing, but what a context mapped is still there.
-  const std::string maps = read_regular_file("/proc/self/maps", 16 << 20).value_or("");
-  return maps.find("/dev/nvidia-uvm") != std::string::npos;
+  return own_mappings().find("/dev/nvidia-uvm") != std::string::npos;
 }
 
 }  // namespace moorage::guard

@@ -16,9 +16,16 @@ namespace moorage::guard {
 /// the guard again meanwhile come from the driver or from another preloaded library.
 inline constinit thread_local bool inside_driver = false;
 
-/// Calls on to the driver. It has nothing to clean up, so a cancelled thread can unwind through it.
+/// For a thread that will never return from the driver call that it is in, if it is in one.
+void abandon_driver_call() noexcept;
+
+/// Calls on to the driver, in which the thread may be cancelled.
+///
+/// The unwinder is then the program's, and a destructor of ours would call the guard's own copy,
+/// which cannot read its state. So the frame has a personality routine that needs no unwinder.
 template <typename Function, typename... Arguments>
-CUresult pass_on(Function function, Arguments... arguments) {
+[[gnu::noinline]] CUresult pass_on(Function function, Arguments... arguments) {
+  asm(".cfi_personality 0x1b, moorage_unwind_driver_call");  // DW_EH_PE_pcrel | DW_EH_PE_sdata4
   const bool was_inside = std::exchange(inside_driver, true);
   const CUresult result = function(arguments...);
   inside_driver = was_inside;
@@ -43,6 +50,8 @@ struct CurrentContext {
 /// True also if the driver does not say.
 [[nodiscard]] bool may_be_capturing(CUstream stream);
 
+/// Whether a library that was opened with `dlmopen` has a copy of the driver to itself.
+[[nodiscard]] bool has_driver_in_other_namespace();
 /// Whether the driver has been initialised, found without initialising it.
 [[nodiscard]] bool driver_is_running();
 

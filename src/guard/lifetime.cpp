@@ -91,6 +91,17 @@ void note_load() noexcept {
   pthread_atfork(nullptr, nullptr, after_fork_in_child);
 }
 
+void note_exit_call() noexcept {
+  abandon_driver_call();
+  const MemoryServer* server = memory_server;
+  if (server == nullptr) return;
+  server->exit_begins();
+  if (!is_pools_call()) return;
+  // The interrupted call may hold a lock that showing work to the pool would need.
+  stop_watching_work();
+  is_in_server = is_pool_thread = false;
+}
+
 void note_exit() noexcept {
   if (is_broken_by_fork()) return;
   quietly([] {
@@ -98,6 +109,9 @@ void note_exit() noexcept {
                          std::getenv(status::doctor_folder_variable) != nullptr;
     if (!started_here && watched && driver_is_running()) {
       monitor().missed("it reached the driver by a route that the guard does not see");
+    }
+    if (watched && has_driver_in_other_namespace()) {
+      monitor().missed("it loaded a copy of the driver with dlmopen");
     }
     if (Monitor* current = the_monitor.load()) current->exiting();
   });

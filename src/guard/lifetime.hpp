@@ -2,9 +2,9 @@
 
 #include <pthread.h>
 
-#include <cerrno>
 #include <exception>
 
+#include "base/shield.hpp"
 #include "guard/monitor.hpp"
 
 // The guard's state in this process, from loading through forks to exit.
@@ -27,21 +27,20 @@ void note_start(bool usable) noexcept;
 CUresult note_result(CUresult result) noexcept;
 
 void note_load() noexcept;
+/// The thread has called `exit`, perhaps from a signal handler that interrupted a call to the
+/// driver or the pool. The exit handlers' calls are the program's own.
+void note_exit_call() noexcept;
 void note_exit() noexcept;
 
 /// Does the guard's own work inside somebody else's call, without a trace: `errno` is kept, the
 /// thread cannot be cancelled meanwhile, and running out of host memory loses only the note.
 template <typename Work>
 void quietly(Work work) noexcept {
-  const int saved_errno = errno;
-  int cancel_state = 0;
-  pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+  const Shield shield;
   try {
     work();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): see above.
   }
-  pthread_setcancelstate(cancel_state, nullptr);
-  errno = saved_errno;
 }
 
 }  // namespace moorage::guard

@@ -14,16 +14,28 @@ namespace {
 
 /// In a symbol's version index: only a reference that names this version finds it.
 constexpr Elf64_Half kHiddenVersion = 0x8000;
+/// It fills two words: a function, and then for a file with static TLS the variable's distance.
+#if defined(__x86_64__)
+constexpr Elf64_Xword kTlsDescriptor = R_X86_64_TLSDESC;
+#else
+constexpr Elf64_Xword kTlsDescriptor = R_AARCH64_TLSDESC;
+#endif
 
 LoadedFile::Reference::Kind kind_of_relocation(Elf64_Xword type) {
   using Kind = LoadedFile::Reference::Kind;
 #if defined(__x86_64__)
   if (type == R_X86_64_JUMP_SLOT) return Kind::call;
   if (type == R_X86_64_GLOB_DAT || type == R_X86_64_64) return Kind::address;
+  if (type == R_X86_64_DTPMOD64) return Kind::tls_module;
+  if (type == R_X86_64_DTPOFF64) return Kind::tls_offset;
+  if (type == R_X86_64_TPOFF64 || type == kTlsDescriptor) return Kind::tls_static;
   return type == R_X86_64_COPY ? Kind::copy : Kind::other;
 #else
   if (type == R_AARCH64_JUMP_SLOT) return Kind::call;
   if (type == R_AARCH64_GLOB_DAT || type == R_AARCH64_ABS64) return Kind::address;
+  if (type == R_AARCH64_TLS_DTPMOD) return Kind::tls_module;
+  if (type == R_AARCH64_TLS_DTPREL) return Kind::tls_offset;
+  if (type == R_AARCH64_TLS_TPREL || type == kTlsDescriptor) return Kind::tls_static;
   return type == R_AARCH64_COPY ? Kind::copy : Kind::other;
 #endif
 }
@@ -45,7 +57,11 @@ const Row* LoadedFile::table(Elf64_Sxword tag) const {
 }
 
 LoadedFile::LoadedFile(const dl_phdr_info& file)
-    : base_{file.dlpi_addr}, path_{file.dlpi_name}, segments_{file.dlpi_phdr, file.dlpi_phnum} {
+    : base_{file.dlpi_addr},
+      tls_module_{file.dlpi_tls_modid},
+      tls_block_{reinterpret_cast<std::uintptr_t>(file.dlpi_tls_data)},
+      path_{file.dlpi_name},
+      segments_{file.dlpi_phdr, file.dlpi_phnum} {
   const auto dynamic = std::ranges::find(segments_, Elf64_Word{PT_DYNAMIC}, &Elf64_Phdr::p_type);
   if (dynamic == segments_.end()) return;
   dynamic_ = reinterpret_cast<const Elf64_Dyn*>(base_ + dynamic->p_vaddr);
@@ -103,10 +119,12 @@ const char* LoadedFile::version_of(std::size_t symbol) const {
   return nullptr;
 }
 
-bool LoadedFile::offers(std::size_t symbol, const char* name, const char* version) const {
+bool LoadedFile::offers(std::size_t symbol, const char* name, const char* version,
+                        bool is_tls) const {
   const Elf64_Sym& it = symbols_[symbol];
   if (it.st_shndx == SHN_UNDEF || ELF64_ST_BIND(it.st_info) == STB_LOCAL ||
-      ELF64_ST_TYPE(it.st_info) == STT_TLS || std::strcmp(names_ + it.st_name, name) != 0) {
+      (ELF64_ST_TYPE(it.st_info) == STT_TLS) != is_tls ||
+      std::strcmp(names_ + it.st_name, name) != 0) {
     return false;
   }
   const char* own = version_of(symbol);
@@ -115,14 +133,14 @@ bool LoadedFile::offers(std::size_t symbol, const char* name, const char* versio
                             : (table<Elf64_Half>(DT_VERSYM)[symbol] & kHiddenVersion) == 0;
 }
 
-std::size_t LoadedFile::find(const char* name, const char* version) const {
+std::size_t LoadedFile::find(const char* name, const char* version, bool is_tls) const {
   if (symbols_ == nullptr) return 0;
   const auto* header = table<std::uint32_t>(DT_GNU_HASH);
   if (header == nullptr) {
     // The older kind of table is rare. Its second word counts the symbols.
     const auto* old = table<std::uint32_t>(DT_HASH);
     for (std::size_t symbol = 1; old != nullptr && symbol < old[1]; ++symbol) {
-      if (offers(symbol, name, version)) return symbol;
+      if (offers(symbol, name, version, is_tls)) return symbol;
     }
     return 0;
   }
@@ -137,14 +155,38 @@ std::size_t LoadedFile::find(const char* name, const char* version) const {
   for (std::size_t symbol = bucket_count > 0 ? buckets[hash % bucket_count] : 0; symbol != 0;
        ++symbol) {
     const std::uint32_t listed = hashes[symbol - first_symbol];  // Its last bit ends a bucket.
-    if ((listed | 1) == (hash | 1) && offers(symbol, name, version)) return symbol;
+    if ((listed | 1) == (hash | 1) && offers(symbol, name, version, is_tls)) return symbol;
     if ((listed & 1) != 0) break;
   }
   return 0;
 }
 
+std::size_t LoadedFile::symbol_count() const {
+  if (const auto* old = table<std::uint32_t>(DT_HASH)) return old[1];
+  const auto* header = table<std::uint32_t>(DT_GNU_HASH);
+  if (header == nullptr || header[0] == 0) return 0;
+  const std::span buckets{header + 4 + std::size_t{2} * header[2], header[0]};
+  const std::uint32_t* hashes = buckets.data() + buckets.size();
+  std::size_t last = std::ranges::max(buckets);
+  while (last != 0 && (hashes[last - header[1]] & 1) == 0) ++last;
+  return last + 1;
+}
+
+std::optional<std::uintptr_t> LoadedFile::tls_definition(const char* name,
+                                                         const char* version) const {
+  const std::size_t index = find(name, version, true);
+  return index != 0 ? std::optional{symbols_[index].st_value} : std::nullopt;
+}
+
+std::uintptr_t LoadedFile::tls_word(const Reference& reference, std::uintptr_t value) const {
+  if (reference.kind == Reference::Kind::tls_module) return tls_module_;
+  const std::uintptr_t offset = value + reference.addend;
+  if (reference.kind == Reference::Kind::tls_offset) return offset;
+  return tls_block_ + offset - reinterpret_cast<std::uintptr_t>(__builtin_thread_pointer());
+}
+
 void* LoadedFile::definition(const char* name, const char* version) const {
-  const std::size_t index = find(name, version);
+  const std::size_t index = find(name, version, false);
   if (index == 0) return nullptr;
   const Elf64_Sym& symbol = symbols_[index];
   auto* const address =
@@ -164,8 +206,10 @@ std::vector<LoadedFile::Reference> LoadedFile::references(bool (*wanted)(const c
       const std::size_t index = ELF64_R_SYM(relocation.r_info);
       const Elf64_Sym& symbol = symbols_[index];
       if (!wanted(names_ + symbol.st_name)) continue;
-      found.push_back({.kind = kind_of_relocation(ELF64_R_TYPE(relocation.r_info)),
-                       .place = base_ + relocation.r_offset,
+      const Elf64_Xword type = ELF64_R_TYPE(relocation.r_info);
+      const std::uintptr_t skipped = type == kTlsDescriptor ? sizeof(void*) : 0;
+      found.push_back({.kind = kind_of_relocation(type),
+                       .place = base_ + relocation.r_offset + skipped,
                        .addend = static_cast<std::uintptr_t>(relocation.r_addend),
                        .bytes = symbol.st_size,
                        .name = names_ + symbol.st_name,
@@ -206,6 +250,27 @@ void LoadedFile::write(std::uintptr_t place, const void* source, std::size_t byt
     std::memcpy(reinterpret_cast<void*>(place), source, bytes);
   }
   protect(PROT_READ);
+}
+
+void LoadedFile::set_hidden(bool (*wanted)(const char*), bool is_hidden) const {
+  if (symbols_ == nullptr) return;
+  const std::span symbols{const_cast<Elf64_Sym*>(symbols_), symbol_count()};
+  const auto place = reinterpret_cast<std::uintptr_t>(symbols_);
+  int access = PROT_READ;
+  for (const Elf64_Phdr& segment : segments_) {
+    if (segment.p_type != PT_LOAD || place - base_ - segment.p_vaddr >= segment.p_memsz) continue;
+    if ((segment.p_flags & PF_W) != 0) access |= PROT_WRITE;
+    if ((segment.p_flags & PF_X) != 0) access |= PROT_EXEC;
+  }
+  const std::uintptr_t lead = place % static_cast<std::uintptr_t>(getpagesize());
+  auto* const pages = reinterpret_cast<void*>(place - lead);
+  if (mprotect(pages, lead + symbols.size_bytes(), access | PROT_WRITE) != 0) return;
+  for (Elf64_Sym& symbol : symbols) {
+    if (symbol.st_shndx == SHN_UNDEF || !wanted(names_ + symbol.st_name)) continue;
+    const int others = symbol.st_other - ELF64_ST_VISIBILITY(symbol.st_other);
+    symbol.st_other = static_cast<unsigned char>(others + (is_hidden ? STV_HIDDEN : STV_DEFAULT));
+  }
+  mprotect(pages, lead + symbols.size_bytes(), access);
 }
 
 }  // namespace moorage::guard

@@ -10,6 +10,7 @@
 #include "guard/file_walk.hpp"
 #include "guard/first_lookup.hpp"
 #include "guard/lifetime.hpp"
+#include "guard/loader_lock.hpp"
 #include "guard/scopes.hpp"
 
 namespace moorage::guard {
@@ -51,7 +52,7 @@ bool keep_loaded(const char* path) noexcept {
 void* driver_symbol(const char* name) noexcept {
   // The caller keeps the address.
   static constinit std::atomic<bool> is_driver_kept{false};
-  if (!is_driver_kept && keep_loaded(loaded_driver())) is_driver_kept = true;
+  if (!is_driver_kept && may_ask_loader() && keep_loaded(loaded_driver())) is_driver_kept = true;
   void* found = nullptr;
   quietly(
       [&] { found = Scopes::with([&](const Scopes& all) { return all.way_to_driver(name); }); });

@@ -29,7 +29,7 @@ Value* cached(std::atomic<Value*>& cache, LookUp look_up) {
 /// The definition that the guard's own hides, or null.
 [[nodiscard]] void* next_symbol(const char* name) noexcept;
 /// The function of an interposer or of the driver, even one that was opened privately. It is never
-/// the program's own, and it loads nothing. Only its first call waits for a library's constructor.
+/// the program's own, and it loads nothing.
 [[nodiscard]] void* driver_symbol(const char* name) noexcept;
 /// A symbol of the program or of a global library, or null. It leaves no `dlerror`.
 [[nodiscard]] void* global_symbol(const char* name) noexcept;

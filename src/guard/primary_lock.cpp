@@ -19,13 +19,11 @@ PrimaryLock::PrimaryLock(CUdevice device, To purpose) {
   const auto take = purpose == To::open ? pthread_rwlock_timedrdlock : pthread_rwlock_timedwrlock;
   if (take(lock, &deadline) != 0) return;
   lock_ = lock;
-  pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state_);
+  shield_.emplace();
 }
 
 PrimaryLock::~PrimaryLock() {
-  if (lock_ == nullptr) return;
-  pthread_rwlock_unlock(lock_);
-  pthread_setcancelstate(cancel_state_, nullptr);
+  if (lock_ != nullptr) pthread_rwlock_unlock(lock_);
 }
 
 }  // namespace moorage::guard

@@ -4,6 +4,9 @@
 #include <pthread.h>
 
 #include <cstdint>
+#include <optional>
+
+#include "base/shield.hpp"
 
 namespace moorage::guard {
 
@@ -24,7 +27,7 @@ class PrimaryLock {
 
  private:
   pthread_rwlock_t* lock_ = nullptr;
-  int cancel_state_ = 0;
+  std::optional<Shield> shield_;
 };
 
 }  // namespace moorage::guard

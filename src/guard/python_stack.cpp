@@ -4,12 +4,17 @@
 
 #include "base/python_frames.hpp"
 #include "guard/loader.hpp"
+#include "guard/loader_lock.hpp"
 
 namespace moorage::guard {
 namespace {
 
 const PythonApi& python_api() {
   static constinit std::atomic<const PythonApi*> cache{};
+  if (cache.load() == nullptr && !may_ask_loader()) {
+    static const PythonApi none{[](const char* /*name*/) -> void* { return nullptr; }};
+    return none;
+  }
   return *cached(cache, [] { return new PythonApi{global_symbol}; });
 }
 

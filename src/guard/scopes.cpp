@@ -91,9 +91,12 @@ void* Scopes::way_to_driver(const char* name) const {
   return drivers_definition(name);
 }
 
+bool Scopes::came_with_program(const LoadedFile& file) const {
+  return &file <= std::ranges::max(with_needs(files_.front()));
+}
+
 bool Scopes::outlasts(const LoadedFile& file, const LoadedFile& user) const {
-  return &file <= std::ranges::max(with_needs(files_.front())) ||
-         std::ranges::count(with_needs(user), &file) > 0;
+  return came_with_program(file) || std::ranges::count(with_needs(user), &file) > 0;
 }
 
 bool Scopes::is_interposer(const LoadedFile& file) const {

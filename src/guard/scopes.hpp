@@ -56,6 +56,7 @@ class Scopes {
   [[nodiscard]] void* drivers_definition(const char* name) const;
   /// That of the first interposer after the guard, or else the driver's.
   [[nodiscard]] void* way_to_driver(const char* name) const;
+  [[nodiscard]] bool came_with_program(const LoadedFile& file) const;
   /// Whether `file` stays loaded for as long as `user` does, without any help.
   [[nodiscard]] bool outlasts(const LoadedFile& file, const LoadedFile& user) const;
 

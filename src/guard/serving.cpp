@@ -7,9 +7,15 @@
 #include <cstdlib>
 
 #include "base/text.hpp"
+#include "guard/loader_lock.hpp"
 
 namespace moorage::guard {
 namespace {
+
+constinit std::atomic<bool> is_server_prepared{false};
+constinit std::atomic<bool> is_server_late{false};
+/// One that was loaded, but could not be prepared.
+constinit std::atomic<const MemoryServer*> waiting_server{};
 
 bool open_server_library() {
   const std::string_view own = file_of(reinterpret_cast<const void*>(&load_server));
@@ -31,13 +37,33 @@ void load_server() noexcept {
   quietly([] {
     const char* share = std::getenv("MOORAGE_SHARE");
     if (share == nullptr || std::ranges::count(split(share, ','), "native") == 0) return;
-    if (open_server_library() || has_tried.exchange(true)) return;
+    if (!may_ask_loader() || open_server_library() || has_tried.exchange(true)) return;
     const bool is_required = std::getenv("MOORAGE_REQUIRE_POOL") != nullptr;
     std::fprintf(stderr, "moorage: native code %s, because the pool cannot be loaded: %s\n",
                  is_required ? "cannot join the pool (--require-pool)" : "keeps its own memory",
                  dlerror());
     if (is_required) std::_Exit(1);
   });
+}
+
+void prepare_server() noexcept {
+  // The pool's own call shows that it has all that it needs.
+  const bool is_possible = is_server_prepared || is_pools_call() || may_ask_loader();
+  is_server_late = !is_possible;
+  if (is_possible) {
+    is_server_prepared = true;
+  } else if (const MemoryServer* server =
+                 is_server_prepared ? nullptr : memory_server.exchange({})) {
+    waiting_server = server;
+  }
+  if (!is_server_prepared) return;
+  if (const MemoryServer* server = waiting_server.exchange(nullptr)) serve_with(server);
+  load_server();
+  ask<&MemoryServer::context_opened>(server_to_ask());
+}
+
+void prepare_server_if_late() noexcept {
+  if (is_server_late) prepare_server();
 }
 
 void load_server_to_import() noexcept {

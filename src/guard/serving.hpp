@@ -20,6 +20,11 @@ void serve_with(const MemoryServer* server) noexcept;
 /// Loads the pool's library, once, if MOORAGE_SHARE lists `native`. The library then calls
 /// `serve_with`. Call it before the program can allocate, with no lock held.
 void load_server() noexcept;
+/// A context has opened: loads the server, and has it ask the loader for all that it needs. While a
+/// constructor keeps the loader busy, the driver serves the program instead.
+void prepare_server() noexcept;
+/// Tries that again, if the loader was busy.
+void prepare_server_if_late() noexcept;
 /// Loads it whatever is shared: only it can open the handle of another process's pool.
 void load_server_to_import() noexcept;
 

@@ -1,7 +1,7 @@
 """Programs that load libraries beside forks, threads and calls to the driver."""
 
 import pytest
-from guard_support import SIMULATED_DRIVER, Workshop
+from guard_support import GUARD, SIMULATED_DRIVER, Workshop
 
 
 @pytest.fixture
@@ -70,6 +70,30 @@ def test_a_constructor_waits_for_a_thread_that_allocates(shop, binding):
     main = "int main(int count, char** paths) { start(); dlopen(paths[1], RTLD_NOW); }"
     program = with_cuda(shop, main, f"-Wl,-z,{binding}")
     assert shop.moorage("wrap", program, shop.compile("plug_in.so", HEADERS + code)).stdout == "7"
+
+
+@pytest.mark.parametrize("has_pool", [False, True], ids=["pool not loaded", "pool loaded"])
+def test_a_constructor_waits_for_the_thread_that_opens_the_first_context(shop, has_pool):
+    code = """
+        static void* work() { start(); use(); }
+        __attribute__((constructor)) static void load() {
+          pthread_t thread;
+          pthread_create(&thread, 0, work, 0);
+          pthread_join(thread, 0);
+        }
+    """
+    main = """
+        int main(int count, char** paths) {
+          long block;
+          for (int at = 1; at < count; ++at) if (!dlopen(paths[at], RTLD_NOW)) abort();
+          use();
+          printf(" %d", cuMemAlloc_v2(&block, 1L << 30));
+        }
+    """
+    libraries = [GUARD.with_name("libmoorage.so")] * has_pool
+    libraries.append(shop.compile("plug_in.so", HEADERS + code))
+    done = shop.moorage("wrap", "--pool-limit", "64MiB", with_cuda(shop, main), *libraries)
+    assert done.stdout == "77 2"  # The pool has taken over from the driver.
 
 
 def test_a_constructor_allocates_beside_the_programs_first_allocation(shop):

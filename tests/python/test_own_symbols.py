@@ -1,5 +1,7 @@
 """Symbols that are named like the driver's: each program must print the same alone and wrapped."""
 
+import platform
+
 import pytest
 from guard_support import DGX_UUIDS, GUARD, SIMULATED_DRIVER, Workshop
 
@@ -80,6 +82,64 @@ def test_so_does_a_plug_in_and_what_it_needs(shop, linking):
     opens = shop.compile("opens", OPENS)
     assert same(shop, opens, plug_in) == USED * 2
     assert same(shop, opens, SIMULATED_DRIVER, plug_in) == USED * 2
+
+
+THREAD_LOCAL = "__thread long cuMemcpy[2] = {4, 5};"
+USES_THREAD_LOCAL = r"""
+    #include <pthread.h>
+    #include <stdio.h>
+    extern __thread long cuMemcpy[2];
+    static void* count(void* step) { printf("%ld ", cuMemcpy[1] += (long)step); }
+    __attribute__((constructor)) static void use() {
+      pthread_t thread;
+      count((void*)10);
+      pthread_create(&thread, 0, count, (void*)1);
+      pthread_join(thread, 0);
+    }
+"""
+IS_X86 = platform.machine() == "x86_64"
+TLS_MODELS = {
+    "dynamic": "-mtls-dialect=" + ("gnu" if IS_X86 else "trad"),
+    "descriptor": "-mtls-dialect=" + ("gnu2" if IS_X86 else "desc"),
+    "static": "-ftls-model=initial-exec",
+}
+
+
+@pytest.mark.parametrize("model", TLS_MODELS)
+def test_a_thread_local_variable_keeps_its_values(shop, model):
+    library = shop.compile("libown.so", THREAD_LOCAL + USES_THREAD_LOCAL, TLS_MODELS[model])
+    program = shop.compile("uses", USES_THREAD_LOCAL + "int main() {}", library, *WITH_DRIVER)
+    plug_in = shop.compile("plug_in.so", USES_THREAD_LOCAL, library, TLS_MODELS[model])
+    opens = shop.compile("opens", OPENS)
+    assert same(shop, program) == same(shop, opens, plug_in) == "15 6 25 6 "
+    if model == "dynamic":
+        assert same(shop, opens, SIMULATED_DRIVER, plug_in) == "15 6 25 6 "
+        assert same(shop, opens, SIMULATED_DRIVER, f"+{library}", plug_in) == "15 6 25 6 "
+    else:
+        refused = shop.moorage("wrap", opens, SIMULATED_DRIVER, plug_in, status=127)
+        assert not refused.stdout and "rename the variable" in refused.stderr
+
+
+def test_a_profiled_programs_constructors_find_their_variables(shop):
+    library = shop.compile("libown.so", DECLARATIONS + OWN + USES)
+    linked = shop.compile("linked", "int main() {}", "-pg", "-Wl,--no-as-needed", library)
+    opens = shop.compile("opens", OPENS, "-pg")
+    profiles = shop.folder / "profile"
+    shop.env["GMON_OUT_PREFIX"] = profiles
+    assert same(shop, linked) == same(shop, opens, SIMULATED_DRIVER, library) == USED
+    assert len(list(shop.folder.glob("profile.*"))) == 4
+
+
+def test_a_plug_in_that_needs_a_driver_loads_only_with_one(shop):
+    plug_in = shop.compile("plug_in.so", "int run() { return cuInit(0); }")
+    main = r"""
+        int main(int count, char** paths) {
+          printf("%d", dlopen(paths[1], RTLD_NOW) != 0);
+          dlopen(paths[2], RTLD_NOW | RTLD_GLOBAL);
+          printf("%d", dlopen(paths[1], RTLD_NOW) != 0);
+        }
+    """
+    assert same(shop, shop.compile("tries", DECLARATIONS + main), plug_in, SIMULATED_DRIVER) == "01"
 
 
 def test_two_plug_ins_each_keep_their_own(shop):
@@ -242,6 +302,19 @@ def test_a_library_that_binds_deeply_is_seen(shop, linking):
     library = shop.compile("deep.so", OPENS_CONTEXT, SIMULATED_DRIVER, *LINKINGS[linking])
     opens = shop.compile("opens", OPENS.replace("RTLD_LAZY", "RTLD_LAZY | RTLD_DEEPBIND"))
     assert contexts_seen(shop, opens, library) == [DGX_UUIDS[3]]
+
+
+def test_a_driver_in_another_namespace_makes_the_verdict_unknown(shop):
+    library = shop.compile("apart.so", OPENS_CONTEXT, SIMULATED_DRIVER)
+    main = """
+        int main(int count, char** paths) {
+          run();
+          ((void (*)())dlsym(dlmopen(LM_ID_NEWLM, paths[1], RTLD_NOW), "run"))();
+        }
+    """
+    program = shop.compile("apart", DECLARATIONS + OPENS_CONTEXT + main, SIMULATED_DRIVER)
+    examined = shop.doctor([program, library], status=None)
+    assert examined["verdict"] == "unknown" and "dlmopen" in str(examined)
 
 
 def test_so_are_the_calls_that_a_linked_wrapper_passes_on(shop):

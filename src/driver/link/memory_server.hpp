@@ -85,6 +85,8 @@ struct MemoryServer {
   CUresult (*context_closed)(CUcontext context) noexcept;
   /// The program has waited for a stream, an event or a context.
   CUresult (*synchronized)() noexcept;
+  /// The thread has called `exit`, and no exit handler has run yet.
+  void (*exit_begins)() noexcept;
   /// The process is exiting, and the driver is about to shut down.
   void (*driver_ends)() noexcept;
 };

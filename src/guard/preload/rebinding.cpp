@@ -3,6 +3,8 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <optional>
@@ -14,6 +16,7 @@
 #include "guard/first_lookup.hpp"
 #include "guard/lifetime.hpp"
 #include "guard/loader.hpp"
+#include "guard/loader_lock.hpp"
 #include "guard/other_devices.hpp"
 #include "guard/preload/next.hpp"
 #include "guard/scopes.hpp"
@@ -67,6 +70,23 @@ void for_last_files(unsigned long long loads, Visit visit) {
   walk_files(step, &walk);
 }
 
+[[noreturn]] void refuse_variable(const char* name, std::string_view file) {
+  std::fprintf(stderr,
+               "moorage: the guard's function %s hides a thread-local variable of %.*s; rename the "
+               "variable, link that library with the program, or use --guard off\n",
+               name, static_cast<int>(file.size()), file.data());
+  std::_Exit(127);  // As after the loader's own errors.
+}
+
+/// With no driver, a file that needs one must fail to load, as it does alone. Needs the loader
+/// held.
+void show_names_only_with_driver(bool has_new_driver) {
+  static constinit bool are_hidden = false;
+  const bool must_hide = !has_new_driver && (are_hidden || loads_done == 0);
+  if (std::exchange(are_hidden, must_hide) == must_hide) return;
+  Scopes{}.guard().set_hidden(is_guarded, must_hide);
+}
+
 /// Mends one file's references. It lives while the loader is held.
 class Rebinder {
  public:
@@ -79,11 +99,13 @@ class Rebinder {
       if (loads_done == 0 && global != nullptr && is_guarded(reference.name)) {
         file_.write(reference.place, global, reference.bytes);
       }
+    } else if (reference.is_thread_local()) {
+      rebind_thread_local(reference, global);
     } else if (reference.kind != Reference::Kind::other) {
       if (const std::optional<void*> target = target_of(reference, global)) {
         const std::uintptr_t word = reinterpret_cast<std::uintptr_t>(*target) + reference.addend;
         file_.write(reference.place, &word, sizeof word);
-        if (global != nullptr) note_need_of(global);
+        if (global != nullptr) note_need_of(scopes_.file_with(global));
       }
     }
   }
@@ -92,23 +114,58 @@ class Rebinder {
   std::set<std::string> unkept_files;
 
  private:
-  void note_need_of(const void* definition) {
-    const LoadedFile* const owner = scopes_.file_with(definition);
+  static std::uintptr_t word_at(const Reference& reference) {
+    std::uintptr_t word = 0;
+    std::memcpy(&word, reinterpret_cast<const void*>(reference.place), sizeof word);
+    return word;
+  }
+
+  /// The loader takes the guard's function for a variable in the guard's thread-local block.
+  void rebind_thread_local(const Reference& reference, void* global) {
+    const LoadedFile& guard = scopes_.guard();
+    const auto exported = reinterpret_cast<std::uintptr_t>(guard.definition(reference.name));
+    if (exported == 0 || word_at(reference) != guard.tls_word(reference, exported - guard.base())) {
+      return;
+    }
+    const auto mend_from = [&](const LoadedFile& owner) {
+      const auto value = owner.tls_definition(reference.name, reference.version);
+      if (!value || (global != nullptr &&
+                     owner.tls_block() + *value != reinterpret_cast<std::uintptr_t>(global))) {
+        return false;
+      }
+      // Only the loader can give a later file a place at a fixed distance.
+      if (reference.kind == Reference::Kind::tls_static && !scopes_.came_with_program(owner)) {
+        refuse_variable(reference.name, owner.path());
+      }
+      const std::uintptr_t word = owner.tls_word(reference, *value);
+      file_.write(reference.place, &word, sizeof word);
+      note_need_of(&owner);
+      return true;
+    };
+    if (global != nullptr && std::ranges::any_of(scopes_.files(), mend_from)) return;
+    for (const LoadedFile* each : scopes_.local_scope(file_)) {
+      if (mend_from(*each)) return;
+    }
+  }
+
+  void note_need_of(const LoadedFile* owner) {
     if (owner == nullptr || !checked_files_.insert(owner).second) return;
     if (!scopes_.outlasts(*owner, file_)) unkept_files.emplace(owner->path());
   }
 
   /// Nothing if the reference is right as it is.
   std::optional<void*> target_of(const Reference& reference, void* global) {
-    std::uintptr_t word = 0;
-    std::memcpy(&word, reinterpret_cast<const void*>(reference.place), sizeof word);
-    auto* const bound = reinterpret_cast<void*>(word - reference.addend);
+    auto* const bound = reinterpret_cast<void*>(word_at(reference) - reference.addend);
     const LoadedFile* const owner = scopes_.file_with(bound);
     if (owner != nullptr && owner->is_driver()) return in_place_of_driver(reference, bound);
     // A library that was opened with RTLD_DEEPBIND finds these without the guard.
     const bool is_in_library = owner != nullptr && owner != &file_ && owner > &scopes_.guard();
     if (is_in_library && is_registration(reference.name)) {
       return around_registration(reference.name, bound);
+    }
+    // It was bound while the guard's names were hidden.
+    if (is_in_library && is_guarded(reference.name) && scopes_.is_interposer(*owner)) {
+      return in_place_of_driver(reference, bound);
     }
 
     const bool is_unbound = reference.kind == Reference::Kind::call && owner == &file_ &&
@@ -185,9 +242,10 @@ bool try_rebinding() {
     unsigned long long loads = loader.dlpi_adds - loads_done;
     if (loads == 0) return;
     // A call that an older file has not made yet may now be one to the driver.
-    for_last_files(loads, [&](const LoadedFile& file) {
-      if (file.is_driver()) loads = loader.dlpi_adds;
-    });
+    bool has_new_driver = false;
+    for_last_files(loads, [&](const LoadedFile& file) { has_new_driver |= file.is_driver(); });
+    if (has_new_driver) loads = loader.dlpi_adds;
+    show_names_only_with_driver(has_new_driver);
     const auto wanted = loads_done == 0 ? matters : matters_when_opened;
     for_last_files(loads, [&](const LoadedFile& file) {
       if (file.is_driver()) return;
@@ -233,6 +291,22 @@ void rebind_new_files() {
   });
 }
 
+void announce_files() {
+  note_constructors();
+  may_hold_loader = true;
+  rebind_new_files();
+}
+
+/// A program that is built with -pg has its own `__gmon_start__`, and calls that directly. Other
+/// files then find the guard's.
+void take_over_from_profiler() {
+  Scopes::with_loader_held([](const dl_phdr_info& program) {
+    const auto is_hook = [](const char* name) { return is_same_symbol(name, "__gmon_start__"); };
+    LoadedFile{program}.set_hidden(is_hook, true);
+  });
+  announce_files();
+}
+
 [[gnu::constructor]] void watch_for_forks() {
   pthread_atfork(nullptr, nullptr, [] { may_hold_loader = false; });
 }
@@ -248,7 +322,12 @@ void rebind_unannounced_files() noexcept {
 /// The start files that go into each program and library call this, if anyone defines it, before
 /// that file's constructors. It is meant for gprof, whose programs have their own.
 // NOLINTNEXTLINE(bugprone-reserved-identifier): the name is the C library's.
-MOORAGE_INTERPOSE void __gmon_start__() {
-  moorage::guard::may_hold_loader = true;
-  moorage::guard::rebind_new_files();
+MOORAGE_INTERPOSE void __gmon_start__() { moorage::guard::announce_files(); }
+
+/// Such a program's own calls this, the first time.
+// NOLINTNEXTLINE(bugprone-reserved-identifier): the name is the C library's.
+MOORAGE_INTERPOSE void __monstartup(unsigned long low, unsigned long high) {
+  using namespace moorage::guard;
+  take_over_from_profiler();
+  Next<decltype(__monstartup)>{"__monstartup"}.get()(low, high);
 }

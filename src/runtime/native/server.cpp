@@ -49,6 +49,7 @@ constexpr MemoryServer kServer{.allocate = allocate,
                                .context_opened = context_opened,
                                .context_closed = context_closed,
                                .synchronized = synchronized,
+                               .exit_begins = runtime::exit_begins,
                                .driver_ends = runtime::driver_ends};
 
 [[gnu::constructor]] void offer_to_guard() {

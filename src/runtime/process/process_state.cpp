@@ -115,6 +115,8 @@ void before_driver_ends(void (*action)()) {
   }
 }
 
+void exit_begins() noexcept { at_exit(); }
+
 void driver_ends() noexcept {
   const Shield shield;
   stop_running(cause_of_exit());

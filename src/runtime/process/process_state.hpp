@@ -44,6 +44,8 @@ void note_cuda_has_started();
 /// Has `action` run as the state stops being `running` at exit, on a thread of ours. It may take
 /// locks: exit does not wait for ever. Adding an action again does nothing.
 void before_driver_ends(void (*action)());
+/// The guard's report that this thread has called `exit`.
+void exit_begins() noexcept;
 /// The guard's report that the driver's exit handler is the next to run.
 void driver_ends() noexcept;
 

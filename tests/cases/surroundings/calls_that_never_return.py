@@ -1,0 +1,94 @@
+"""A thread leaves a call for good: it is cancelled in the driver, or a signal handler calls exit in
+the driver or in the pool. Its clean-up then frees a block, and allocates and uses another.
+
+Right: all of that succeeds.
+"""
+
+import os
+import subprocess
+
+from common import case, change_driver, need, run, run_alone, scratch, simulator, write
+
+# The real driver has cancellation points too.
+DRIVER = r"""
+#include <signal.h>
+void (*interruption)(void);
+static void interrupt(void) {
+  void (*once)(void) = interruption;
+  interruption = NULL;
+  if (once) once();
+}
+int cuStreamSynchronize(void* stream) { return interrupt(), NEXT(cuStreamSynchronize)(stream); }
+int cuMemAlloc_v2(void* at, size_t size) { return interrupt(), NEXT(cuMemAlloc_v2)(at, size); }
+int cuMemCreate(void* made, size_t size, void* how, uint64_t flags) {
+  return interrupt(), NEXT(cuMemCreate)(made, size, how, flags);
+}
+"""
+
+PROGRAM = r"""
+#include <dlfcn.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+#define CHECK(call) do { if (call) { fprintf(stderr, "%s failed\n", #call); _exit(1); } } while (0)
+static void* context;
+static long block, ordered;
+
+static void clean_up() {
+  char byte = 0;
+  CHECK(cuMemFree_v2(block));
+  CHECK(cuMemFreeAsync(ordered, 0L));
+  CHECK(cuMemAlloc_v2(&block, 100L));
+  CHECK(cuMemsetD8Async(block, 7, 100L, 0L));
+  CHECK(cuMemcpyDtoH_v2(&byte, block, 1L) || byte != 7);
+  CHECK(cuMemFree_v2(block));
+  _exit(0);
+}
+static void cancel(void) { pthread_cancel(pthread_self()), pthread_testcancel(); }
+static void exits(int number) { exit(1); }
+static void raise_signal(void) { raise(SIGTERM); }
+
+static void* work(void* way) {
+  long large;
+  CHECK(cuCtxSetCurrent(context));
+  pthread_cleanup_push(clean_up, NULL);
+  void (**interruption)(void) = dlsym(NULL, "interruption");
+  *interruption = strcmp(way, "cancel") == 0 ? cancel : raise_signal;
+  if (strcmp(way, "exit in allocation") == 0) cuMemAlloc_v2(&large, 1L << 30);
+  else cuStreamSynchronize(0L);
+  pthread_cleanup_pop(0);
+  return NULL;
+}
+
+int main(int count, char** words) {
+  pthread_t thread;
+  alarm(60);
+  signal(SIGTERM, exits);
+  CHECK(cuInit(0) || cuDevicePrimaryCtxRetain(&context, 0) || cuCtxSetCurrent(context));
+  CHECK(cuMemAlloc_v2(&block, 100L) || cuMemAllocAsync(&ordered, 100L, 0L));
+  atexit(clean_up);
+  pthread_create(&thread, NULL, work, words[1]);
+  pthread_join(thread, NULL);
+  _exit(1);
+}
+"""
+
+
+def program():
+    os.execv(scratch() / "program", ["program", os.environ["WAY"]])
+
+
+def main():
+    change_driver(DRIVER)
+    driver = f"{simulator('dgx-1')}/libcuda.so.1"
+    command = ["cc", "-w", write("program.c", PROGRAM), "-o", scratch() / "program", "-pthread"]
+    need(subprocess.run([*command, driver, "-ldl"]).returncode == 0, "its program to compile")
+    for way in ("cancel", "exit in wait", "exit in allocation"):
+        run_alone(program, WAY=way)
+        run(program, WAY=way)
+
+
+case(main)
