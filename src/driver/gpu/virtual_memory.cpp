@@ -86,8 +86,9 @@ std::vector<CUmemLocation> other_host_locations(const Device& device) {
   // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): older headers lack the name.
   cuda().cuDeviceGetAttribute(&has_pages_of_no_node,
                               static_cast<CUdevice_attribute>(kHasPagesOfNoNode), device.ordinal());
-  if (has_pages_of_no_node != 0) return {{CU_MEM_LOCATION_TYPE_HOST, 0}};
   std::vector<CUmemLocation> nodes;
+  // These follow the thread's memory policy, which may bind them to the full node too.
+  if (has_pages_of_no_node != 0) nodes.push_back({CU_MEM_LOCATION_TYPE_HOST, 0});
   // A node without CPUs may be a GPU's own memory.
   const auto with_cpus = SystemFiles{}.read("/sys/devices/system/node/has_cpu");
   for (const unsigned node : IdSet::parse(with_cpus.value_or(""))) {
