@@ -274,6 +274,23 @@ def test_rmm():
     assert rmm.DeviceBuffer(size=MiB, stream=rmm.pylibrmm.stream.Stream()).size == MiB
 
 
+@worker("--pool-limit", "1GiB")
+def test_rmms_stream_ordered_resource_is_in_the_pool():
+    import cupy
+    import rmm
+
+    decompression_algorithms = 136
+    if cupy.cuda.runtime.deviceGetAttribute(decompression_algorithms, 0):
+        return  # The driver serves it on such a GPU.
+    resource = rmm.mr.CudaAsyncMemoryResource(initial_pool_size=256 * MiB)
+    rmm.mr.set_current_device_resource(resource)
+    buffer = rmm.DeviceBuffer.to_device(b"moorage")
+    assert buffer.tobytes() == b"moorage" and live("librmm.so") == 512
+    assert moorage.stats()["held_bytes"] >= 256 * MiB
+    with pytest.raises(MemoryError):
+        rmm.DeviceBuffer(size=2048 * MiB)
+
+
 @worker()
 def test_rmms_cap_and_log_are_kept(tmp_path):
     import rmm

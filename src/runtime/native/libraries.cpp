@@ -61,14 +61,15 @@ bool serves_all() { return is_listed("native"); }
 
 bool is_xla(std::string_view library) { return library.starts_with("xla_cuda_plugin"); }
 
-bool is_served(std::string_view library) {
+bool is_served(std::string_view library, bool is_in_order) {
   // They register what they allocate with network cards and with each other.
   if (is_communication_library(library)) return false;
   if (serves_all()) return true;
   const std::string_view framework = framework_of(library);
   // PyTorch's own allocator is in use beside the bridge too, for memory that must stay put.
   if (framework == "torch") return std::getenv("MOORAGE_SERVE_TORCH") != nullptr;
-  if (framework == "rmm") return std::getenv("MOORAGE_SERVE_RMM") != nullptr;
+  // RMM's adapter stands in for its other resources, but not for its stream-ordered one.
+  if (framework == "rmm" && !is_in_order) return std::getenv("MOORAGE_SERVE_RMM") != nullptr;
   return !framework.empty() && is_listed(framework);
 }
 

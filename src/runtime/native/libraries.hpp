@@ -9,7 +9,7 @@
 namespace moorage::native {
 
 /// Follows MOORAGE_SHARE as it is now.
-[[nodiscard]] bool is_served(std::string_view library);
+[[nodiscard]] bool is_served(std::string_view library, bool is_in_order);
 /// Whether MOORAGE_SHARE lists `native`.
 [[nodiscard]] bool serves_all();
 [[nodiscard]] bool is_xla(std::string_view library);

@@ -17,11 +17,21 @@ std::map<CUmemoryPool, int>& created() {
   return *instance;
 }
 
+/// RMM asks for hardware decompression on every GPU. The pool's pages are not made for that, so
+/// only on a GPU that has no such engine can they stand in.
+bool needs_special_pages(const CUmemPoolProps& properties) {
+  if (properties.usage != CU_MEM_POOL_CREATE_USAGE_HW_DECOMPRESS) return properties.usage != 0;
+  int algorithms = 0;
+  return cuda().cuDeviceGetAttribute(&algorithms, CU_DEVICE_ATTRIBUTE_MEM_DECOMPRESS_ALGORITHM_MASK,
+                                     properties.location.id) != CUDA_SUCCESS ||
+         algorithms != 0;
+}
+
 bool is_ordinary(const CUmemPoolProps& properties) {
   return properties.allocType == CU_MEM_ALLOCATION_TYPE_PINNED &&
          properties.location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
          properties.handleTypes == CU_MEM_HANDLE_TYPE_NONE && properties.maxSize == 0 &&
-         properties.usage == 0;
+         !needs_special_pages(properties);
 }
 
 /// Nothing unless it is an ordinary one.

@@ -9,9 +9,9 @@ namespace moorage::native {
 
 Route find_route(const Call& call) {
   Route route{.call = call, .edition = routes_edition};
-  if (call.library == nullptr || !is_served(call.library)) return route;
-  const gpu::PrimaryPass pass;
   const bool is_in_order = call.stream != MOORAGE_STREAM_ANY;
+  if (call.library == nullptr || !is_served(call.library, is_in_order)) return route;
+  const gpu::PrimaryPass pass;
   const std::optional<int> device = gpu::device_of(is_in_order ? call.stream : nullptr);
   // A closed primary context opens again under the same handle, so this answer is not remembered.
   if (!device) return {};

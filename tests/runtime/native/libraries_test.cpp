@@ -66,6 +66,32 @@ TEST_F(ServedLibraries, WithoutNativeOnlyTheNamedFrameworksAre) {
   }
 }
 
+TEST_F(ServedLibraries, RmmsStreamOrderedResourceIsInThePoolAndKeepsWhatItFrees) {
+  setenv("MOORAGE_SHARE", "rmm", 1);
+  int has_engine = 0;
+  ASSERT_OK(
+      cu.cuDeviceGetAttribute(&has_engine, CU_DEVICE_ATTRIBUTE_MEM_DECOMPRESS_ALGORITHM_MASK, 0));
+  // As CudaAsyncMemoryResource makes it.
+  const CUmemPoolProps properties{.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                  .location = {CU_MEM_LOCATION_TYPE_DEVICE, 0},
+                                  .usage = CU_MEM_POOL_CREATE_USAGE_HW_DECOMPRESS};
+  CUmemoryPool mempool = nullptr;
+  cuuint64_t bytes = UINT64_MAX;
+  ASSERT_OK(cu.cuMemPoolCreate(&mempool, &properties));
+  ASSERT_OK(cu.cuMemPoolSetAttribute(mempool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &bytes));
+  as("librmm.so", [&] {
+    CUdeviceptr block = 0;
+    ASSERT_OK(DRIVER(cuMemAllocFromPoolAsync)(&block, 256_MiB, mempool, nullptr));
+    EXPECT_EQ(client_of(block), has_engine != 0 ? "the driver" : "rmm");
+    EXPECT_OK(free_on(nullptr, block));
+    EXPECT_OK(cu.cuStreamSynchronize(nullptr));
+  });
+  EXPECT_OK(cu.cuMemPoolGetAttribute(mempool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &bytes));
+  EXPECT_EQ(bytes, 256_MiB);
+  EXPECT_OK(cu.cuMemPoolDestroy(mempool));
+  EXPECT_TRUE(comes_to_hold_at_most(64_MiB));
+}
+
 TEST_F(ServedLibraries, XlaTakesNothingAheadAndIsHeldToItsFraction) {
   setenv("MOORAGE_XLA_FRACTION_CAPS", "1", 1);
   CUmemoryPool mempool = nullptr;
