@@ -29,7 +29,8 @@ enum class Rank : std::uint8_t {
   card,            ///< What a pool shows to other processes.
   exports,         ///< What the holder has been given.
   waiting_room,    ///< Freed blocks that other streams may still use.
-  paging,          ///< What a pager knows of the program's launches.
+  traffic,         ///< A pager's unfinished launches and moving pages.
+  forecast,        ///< A pager's history of launches.
   program_memory,  ///< The pages that the program maps itself.
   pages,           ///< The page table, the budget and the stores.
   gate,            ///< The gate's passes and closings.

@@ -75,7 +75,7 @@ CUresult NodeOperands::refusal() const {
 
 CUresult NodeOperands::edit(CUgraphExec executable, DriverCall call) const {
   if (const CUresult refused = refusal(); refused != kNotServed) return refused;
-  CUresult result = hold_pages_and_call(call);
+  CUresult result = call_as_lookup(call);
   const bool is_mismatch =
       result == CUDA_ERROR_INVALID_VALUE || result == CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE;
   if (is_mismatch && (described_.work.is_copy || child_ != nullptr) &&

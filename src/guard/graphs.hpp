@@ -14,9 +14,9 @@ void set_edited(CUgraphExec executable, bool is_edited) noexcept;
 
 /// For calls in which the driver may look addresses up.
 template <typename... Arguments>
-CUresult with_pages_still(Real<Arguments...> real, Arguments... arguments) {
+CUresult look_up(Real<Arguments...> real, Arguments... arguments) {
   const auto call = [&] { return real(arguments...); };
-  return hold_pages_and_call(DriverCall::to(call));
+  return call_as_lookup(DriverCall::to(call));
 }
 
 /// The memory that a call's arguments give to a node.
@@ -49,7 +49,7 @@ class NodeOperands {
 template <typename... Arguments>
 CUresult set_node(Real<Arguments...> real, Arguments... arguments) {
   const CUresult refusal = NodeOperands{arguments...}.refusal();
-  return refusal != kNotServed ? refusal : with_pages_still(real, arguments...);
+  return refusal != kNotServed ? refusal : look_up(real, arguments...);
 }
 
 template <typename... Rest>
@@ -58,9 +58,9 @@ inline constexpr auto& add_node = set_node<CUgraphNode*, CUgraph, const CUgraphN
 /// For a call that takes memory too. Pages have to move to make room for it.
 template <typename... Arguments>
 CUresult load_graph(Real<Arguments...> real, Arguments... arguments) {
-  CUresult result = with_pages_still(real, arguments...);
+  CUresult result = look_up(real, arguments...);
   for (RoomMaker room{-1, 0}; room.has_helped(result);) {
-    result = with_pages_still(real, arguments...);
+    result = look_up(real, arguments...);
   }
   return result == CUDA_SUCCESS ? result : note_result(result);
 }
@@ -89,7 +89,7 @@ CUresult update_graph(Real<CUgraphExec, CUgraph, Rest...> real, CUgraphExec exec
                       CUgraph graph, Rest... rest) {
   if (is_refused(graph)) return CUDA_ERROR_INVALID_VALUE;
   const auto call = [&] { return real(executable, graph, rest...); };
-  CUresult result = hold_pages_and_call(DriverCall::to(call));
+  CUresult result = call_as_lookup(DriverCall::to(call));
   if (result == CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE &&
       retry_update(graph, DriverCall::to(call), rest...)) {
     result = CUDA_SUCCESS;

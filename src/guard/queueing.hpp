@@ -92,20 +92,20 @@ inline CUresult create_texture(Real<CUtexObject*, const CUDA_RESOURCE_DESC*,
   } else if (resource != nullptr && resource->resType == CU_RESOURCE_TYPE_PITCH2D) {
     feed_kept(resource->res.pitch2D.devPtr);
   }
-  return with_pages_still(real, texture, resource, sampling, view);
+  return look_up(real, texture, resource, sampling, view);
 }
 
 inline CUresult bind_texture(Real<size_t*, CUtexref, CUdeviceptr, size_t> real, size_t* offset,
                              CUtexref texture, CUdeviceptr address, size_t bytes) {
   feed_kept(address);
-  return with_pages_still(real, offset, texture, address, bytes);
+  return look_up(real, offset, texture, address, bytes);
 }
 
 inline CUresult bind_texture_2d(
     Real<CUtexref, const CUDA_ARRAY_DESCRIPTOR*, CUdeviceptr, size_t> real, CUtexref texture,
     const CUDA_ARRAY_DESCRIPTOR* shape, CUdeviceptr address, size_t pitch) {
   feed_kept(address);
-  return with_pages_still(real, texture, shape, address, pitch);
+  return look_up(real, texture, shape, address, pitch);
 }
 
 }  // namespace moorage::guard

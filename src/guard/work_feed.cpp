@@ -151,7 +151,7 @@ CUresult show_and_queue(const Work& work, DriverCall call, Retry retry) {
   }
 }
 
-CUresult hold_pages_and_call(DriverCall call) {
+CUresult call_as_lookup(DriverCall call) {
   if (is_pools_call()) return pass_on(call.invoke, call.closure);
   CallCount uncounted;
   CallCount& count = own_count_or(uncounted);
@@ -163,15 +163,9 @@ CUresult hold_pages_and_call(DriverCall call) {
     return result;
   }
   count.withdraw();
-  // The pool is told of a capture, during which no page moves.
-  static constinit thread_local char no_stream = 0;
-  auto* const key = reinterpret_cast<CUstream>(&no_stream);
   CUresult result = CUDA_SUCCESS;
-  quietly([&] {
-    feed_capture_begins(key);
-    result = pass_on(call.invoke, call.closure);
-    feed_capture_ended(key);
-  });
+  const auto passed_on = [&] { return result = pass_on(call.invoke, call.closure); };
+  quietly([&] { tell_listener<&WorkListener::look_up>(DriverCall::to(passed_on)); });
   return result;
 }
 

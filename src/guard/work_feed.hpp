@@ -60,6 +60,6 @@ enum class Retry : std::uint8_t { never, if_needed, now };
 CUresult show_and_queue(const Work& work, DriverCall call, Retry retry);
 /// Makes a call in which the driver may look addresses up. A page that is moving has none, so no
 /// page moves meanwhile.
-CUresult hold_pages_and_call(DriverCall call);
+CUresult call_as_lookup(DriverCall call);
 
 }  // namespace moorage::guard

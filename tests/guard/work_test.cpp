@@ -33,6 +33,7 @@ struct Seen {
   Spans spans;
   std::vector<Work::Source> sources;
   std::uint64_t address = 0;
+  int lookups = 0;  ///< Under way.
 
   void note(const char* event, const Work& shown) {
     events.emplace_back(event);
@@ -56,6 +57,12 @@ constexpr WorkListener recorder{
         },
     .after =
         [](CUresult result) noexcept { seen.events.push_back("after " + std::to_string(result)); },
+    .look_up =
+        [](DriverCall call) noexcept {
+          ++seen.lookups;
+          call.invoke(call.closure);
+          --seen.lookups;
+        },
     .glimpsed = [](const Work* work) noexcept { seen.note("glimpsed", *work); },
     .instantiated =
         [](CUgraphExec executable, CUgraph /*graph*/) noexcept {
@@ -317,14 +324,9 @@ TEST_F(WatchedWork, AGraphWhoseNodeWasChangedMayUseAnything) {
 }
 
 TEST_F(WatchedWork, NoPageMovesWhileTheDriverReadsAGraphsAddresses) {
-  static int captures = 0;
-  static constexpr ContextListener counter{.capture_begins = []() noexcept { ++captures; },
-                                           .capture_ended = []() noexcept { --captures; },
-                                           .sees_all = [](bool /*does*/) noexcept {}};
-  listen(&counter);
   std::vector<int> in_calls;
   in_driver = [&] {
-    in_calls.push_back(captures);
+    in_calls.push_back(seen.lookups);
     return CUDA_SUCCESS;
   };
   auto* executable = handle<CUgraphExec>(9);
@@ -333,7 +335,7 @@ TEST_F(WatchedWork, NoPageMovesWhileTheDriverReadsAGraphsAddresses) {
   CALL(cuGraphUpload)(executable, stream);
   CALL(cuGraphExecMemcpyNodeSetParams)(executable, nullptr, nullptr, nullptr);
   EXPECT_THAT(in_calls, ElementsAre(1, 1, 1, 1));
-  EXPECT_EQ(captures, 0);
+  EXPECT_EQ(seen.lookups, 0);
 }
 
 TEST_F(WatchedWork, ThePoolsCallsAreNeitherShownNorCounted) {

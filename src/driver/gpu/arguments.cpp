@@ -3,7 +3,7 @@
 #include <array>
 #include <cstring>
 
-#include "driver/gpu/capture_gate.hpp"
+#include "driver/gpu/gate.hpp"
 
 namespace moorage::gpu {
 namespace {
@@ -80,7 +80,7 @@ bool is_host_memory(std::uint64_t address) {
 }
 
 std::optional<GraphInCapture> graph_in_capture(Stream stream) {
-  if (CaptureGate::is_surely_open() || normalised(stream) == nullptr) return std::nullopt;
+  if (Gate::rules_out_captures() || normalised(stream) == nullptr) return std::nullopt;
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   cuuint64_t id = 0;
   CUgraph graph = nullptr;

@@ -6,8 +6,7 @@
 #include <map>
 
 #include "base/mutex.hpp"
-#include "driver/gpu/capture_gate.hpp"
-#include "driver/gpu/closing_gate.hpp"
+#include "driver/gpu/gate.hpp"
 
 namespace moorage::gpu {
 namespace {
@@ -62,7 +61,7 @@ std::shared_ptr<Context> Context::primary(int ordinal) {
     auto& all = primaries().by_ordinal;
     std::erase_if(all, [](const auto& entry) { return entry.second.expired(); });
     all.emplace(ordinal, context);
-    if (context->is_guest_ && all.count(ordinal) < all.size()) PrimaryPass::expect_peers();
+    if (context->is_guest_ && all.count(ordinal) < all.size()) ContextPass::expect_peers();
   }
   if (context->is_guest_ && !other_contexts().on(ordinal).empty()) {
     context->join();
@@ -92,6 +91,13 @@ bool is_primary_context_open(int ordinal) {
   return is_open != 0;
 }
 
+bool has_driver_shut_down() noexcept try {
+  CUcontext context = nullptr;
+  return cuda().cuCtxGetCurrent(&context) == CUDA_ERROR_DEINITIALIZED;
+} catch (const std::exception&) {
+  return true;
+}
+
 void Context::note_reset(int ordinal) { ++resets.at(static_cast<std::size_t>(ordinal)); }
 
 std::uint64_t Context::resets_of(int ordinal) {
@@ -102,8 +108,7 @@ bool Context::was_reset() const {
   if (!is_primary_) return false;
   if (is_known_closed()) return true;
   // Without the guard we have to ask.
-  return !capture_gate().is_informed() &&
-         (!is_primary_context_open(ordinal_) || id_of(handle_) != id_);
+  return !Gate::sees_captures() && (!is_primary_context_open(ordinal_) || id_of(handle_) != id_);
 }
 
 void Context::open() {

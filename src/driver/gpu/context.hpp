@@ -28,7 +28,7 @@ void if_possible(Action action) noexcept {
 class Context {
  public:
   /// Holds a reference to a GPU's primary context whenever that is open. It opens the context now,
-  /// unless this is a guest thread (see closing_gate.hpp) and the program has another on the GPU.
+  /// unless this is a guest thread (see gate.hpp) and the program has another on the GPU.
   [[nodiscard]] static std::shared_ptr<Context> primary(int ordinal);
   /// Every object that stands for a GPU's primary context. Each has a reference of its own.
   [[nodiscard]] static std::vector<std::shared_ptr<Context>> primaries_of(int ordinal);
@@ -126,6 +126,8 @@ class Context {
 
 /// Whether a GPU's primary context exists now. Asking does not open it.
 [[nodiscard]] bool is_primary_context_open(int ordinal);
+/// Whether the driver's exit handler has run, or there is no driver.
+[[nodiscard]] bool has_driver_shut_down() noexcept;
 
 /// While it lives, the guard takes this thread's calls for the pool's own, and leaves them alone.
 /// With `are_own` false it takes them for the program's again.

@@ -6,8 +6,7 @@
 
 #include "base/system_files.hpp"
 #include "base/text.hpp"
-#include "driver/gpu/capture_gate.hpp"
-#include "driver/gpu/closing_gate.hpp"
+#include "driver/gpu/gate.hpp"
 #include "driver/gpu/other_contexts.hpp"
 
 namespace moorage::gpu {
@@ -98,7 +97,7 @@ void Device::prepare() const {
   } else {
     context_->open();
   }
-  if (capture_gate().is_informed()) return;
+  if (Gate::sees_captures()) return;
   if (CUcontext other = other_current_context()) other_contexts().notice_current(other, ordinal());
 }
 

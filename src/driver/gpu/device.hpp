@@ -56,6 +56,11 @@ class Device {
   /// this is also how we learn of the contexts that the program made, so call it before a Scope
   /// hides the current one.
   void prepare() const;
+  /// Prepares, and gives a Scope.
+  [[nodiscard]] Scope enter() const {
+    prepare();
+    return Scope{*this};
+  }
 
   [[nodiscard]] int ordinal() const { return context_->ordinal(); }
   [[nodiscard]] const std::shared_ptr<Context>& context() const { return context_; }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <thread>
 
-#include "driver/gpu/capture_gate.hpp"
+#include "driver/gpu/gate.hpp"
 #include "driver/gpu/other_contexts.hpp"
 
 namespace moorage::gpu {
@@ -17,7 +17,7 @@ constexpr std::size_t kMostUnfinished = 8;
 
 Fences::Fences(const Device& device) : primaries_{{device.ordinal(), device.context()}} {
   // No fence is possible during a capture, so this one frees for it all that was freed before.
-  capture_gate().before_captures(this, [this] {
+  Gate::before_captures(this, [this] {
     try {
       const Relaxed relaxed;
       const std::lock_guard lock{mutex_};
@@ -28,7 +28,7 @@ Fences::Fences(const Device& device) : primaries_{{device.ordinal(), device.cont
   });
 }
 
-Fences::~Fences() { capture_gate().forget(this); }
+Fences::~Fences() { Gate::forget(this); }
 
 void Fences::cover(int ordinal) {
   const std::lock_guard lock{mutex_};
@@ -106,9 +106,9 @@ void Fences::poll_briefly(Epoch epoch) {
 }
 
 bool Fences::place(Epoch epoch) {
-  const CaptureGate::Pass pass = capture_gate().pass();
+  const BetweenCaptures between_captures;
   const std::lock_guard lock{mutex_};
-  return epoch <= newest() || (pass && record());
+  return epoch <= newest() || (between_captures && record());
 }
 
 bool Fences::wait(Epoch epoch) {
@@ -125,8 +125,8 @@ bool Fences::wait(Epoch epoch) {
 }
 
 bool Fences::synchronize() {
-  const CaptureGate::Pass pass = capture_gate().pass();
-  if (!pass) return false;
+  const BetweenCaptures between_captures;
+  if (!between_captures) return false;
   std::unique_lock lock{mutex_};
   const Epoch epoch = clock_.epoch++;
   const auto all = contexts();
@@ -140,7 +140,7 @@ bool Fences::synchronize() {
 bool Fences::finish(Epoch epoch) { return (!place(epoch) && synchronize()) || wait(epoch); }
 
 QueuedWork Fences::await_all(std::chrono::steady_clock::duration patience) {
-  if (!capture_gate().is_informed()) return QueuedWork::unknown;
+  if (!Gate::sees_captures()) return QueuedWork::unknown;
   const Epoch present = now();
   const bool is_placed = place(present);
   if (!is_placed && !can_place()) return QueuedWork::unknown;
@@ -155,13 +155,13 @@ QueuedWork Fences::await_all(std::chrono::steady_clock::duration patience) {
 
 bool finish_context(const std::shared_ptr<Context>& context) {
   Event event{context};
-  CaptureGate::Pass pass = capture_gate().pass();
-  if (!pass) return false;
+  BetweenCaptures between_captures;
+  if (!between_captures) return false;
   if (!event.record_on_context()) {
     context->synchronize();
     return true;
   }
-  pass.reset();
+  between_captures.open();
   event.wait();
   return true;
 }

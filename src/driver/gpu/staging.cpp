@@ -11,8 +11,8 @@
 #include "base/affinity.hpp"
 #include "base/bytes.hpp"
 #include "base/mutex.hpp"
-#include "driver/gpu/capture_gate.hpp"
 #include "driver/gpu/fences.hpp"
+#include "driver/gpu/gate.hpp"
 
 // The driver moves pageable memory on one thread, which also takes every page fault, and pinning a
 // whole result costs more than copying it. So several threads each pass pieces through a small
@@ -30,12 +30,11 @@ struct alignas(64_KiB) Stage {
 };
 
 /// A copy on the legacy stream, or a wait for the GPU, would ruin another thread's capture.
-CaptureGate::Pass between_captures() {
-  constexpr std::chrono::seconds patience{300};
-  CaptureGate::Pass pass = capture_gate().pass(patience);
-  if (!pass) throw Error{"cannot copy while a CUDA graph is being captured; end the capture"};
-  return pass;
-}
+struct CapturesAwaited : BetweenCaptures {
+  CapturesAwaited() : BetweenCaptures{std::chrono::seconds{300}} {
+    if (!*this) throw Error{"cannot copy while a CUDA graph is being captured; end the capture"};
+  }
+};
 
 class Copier {
  public:
@@ -107,9 +106,8 @@ void open_staging() { Copier::instance(); }
 
 void download(std::uintptr_t source, std::span<std::byte> target) {
   Copier& copier = Copier::instance();
-  const auto pass = between_captures();
-  copier.device.prepare();
-  const Device::Scope scope{copier.device};
+  const CapturesAwaited between_captures;
+  const auto scope = copier.device.enter();
   copier.fences.finish(Fences::now());
   copier.in_pieces(target.size(), [&](std::byte* stage, std::size_t offset, std::size_t bytes) {
     Copier::to_host(stage, source + offset, bytes);
@@ -119,9 +117,8 @@ void download(std::uintptr_t source, std::span<std::byte> target) {
 
 void upload(std::span<const std::byte> source, std::uintptr_t target) {
   Copier& copier = Copier::instance();
-  const auto pass = between_captures();
-  copier.device.prepare();
-  const Device::Scope scope{copier.device};
+  const CapturesAwaited between_captures;
+  const auto scope = copier.device.enter();
   copier.in_pieces(source.size(), [&](std::byte* stage, std::size_t offset, std::size_t bytes) {
     std::memcpy(stage, &source[offset], bytes);
     Copier::to_device(target + offset, stage, bytes);

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <memory>
 
-#include "driver/gpu/capture_gate.hpp"
+#include "driver/gpu/gate.hpp"
 #include "driver/gpu/other_contexts.hpp"
 
 namespace moorage::gpu {
@@ -45,7 +45,7 @@ StreamId identify_by_handle(const Device& device, Stream stream) {
 }
 
 std::optional<StreamId> identify(const Device& device, Stream stream) {
-  if (stream == nullptr || (is_per_thread(stream) && CaptureGate::is_surely_open())) {
+  if (stream == nullptr || (is_per_thread(stream) && Gate::rules_out_captures())) {
     return identify_by_handle(device, stream);
   }
   const CallersContext current{device};

@@ -81,6 +81,9 @@ struct WorkListener {
   /// `after` follows on the same thread. A retry for lack of memory lies between the two.
   void (*before)(const Work* work) noexcept;
   void (*after)(CUresult result) noexcept;
+  /// With `Watch::all`: makes a call in which the driver may look addresses up, while no page
+  /// moves.
+  void (*look_up)(DriverCall call) noexcept;
   /// With `Watch::addresses`, before the driver is asked: a transfer that has `sources`, or any
   /// work while the process captures a graph.
   void (*glimpsed)(const Work* work) noexcept;

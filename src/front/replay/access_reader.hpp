@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "front/replay/line_reader.hpp"
-#include "memory/paging/census.hpp"
+#include "memory/paging/block_classifier.hpp"
 
 namespace moorage {
 

@@ -46,7 +46,7 @@ class PagingModel {
 
     const auto& touches = step.footprint.touches;
     const paging::Kind kind =
-        work.function == 0 ? 0 : kinds_.of(work.function, work.grid_blocks, touches);
+        work.function == 0 ? 0 : costs_.of(work.function, work.grid_blocks, touches);
     history_.add(kind, touches);
     if (wants_pages(step) && can_survey()) fetch();
     if (work.is_opaque) now_ = std::max(now_, link_busy_until_);
@@ -94,7 +94,7 @@ class PagingModel {
               [](PageId /*id*/, Page& page, std::uint64_t bytes) { page.live_bytes += bytes; });
   }
 
-  [[nodiscard]] paging::Outlook outlook() const { return {history_, kinds_.passes()}; }
+  [[nodiscard]] paging::Outlook outlook() const { return {history_, costs_.passes()}; }
 
   [[nodiscard]] paging::Placement placement() const {
     paging::Placement all;
@@ -160,8 +160,8 @@ class PagingModel {
     } else {
       work_ahead(now_ + sample.seconds, !step.footprint.claims.empty());
     }
-    if (sample.host_bytes >= paging::kFewestBytesToTime && kinds_.begin_sample(kind)) {
-      kinds_.learn(sample, link_rate_);
+    if (sample.host_bytes >= paging::kFewestBytesToTime && costs_.begin_sample(kind)) {
+      costs_.learn(sample, link_rate_);
     }
   }
 
@@ -221,7 +221,7 @@ class PagingModel {
   std::uint64_t rests_until_ = 0;   ///< A step.
 
   paging::History history_;
-  paging::Kinds kinds_;
+  paging::KernelCosts costs_;
   std::uint64_t horizon_ = 0;
   std::uint64_t horizon_until_ = 0;
 

@@ -8,7 +8,7 @@
 
 #include "base/bytes.hpp"
 #include "base/error.hpp"
-#include "memory/paging/kinds.hpp"
+#include "memory/paging/kernel_costs.hpp"
 #include "memory/pool/heap/page_heap.hpp"
 
 namespace moorage {
@@ -145,8 +145,8 @@ Rehearsal rehearse(const AccessLog& log, std::uint64_t limit_bytes, double link_
   }
   count_pages(log, rehearsal);
 
-  paging::Census census{rehearsal.page_bytes, limit_bytes};
-  paging::Kinds kinds;
+  paging::BlockClassifier classifier{rehearsal.page_bytes, limit_bytes};
+  paging::KernelCosts costs;
   std::vector<paging::Kind> kind_of_step;
   // Of each kind's quickest launch: any other may have waited, or loaded its code.
   struct Quickest {
@@ -156,7 +156,7 @@ Rehearsal rehearse(const AccessLog& log, std::uint64_t limit_bytes, double link_
   std::map<paging::Kind, Quickest> quickest;
   for (const LoggedWork& work : log.works) {
     Rehearsal::Step& step = rehearsal.steps.emplace_back(Rehearsal::Step{.work = &work});
-    step.footprint = census.footprint(
+    step.footprint = classifier.footprint(
         {rehearsal.steps.size(), paging::mixed(work.function, work.grid_blocks), work.scalars},
         work.mentions);
     for (const paging::Touch& span : work.spans) {
@@ -164,7 +164,7 @@ Rehearsal rehearse(const AccessLog& log, std::uint64_t limit_bytes, double link_
       step.footprint.claims.push_back(span.extent);
     }
     const paging::Kind kind = kind_of_step.emplace_back(
-        work.function == 0 ? 0 : kinds.of(work.function, work.grid_blocks, step.footprint.touches));
+        work.function == 0 ? 0 : costs.of(work.function, work.grid_blocks, step.footprint.touches));
     if (kind == 0 || !work.seconds) continue;
     const Quickest now{*work.seconds, named_bytes(step.footprint)};
     Quickest& best = quickest.try_emplace(kind, now).first->second;

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "front/replay/access_reader.hpp"
-#include "memory/paging/census.hpp"
+#include "memory/paging/block_classifier.hpp"
 
 // An access log as a pool with some limit would see it. It knows only numbers.
 

@@ -21,15 +21,15 @@ void Graphs::make_room(std::unordered_map<Handle, std::shared_ptr<Graph>>& graph
                                         [](const auto& entry) { return entry.second->capture; }));
 }
 
-void Graphs::add(const gpu::GraphInCapture& capture, const Sighting& sighting) {
+void Graphs::add(const gpu::GraphInCapture& capture, const CallArguments& arguments) {
   const std::lock_guard lock{mutex_};
   if (!captured_.contains(capture.graph)) make_room(captured_);
   std::shared_ptr<Graph>& graph = captured_[capture.graph];
   if (!graph || graph->capture != capture.capture)
     graph = std::make_shared<Graph>(Graph{capture.capture, {}});
-  for (const auto& [pool, mention] : sighting.mentions)
+  for (const auto& [pool, mention] : arguments.mentions)
     ++graph->times[{pool, mention.block.start, mention.block.end}];
-  for (const auto& [pool, span] : sighting.spans) ++graph->times[{pool, span.start, span.end}];
+  for (const auto& [pool, span] : arguments.spans) ++graph->times[{pool, span.start, span.end}];
 }
 
 void Graphs::instantiated(CUgraphExec executable, CUgraph graph) {

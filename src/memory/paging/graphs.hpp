@@ -5,7 +5,7 @@
 
 #include "base/mutex.hpp"
 #include "driver/gpu/arguments.hpp"
-#include "memory/paging/sighting.hpp"
+#include "memory/paging/call_arguments.hpp"
 
 namespace moorage::paging {
 
@@ -13,7 +13,7 @@ namespace moorage::paging {
 /// beside a graph, whatever this knows. Thread-safe.
 class Graphs {
  public:
-  void add(const gpu::GraphInCapture& capture, const Sighting& sighting);
+  void add(const gpu::GraphInCapture& capture, const CallArguments& arguments);
   void instantiated(CUgraphExec executable, CUgraph graph);
   [[nodiscard]] std::vector<Touch> touches(CUgraphExec executable, const pool::Pool& pool);
 

@@ -9,12 +9,12 @@
 
 #include "driver/gpu/fences.hpp"
 #include "driver/gpu/stream.hpp"
-#include "memory/paging/kinds.hpp"
+#include "memory/paging/kernel_costs.hpp"
 
 namespace moorage::paging {
 
 /// Counts marked launches, from one.
-using Ticket = std::uint64_t;
+using LaunchNumber = std::uint64_t;
 
 /// An event after one launch, and for a timed one before it too. The launching thread records them,
 /// with no lock held, in the primary context. None of its calls throws.
@@ -32,7 +32,7 @@ class Marker {
   enum class State : std::uint8_t { open, recorded, needless, failed };
 
   std::uint64_t step_;
-  gpu::Epoch epoch_;  ///< All its work has an earlier ticket.
+  gpu::Epoch epoch_;  ///< All its work has an earlier number.
   std::optional<Sample> sample_;
   std::optional<gpu::Event> start_;
   std::optional<gpu::Event> end_;
@@ -41,11 +41,11 @@ class Marker {
   std::atomic<State> state_{State::open};  ///< Once it is not open, the rest is the reader's.
 };
 
-/// How far the GPU has come through the marked launches. The pager's mutex guards it.
+/// How far the GPU has come through the marked launches. `Traffic` guards it.
 class Progress {
  public:
   /// Hears of each timed launch once: with its time, or with nothing if that is not to be had.
-  using Timed = std::function<void(Kind, const Sample*, Ticket)>;
+  using Timed = std::function<void(Kind, const Sample*, LaunchNumber)>;
   explicit Progress(Timed timed) : timed_{std::move(timed)} {}
 
   /// Null if too many are unfinished, and then it has lost track.
@@ -53,9 +53,9 @@ class Progress {
   /// Asks the driver which have finished. Needs a `Relaxed`.
   void poll();
 
-  [[nodiscard]] Ticket newest() const { return finished_ + unfinished_.size(); }
+  [[nodiscard]] LaunchNumber newest() const { return finished_ + unfinished_.size(); }
   /// This one and all before it have.
-  [[nodiscard]] Ticket finished() const { return finished_; }
+  [[nodiscard]] LaunchNumber finished() const { return finished_; }
   /// While it has not lost track: the newest epoch whose work has finished.
   [[nodiscard]] gpu::Epoch finished_epoch() const { return finished_epoch_; }
   [[nodiscard]] bool is_idle() const { return unfinished_.empty(); }
@@ -70,7 +70,7 @@ class Progress {
  private:
   Timed timed_;
   std::deque<std::shared_ptr<Marker>> unfinished_;
-  Ticket finished_ = 0;
+  LaunchNumber finished_ = 0;
   gpu::Epoch finished_epoch_ = 0;
 };
 

@@ -39,7 +39,8 @@ inline constexpr std::chrono::milliseconds kLookPeriod{50};
 inline constexpr std::chrono::seconds kShortestCalm{1};
 inline constexpr std::chrono::seconds kLongestCalm{64};
 
-[[nodiscard]] inline std::uint64_t nanoseconds_in(std::chrono::steady_clock::duration time) {
+[[nodiscard]] inline std::uint64_t nanoseconds_since(std::chrono::steady_clock::time_point began) {
+  const auto time = std::chrono::steady_clock::now() - began;
   return static_cast<std::uint64_t>(std::chrono::nanoseconds{time}.count());
 }
 

@@ -5,19 +5,17 @@
 
 #include "base/mutex.hpp"
 #include "driver/gpu/arguments.hpp"
-#include "driver/gpu/capture_gate.hpp"
-#include "driver/gpu/closing_gate.hpp"
 #include "memory/paging/graphs.hpp"
 
 namespace moorage::paging {
 namespace {
 
-/// Orders the additions to the rosters, and the changes to the watch.
+/// Orders the additions to the lists, and the changes to the watch.
 constinit Mutex<Rank::leaf> watch_mutex;
 
 /// At most one for each GPU. They are never removed, so reading needs no lock.
 template <typename Member>
-class Roster {
+class PerGpu {
  public:
   void add(Member& member) {
     const std::lock_guard lock{watch_mutex};
@@ -37,52 +35,54 @@ class Roster {
   std::array<std::atomic<Member*>, gpu::kMostDevices> slots_{};  ///< In order, and then nulls.
 };
 
-constinit Roster<Pager> pagers;
-constinit Roster<Witness> witnesses;
+constinit PerGpu<Pager> pagers;
+constinit PerGpu<WorkObserver> observers;
 
 /// One call of the program, from `before` to `after`.
-struct Passage {
-  std::optional<gpu::PrimaryPass> primary;
-  Sighting sighting;
+struct WatchedCall {
+  std::optional<gpu::ContextPass> context;
+  std::optional<gpu::Pass> pass;
+  CallArguments arguments;
   gpu::Stream stream = nullptr;
-  std::vector<std::pair<Pager*, Pager::Call>> calls;
-  std::vector<Witness::Afterwards> afterwards;
+  std::vector<std::pair<Pager*, Launch>> calls;
+  std::vector<WorkObserver::Afterwards> afterwards;
 
-  Pager::Call& call_for(Pager& pager) {
+  Launch& call_for(Pager& pager) {
     const auto found = std::ranges::find(calls, &pager, &decltype(calls)::value_type::first);
-    return found != calls.end() ? found->second : calls.emplace_back(&pager, Pager::Call{}).second;
+    return found != calls.end() ? found->second : calls.emplace_back(&pager, Launch{}).second;
   }
 };
 /// Not the object itself, which would be gone when destructors launch work at a thread's end.
-constinit thread_local Passage* passage = nullptr;
+constinit thread_local WatchedCall* watched = nullptr;
 /// The one that ended last. Its vectors have the room that the next call needs.
-constinit std::atomic<Passage*> spare_passage{nullptr};
+constinit std::atomic<WatchedCall*> spare_call{nullptr};
 
-std::unique_ptr<Passage> take_passage() {
-  std::unique_ptr<Passage> spare{spare_passage.exchange(nullptr)};
-  return spare ? std::move(spare) : std::make_unique<Passage>();
+std::unique_ptr<WatchedCall> take_call() {
+  std::unique_ptr<WatchedCall> spare{spare_call.exchange(nullptr)};
+  return spare ? std::move(spare) : std::make_unique<WatchedCall>();
 }
 
-void put_back(std::unique_ptr<Passage> ended) {
+void put_back(std::unique_ptr<WatchedCall> ended) {
   ended->calls.clear();
   ended->afterwards.clear();
-  ended->primary.reset();
-  ended.reset(spare_passage.exchange(ended.release()));
+  ended->pass.reset();
+  ended->context.reset();
+  ended.reset(spare_call.exchange(ended.release()));
 }
 
-void note_escapes(const Sighting& sighting) {
-  if (!sighting.escapes.empty())
-    pagers.for_each([&](Pager& pager) { pager.note_escapes(sighting); });
+void note_escapes(const CallArguments& arguments) {
+  if (!arguments.escapes.empty())
+    pagers.for_each([&](Pager& pager) { pager.note_escapes(arguments); });
 }
 
 /// Work that is captured does not run, so it need not pass the gate.
 bool add_if_captured(const Work& work) {
   const auto capture = gpu::graph_in_capture(work.stream);
   if (!capture) return false;
-  Sighting sighting;
-  sighting.take(work, true);
-  note_escapes(sighting);
-  graphs().add(*capture, sighting);
+  CallArguments arguments;
+  arguments.take(work, true);
+  note_escapes(arguments);
+  graphs().add(*capture, arguments);
   return true;
 }
 
@@ -97,60 +97,75 @@ bool is_any_paged() {
 
 void before_work(const Work* work) noexcept {
   if (add_if_captured(*work)) return;
-  passage = take_passage().release();
-  passage->primary.emplace();
-  passage->stream = work->stream;
-  Sighting& sighting = passage->sighting;
-  sighting.take(*work);
-  note_escapes(sighting);
+  watched = take_call().release();
+  watched->context.emplace();
+  watched->stream = work->stream;
+  CallArguments& arguments = watched->arguments;
+  arguments.take(*work);
+  note_escapes(arguments);
+  gpu::Gpus reached = gpu::all_gpus();
+  pagers.for_each([&](const Pager& pager) {
+    if (!pager.is_reached_by(*work, arguments)) reached &= ~gpu::only_gpu(pager.pool().ordinal());
+  });
   // A process that is asked for its memory all the time must still get its work done.
   for (int rounds = 0;; ++rounds) {
     pagers.for_each([&](Pager& pager) {
-      if (pager.is_engaged()) pager.prepare(*work, sighting, passage->call_for(pager));
+      if (pager.is_engaged()) pager.prepare(*work, arguments, watched->call_for(pager));
     });
-    gate().enter();
+    watched->pass.emplace(gpu::Passes::work, reached);
+    // Pages may have been given up meanwhile.
     const auto must_wake = [](const auto& call) {
-      return call.first->must_wake_first(call.second);
+      return call.first->is_displaced() && call.second.step > 0;
     };
-    if (rounds > 0 || std::ranges::none_of(passage->calls, must_wake)) break;
-    gate().leave();
+    if (rounds > 0 || std::ranges::none_of(watched->calls, must_wake)) break;
+    watched->pass.reset();
   }
   pagers.for_each([&](Pager& pager) {
-    if (pager.is_engaged()) pager.admit(*work, sighting, passage->call_for(pager));
+    if (pager.is_engaged()) pager.admit(*work, arguments, watched->call_for(pager));
   });
-  witnesses.for_each([&](Witness& witness) {
-    if (auto then = witness.sees(*work, sighting)) passage->afterwards.push_back(std::move(then));
+  observers.for_each([&](WorkObserver& observer) {
+    if (auto then = observer.sees(*work, arguments)) watched->afterwards.push_back(std::move(then));
   });
 }
 
 void after_work(CUresult result) noexcept {
-  std::unique_ptr<Passage> ended{std::exchange(passage, nullptr)};
+  std::unique_ptr<WatchedCall> ended{std::exchange(watched, nullptr)};
   if (!ended) return;
   if (result == CUDA_SUCCESS) {
-    for (const Witness::Afterwards& then : ended->afterwards) gpu::if_possible(std::cref(then));
+    for (const WorkObserver::Afterwards& then : ended->afterwards)
+      gpu::if_possible(std::cref(then));
   }
   for (auto& [pager, call] : ended->calls)
     pager->finish(ended->stream, result == CUDA_SUCCESS, call);
-  gate().leave();
   put_back(std::move(ended));
 }
 
 void glimpse_work(const Work* work) noexcept {
   if (add_if_captured(*work) || !is_any_paged()) return;
-  Sighting sighting;
-  sighting.take_escapes(*work);
-  note_escapes(sighting);
+  CallArguments arguments;
+  arguments.take_escapes(*work);
+  note_escapes(arguments);
 }
 
 void note_kept(std::uint64_t address) noexcept {
-  Sighting sighting;
-  sighting.take_escape(address);
-  note_escapes(sighting);
+  CallArguments arguments;
+  arguments.take_escape(address);
+  note_escapes(arguments);
+}
+
+void look_up(DriverCall call) noexcept {
+  {
+    const gpu::ContextPass context;
+    wake_for_graphs();
+  }
+  const gpu::Pass pass{gpu::Passes::lookup};
+  call.invoke(call.closure);
 }
 
 constexpr WorkListener kWorkListener{
     .before = before_work,
     .after = after_work,
+    .look_up = look_up,
     .glimpsed = glimpse_work,
     .instantiated = [](CUgraphExec executable,
                        CUgraph graph) noexcept { graphs().instantiated(executable, graph); },
@@ -163,8 +178,7 @@ constexpr WorkListener kWorkListener{
 bool can_page() { return sees_all_work() && gpu::can_follow_work(); }
 
 bool sees_all_work() {
-  return guard_link() != nullptr && guard_link()->sees_all_work() &&
-         gpu::capture_gate().is_informed();
+  return guard_link() != nullptr && guard_link()->sees_all_work() && gpu::Gate::sees_captures();
 }
 
 const char* engine_in_use() { return guard_link()->engine_in_use(); }
@@ -184,14 +198,14 @@ Pager* pager_of(const pool::Pool& pool) {
   return found;
 }
 
-void add_witness(Witness& witness) {
-  witnesses.add(witness);
+void add_observer(WorkObserver& observer) {
+  observers.add(observer);
   update_watch();
 }
 
 void update_watch() {
   const std::lock_guard lock{watch_mutex};
-  Watch what = witnesses.is_empty() ? Watch::nothing : Watch::all;
+  Watch what = observers.is_empty() ? Watch::nothing : Watch::all;
   pagers.for_each([&](const Pager& pager) {
     if (pager.mode() != Mode::device) what = std::max(what, Watch::addresses);
     if (pager.is_engaged()) what = Watch::all;
@@ -200,7 +214,7 @@ void update_watch() {
 }
 
 void wake_for_graphs() {
-  if (!gpu::CaptureGate::is_surely_open()) return;
+  if (!gpu::Gate::rules_out_captures()) return;
   pagers.for_each([](Pager& pager) {
     const int ordinal = pager.pool().ordinal();
     if (pager.is_displaced() && gpu::device_of(nullptr).value_or(ordinal) == ordinal) pager.wake();
@@ -212,8 +226,9 @@ void bring_all_home() {
 }
 
 void stop_pagers() {
-  pagers.for_each([](Pager& pager) { pager.stop(); });
-  witnesses.for_each([](Witness& witness) { witness.process_ends(); });
+  gpu::Gate::end();
+  pagers.for_each([](Pager& pager) { pager.check_for_fault(); });
+  observers.for_each([](WorkObserver& observer) { observer.process_ends(); });
 }
 
 }  // namespace moorage::paging

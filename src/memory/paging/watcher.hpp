@@ -23,19 +23,19 @@ void add_pager(pool::Pool& pool, Mode mode);
 /// Null if the pool has none.
 [[nodiscard]] Pager* pager_of(const pool::Pool& pool);
 /// Sees all the program's work that runs, whether or not a pager is engaged.
-class Witness {
+class WorkObserver {
  public:
   /// Called once the driver has queued the work. It may be empty, and may throw.
   using Afterwards = std::function<void()>;
 
-  virtual ~Witness() = default;
+  virtual ~WorkObserver() = default;
   /// Inside the gate, on the program's thread and in its context.
-  [[nodiscard]] virtual Afterwards sees(const Work& work, const Sighting& sighting) = 0;
+  [[nodiscard]] virtual Afterwards sees(const Work& work, const CallArguments& arguments) = 0;
   /// The driver can still be called.
   virtual void process_ends() = 0;
 };
 /// At most one for each GPU, which is never destroyed. Needs `can_page()`.
-void add_witness(Witness& witness);
+void add_observer(WorkObserver& observer);
 
 /// Asks the guard for as much as the pagers now need.
 void update_watch();

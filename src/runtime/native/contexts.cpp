@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <optional>
 
-#include "memory/sharing/request_pause.hpp"
 #include "runtime/ipc/imports.hpp"
 #include "runtime/native/answer.hpp"
 #include "runtime/native/libraries.hpp"
 #include "runtime/native/returner.hpp"
 #include "runtime/native/routes.hpp"
-#include "runtime/process/paging_connection.hpp"
 #include "runtime/process/pools.hpp"
 
 namespace moorage::native {
@@ -46,16 +44,16 @@ bool has_blocks(int device, bool that_outlive) {
 
 /// All that was free there has just been returned.
 void keep_nothing_on(int device) {
-  forgive_debt(device);
-  const std::lock_guard lock{origins().mutex};
+  std::unique_lock lock{origins().mutex};
   for (Origin& origin : origins().all()) {
     if (origin.source().device != device) continue;
     origin.end_period();
     origin.keep_at_most(0);
   }
+  lock.unlock();
+  forgive_debt(device);
 }
 
-/// Needs `pause_returning`.
 void start_afresh(Pool& pool) {
   const bool maps_pages = pool.maps_pages();
   const bool has_survivors =
@@ -75,30 +73,23 @@ void start_afresh(Pool& pool) {
 class Evacuation {
  public:
   Evacuation(int device, std::chrono::milliseconds patience)
-      : device_{device},
-        is_complete_{peers::RequestPause::wait_for_requests(patience) &&
-                     gpu::PrimaryClosing::wait_for_passes(patience)} {}
-  Evacuation(const Evacuation&) = delete;
-  Evacuation& operator=(const Evacuation&) = delete;
-  ~Evacuation() {
-    if (returning_) runtime::resume_pager(device_);
-  }
+      : device_{device}, is_complete_{callers_.wait(patience) == gpu::Passes::none} {}
 
-  /// False if a request or a call of the program is still using the pool.
+  /// False if another process's request or a call of the program is still using the pool.
   [[nodiscard]] bool is_complete() const { return is_complete_; }
-  /// Also waits for the thread that returns memory, and for the pager.
+  /// Also waits for moving pages. Those callers may need moves, so this comes after them.
   void finish() {
-    if (returning_) return;
-    returning_ = pause_returning();
-    runtime::rest_pager(device_);
+    if (!moves_) moves_.emplace(gpu::Passes::move, gpu::only_gpu(device_));
+    while (moves_->wait(kLongestClosing) != gpu::Passes::none) {
+    }
   }
 
  private:
   int device_;
-  peers::RequestPause requests_;
-  gpu::PrimaryClosing closing_{kLongestClosing};
+  gpu::Closing callers_{gpu::Passes::request | gpu::Passes::context, gpu::all_gpus(),
+                        kLongestClosing};
   bool is_complete_;
-  std::unique_lock<std::mutex> returning_;
+  std::optional<gpu::Closing> moves_;
 };
 
 /// Whether a reference of ours stands for one that somebody would have held without us.

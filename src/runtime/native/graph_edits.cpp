@@ -13,8 +13,8 @@ namespace moorage::native {
 namespace {
 
 using gpu::Location;
-using paging::Disguise;
 using paging::Pager;
+using paging::StandIn;
 
 /// The driver tells an end that has pages on both sides from the other two kinds.
 enum class Side : std::uint8_t { device, host, both };
@@ -40,31 +40,31 @@ std::vector<Pager*> pagers_that_have_worked() {
 }
 
 template <typename End>
-std::vector<Disguise> disguises_of(End target, End source, Sides sides) {
-  std::vector<Disguise> disguises;
+std::vector<StandIn> stand_ins_for(End target, End source, Sides sides) {
+  std::vector<StandIn> stand_ins;
   for (const auto& [end, side] :
        {std::pair{target, sides.target}, std::pair{source, sides.source}}) {
     const std::uint64_t last = end.address + end.bytes;
     const std::uint64_t middle = std::min(last, round_up(end.address + 1, pool::kSmallestPage));
-    disguises.push_back(
+    stand_ins.push_back(
         {{end.address, middle}, side == Side::host ? Location::host : Location::device});
-    disguises.push_back({{middle, last}, side == Side::device ? Location::device : Location::host});
+    stand_ins.push_back({{middle, last}, side == Side::device ? Location::device : Location::host});
   }
-  return disguises;
+  return stand_ins;
 }
 
-/// Runs `action` in the program's own context, unless the pages cannot be disguised.
-void in_disguise(const std::vector<Pager*>& pagers, const std::vector<Disguise>& disguises,
-                 const std::function<void()>& action) {
+/// Runs `action` in the program's own context, unless the stand-ins cannot be mapped.
+void with_stand_ins(const std::vector<Pager*>& pagers, const std::vector<StandIn>& stand_ins,
+                    const std::function<void()>& action) {
   std::function<void()> nested = [&action, context = gpu::current_context()] {
     std::optional<gpu::Current> current;
     if (context != nullptr) current.emplace(context);
     action();
   };
   for (auto pager = pagers.rbegin(); pager != pagers.rend(); ++pager) {
-    nested = [&disguises, outer = *pager, inner = std::move(nested)] {
+    nested = [&stand_ins, outer = *pager, inner = std::move(nested)] {
       const RanksSetAside aside;  // The locks held so far are those of earlier GPUs.
-      outer->with_disguises(disguises, inner);
+      outer->with_stand_ins(stand_ins, inner);
     };
   }
   nested();
@@ -75,8 +75,8 @@ bool repeat_edit(const std::vector<Pager*>& pagers, std::span<const Work::Span> 
   const Work::Span source = ends.size() > 1 ? ends.back() : Work::Span{};
   return std::ranges::any_of(kAllSides, [&](Sides sides) {
     bool is_done = false;
-    in_disguise(pagers, disguises_of(ends.front(), source, sides),
-                [&] { is_done = call.invoke(call.closure) == CUDA_SUCCESS; });
+    with_stand_ins(pagers, stand_ins_for(ends.front(), source, sides),
+                   [&] { is_done = call.invoke(call.closure) == CUDA_SUCCESS; });
     return is_done;
   });
 }
@@ -91,11 +91,11 @@ bool repeat_update(const std::vector<Pager*>& pagers, const GraphChange& change,
     if (nodes.empty()) return false;
     for (const Sides& sides : kAllSides) {
       for (const gpu::CopyNode& node : nodes) {
-        in_disguise(pagers, disguises_of(node.target(), node.source(), sides),
-                    [&] { static_cast<void>(node.renew()); });
+        with_stand_ins(pagers, stand_ins_for(node.target(), node.source(), sides),
+                       [&] { static_cast<void>(node.renew()); });
       }
       bool is_done = false;
-      in_disguise(pagers, {}, [&] { is_done = call.invoke(call.closure) == CUDA_SUCCESS; });
+      with_stand_ins(pagers, {}, [&] { is_done = call.invoke(call.closure) == CUDA_SUCCESS; });
       if (is_done) return true;
       if (culprit() != suspect) break;
     }

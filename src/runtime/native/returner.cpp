@@ -9,9 +9,9 @@
 #include <utility>
 
 #include "base/quiet_thread.hpp"
+#include "driver/gpu/gate.hpp"
 #include "runtime/native/origins.hpp"
 #include "runtime/process/pools.hpp"
-#include "runtime/process/process_state.hpp"
 
 namespace moorage::native {
 namespace {
@@ -26,8 +26,7 @@ constexpr auto kShortestPeriod = 100ms;
 constexpr auto kLongestPeriod = 6400ms;
 constexpr int kPeriodsThatAreSoon = 10;
 
-constinit std::mutex working;
-constinit bool is_stopped = false;  ///< Under `working`.
+constinit Mutex<Rank::job> working;
 
 /// By device: what was to go back while the GPU might still use it. Under `working`.
 std::map<int, std::uint64_t>& debts() {
@@ -36,7 +35,9 @@ std::map<int, std::uint64_t>& debts() {
 }
 
 void pay(int device, std::uint64_t& debt) {
-  if (debt > 0) debt = runtime::shared_pool(device).give_back(std::exchange(debt, 0));
+  if (debt == 0) return;
+  const gpu::Pass pass{gpu::Passes::move, gpu::only_gpu(device)};
+  if (pass) debt = runtime::shared_pool(device).give_back(std::exchange(debt, 0));
 }
 
 class Returner {
@@ -82,10 +83,9 @@ class Returner {
 
 void return_unused_memory() {
   pthread_setname_np(pthread_self(), "moorage-return");
-  for (Returner returner;;) {
+  for (Returner returner; !gpu::Gate::has_ended();) {
     std::this_thread::sleep_for(returner.period());
     const std::lock_guard lock{working};
-    if (is_stopped) return;
     gpu::if_possible([&] { returner.look(); });
   }
 }
@@ -95,10 +95,6 @@ void return_unused_memory() {
 void watch_for_unused_memory(std::uint64_t used_bytes) {
   static constinit std::atomic<bool> has_started{false};
   if (used_bytes < kWorthReturning || has_started.exchange(true)) return;
-  runtime::before_driver_ends([] {
-    const std::lock_guard lock{working};
-    is_stopped = true;
-  });
   gpu::if_possible([] { start_quiet_thread(return_unused_memory); });
 }
 
@@ -110,8 +106,9 @@ void return_now(int device, std::uint64_t bytes) {
   watch_for_unused_memory(debt);
 }
 
-void forgive_debt(int device) { debts().erase(device); }
-
-std::unique_lock<std::mutex> pause_returning() { return std::unique_lock{working}; }
+void forgive_debt(int device) {
+  const std::lock_guard lock{working};
+  debts().erase(device);
+}
 
 }  // namespace moorage::native

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <mutex>
 
 // The driver gives freed memory back to the GPU at once, where another process can have it. The
 // pool keeps it, to be fast, so a thread returns what native code has freed and then left unused.
@@ -12,10 +11,7 @@ void watch_for_unused_memory(std::uint64_t used_bytes);
 
 /// Returns `bytes`, or has the thread do so when the GPU has caught up. Call it with no lock.
 void return_now(int device, std::uint64_t bytes);
-/// Forgets what was left to return. Needs `pause_returning`.
+/// Forgets what was left to return.
 void forgive_debt(int device);
-
-/// The thread calls no pool while this is held. It comes before every other lock.
-[[nodiscard]] std::unique_lock<std::mutex> pause_returning();
 
 }  // namespace moorage::native

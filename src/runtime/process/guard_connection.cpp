@@ -5,8 +5,7 @@
 #include <mutex>
 #include <utility>
 
-#include "driver/gpu/capture_gate.hpp"
-#include "driver/gpu/closing_gate.hpp"
+#include "driver/gpu/gate.hpp"
 #include "driver/gpu/other_contexts.hpp"
 #include "memory/paging/watcher.hpp"
 #include "memory/sharing/neighbours.hpp"
@@ -24,7 +23,7 @@ constexpr std::size_t kMostOutsideLibraries = 32;
 
 std::uint64_t yield(int device, std::uint64_t bytes) noexcept try {
   if (!can_use_pools()) return 0;
-  const gpu::PrimaryPass pass;
+  const gpu::ContextPass pass;
   pool::Pool* pool = find_shared_pool(device);
   std::uint64_t released = 0;
   if (pool != nullptr) {
@@ -53,7 +52,7 @@ std::uint64_t yield(int device, std::uint64_t bytes) noexcept try {
 void follow_peer(int device, int peer) noexcept try {
   if (!can_use_pools()) return;
   const Shield shield;
-  std::optional<gpu::PrimaryPass> pass{std::in_place};
+  std::optional<gpu::ContextPass> pass{std::in_place};
   pool::Pool& pool = shared_pool(device);
   if (!pool.maps_pages()) pass.reset();  // Chunks need both primary contexts.
   pool.allow_peer(peer);
@@ -90,11 +89,11 @@ constexpr ContextListener kContextListener{
         },
     .capture_begins =
         []() noexcept {
-          const gpu::PrimaryPass pass;
+          const gpu::ContextPass pass;
           paging::wake_for_graphs();
-          gpu::capture_gate().capture_begins();
+          gpu::Gate::capture_begins();
         },
-    .capture_ended = []() noexcept { gpu::capture_gate().capture_ended(); },
+    .capture_ended = []() noexcept { gpu::Gate::capture_ended(); },
     .stream_closing =
         [](void* stream) noexcept {
           for_every_pool(
@@ -105,7 +104,7 @@ constexpr ContextListener kContextListener{
           gpu::Context::note_reset(device);
           forget_streams();
         },
-    .sees_all = [](bool does) noexcept { gpu::capture_gate().set_informed(does); }};
+    .sees_all = [](bool does) noexcept { gpu::Gate::set_sees_captures(does); }};
 // NOLINTEND(bugprone-exception-escape)
 
 }  // namespace

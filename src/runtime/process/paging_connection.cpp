@@ -7,7 +7,6 @@
 
 #include "base/files.hpp"
 #include "memory/paging/watcher.hpp"
-#include "runtime/process/pools.hpp"
 
 namespace moorage::runtime {
 namespace {
@@ -16,11 +15,6 @@ namespace {
 /// that does has asked for.
 constexpr std::uint64_t kRoomForUnknownNeed = 1_GiB;
 constexpr std::uint64_t kRoomBeyondNeed = 128_MiB;
-
-paging::Pager* pager_on(int device) {
-  const pool::Pool* pool = find_shared_pool(device);
-  return pool != nullptr ? paging::pager_of(*pool) : nullptr;
-}
 
 }  // namespace
 
@@ -72,14 +66,6 @@ std::uint64_t yield_live_pages(pool::Pool& pool, std::uint64_t bytes) {
   }
   if (lacking == 0 || lacking > pool.stats().held_bytes) return 0;
   return pager->make_room(lacking + kRoomBeyondNeed).bytes;
-}
-
-void rest_pager(int device) {
-  if (paging::Pager* pager = pager_on(device)) pager->begin_closing();
-}
-
-void resume_pager(int device) {
-  if (paging::Pager* pager = pager_on(device)) pager->end_closing();
 }
 
 std::string paging_notice(int device, std::uint64_t device_bytes, std::uint64_t host_limit,

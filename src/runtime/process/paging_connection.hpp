@@ -13,10 +13,6 @@ void start_paging(pool::Pool& pool, const pool::Settings& settings);
 /// An allocation outside the pool needs `bytes` free on the GPU, and no free page is left. Gives
 /// the bytes of live pages that were moved to the host for it.
 [[nodiscard]] std::uint64_t yield_live_pages(pool::Pool& pool, std::uint64_t bytes);
-/// The GPU's primary context may be about to end.
-void rest_pager(int device);
-/// It has ended or stayed, and pages may move for the program's other contexts again.
-void resume_pager(int device);
 
 [[nodiscard]] std::string paging_notice(int device, std::uint64_t device_bytes,
                                         std::uint64_t host_limit, moorage_memory memory);

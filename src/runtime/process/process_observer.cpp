@@ -63,11 +63,15 @@ void ProcessObserver::started(pool::Pool& pool, pool::Meter& meter) {
   if (sharing_ == Sharing::shared) start_paging(pool, settings_);
   if (log_ && accesses_ == nullptr && paging::can_page()) {
     accesses_ = new AccessLog{variable_text(kLogVariable), pool};
-    paging::add_witness(*accesses_);
+    paging::add_observer(*accesses_);
   }
   if (sharing_ == Sharing::separate) return;
   record_start(pool, meter);
-  before_driver_ends(peers::RequestPause::end_requests);
+  before_driver_ends([] {
+    // What has begun may finish.
+    const gpu::Closing closing{gpu::Passes::request | gpu::Passes::move};
+    static_cast<void>(closing.wait(std::chrono::seconds{10}));
+  });
   sharing_settings_.after_command = publish_now;
   gpu::if_possible([&] { sharer_ = new peers::Sharer{pool, settings_.size, sharing_settings_}; });
 }

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "base/bytes.hpp"
-#include "driver/gpu/capture_gate.hpp"
 #include "memory/paging/graphs.hpp"
 
 namespace moorage::runtime {
@@ -54,13 +53,13 @@ void AccessLog::allocated(std::uint64_t address, std::uint64_t bytes) {
 
 void AccessLog::freed(std::uint64_t address) { file_.add(fmt::format("free {:#x}\n", address)); }
 
-AccessLog::Afterwards AccessLog::sees(const Work& work, const paging::Sighting& sighting) {
+AccessLog::Afterwards AccessLog::sees(const Work& work, const paging::CallArguments& arguments) {
   const Stopwatch before{delay_ns_};
-  const std::string operands = operands_of(work, sighting);
+  const std::string operands = operands_of(work, arguments);
   const std::shared_ptr<gpu::Context>& context = pool_.device().context();
   const bool is_ours = context->is_current();
   if (!is_ours && operands.empty()) return {};
-  const std::uint64_t number = add_work(work, sighting, operands);
+  const std::uint64_t number = add_work(work, arguments, operands);
   if (!is_ours || !work.is_stream_known) return {};
 
   // Work that cannot be timed is still logged.
@@ -92,12 +91,12 @@ void AccessLog::process_ends() {
   });
 }
 
-std::string AccessLog::operands_of(const Work& work, const paging::Sighting& sighting) const {
+std::string AccessLog::operands_of(const Work& work, const paging::CallArguments& arguments) const {
   std::string rows;
-  for (const auto& [pool, mention] : sighting.mentions) {
+  for (const auto& [pool, mention] : arguments.mentions) {
     if (pool == &pool_) rows += fmt::format("names {:#x} {}\n", mention.address, mention.word);
   }
-  for (const auto& [pool, span] : sighting.spans) {
+  for (const auto& [pool, span] : arguments.spans) {
     if (pool == &pool_) rows += fmt::format("uses {:#x} {} 1\n", span.start, span.size());
   }
   if (work.kind != Work::Kind::graph) return rows;
@@ -108,17 +107,17 @@ std::string AccessLog::operands_of(const Work& work, const paging::Sighting& sig
   return rows;
 }
 
-std::uint64_t AccessLog::add_work(const Work& work, const paging::Sighting& sighting,
+std::uint64_t AccessLog::add_work(const Work& work, const paging::CallArguments& arguments,
                                   std::string_view operands) {
   const bool has_host_pages = pool_.budget().taken(pages::Store::host) > 0;
   const std::lock_guard lock{numbers_mutex_};
   if (has_host_pages && !std::exchange(has_noted_host_pages_, true)) file_.add("paging\n");
   const auto time = std::chrono::nanoseconds{std::chrono::steady_clock::now() - began_}.count();
-  const char* kind = sighting.is_opaque                ? "opaque"
+  const char* kind = arguments.is_opaque               ? "opaque"
                      : work.kind == Work::Kind::kernel ? "kernel"
                                                        : "copy";
-  file_.add(fmt::format("{} {} {:#x} {} {:#x} {}\n{}", kind, time, sighting.function,
-                        work.grid_blocks, sighting.scalars, delay_ns_.exchange(0), operands));
+  file_.add(fmt::format("{} {} {:#x} {} {:#x} {}\n{}", kind, time, arguments.function,
+                        work.grid_blocks, arguments.scalars, delay_ns_.exchange(0), operands));
   return ++works_;
 }
 

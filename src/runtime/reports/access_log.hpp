@@ -13,7 +13,7 @@ namespace moorage::runtime {
 
 /// A pool's blocks, the ones that each launch and copy names, and how long that took on the GPU.
 /// docs/reference/formats.md has the format. Thread-safe.
-class AccessLog final : public paging::Witness {
+class AccessLog final : public paging::WorkObserver {
  public:
   /// The pool has started, and has no block yet.
   AccessLog(const std::string& folder, pool::Pool& pool);
@@ -22,14 +22,15 @@ class AccessLog final : public paging::Witness {
   void freed(std::uint64_t address);
   void flush() { file_.flush(); }
 
-  [[nodiscard]] Afterwards sees(const Work& work, const paging::Sighting& sighting) override;
+  [[nodiscard]] Afterwards sees(const Work& work, const paging::CallArguments& arguments) override;
   void process_ends() override;
 
  private:
   struct Timing;
 
-  [[nodiscard]] std::string operands_of(const Work& work, const paging::Sighting& sighting) const;
-  [[nodiscard]] std::uint64_t add_work(const Work& work, const paging::Sighting& sighting,
+  [[nodiscard]] std::string operands_of(const Work& work,
+                                        const paging::CallArguments& arguments) const;
+  [[nodiscard]] std::uint64_t add_work(const Work& work, const paging::CallArguments& arguments,
                                        std::string_view operands);
   /// Needs `timings_mutex_` and a `Relaxed`.
   void add_finished_times();

@@ -148,6 +148,34 @@ TEST(AGraphOnAnotherGpu, IsWaitedForThoughNobodyKnowsWhatItCopies) {
   EXPECT_EQ(read_cell(there, stream), arrays[0].model[0]);
 }
 
+TEST(AStandstill, LetsWorkOnAnotherGpuGoOn) {
+  Job job{"device"};
+  const std::vector<Array> arrays{job.array(8_MiB)};
+  CUstream stream = Job::new_stream();
+  CUcontext other = nullptr;
+  CUdeviceptr there = 0;
+  ASSERT_OK(cuDevicePrimaryCtxRetain(&other, 1));
+  ASSERT_OK(cuCtxSetCurrent(other));
+  ASSERT_OK(cuMemAlloc(&there, 8));
+
+  Job::enter();
+  ASSERT_OK(moorage_sim_hold(stream));
+  ASSERT_OK(cuMemsetD8Async(job.array(1_MiB, stream).cells.address, 0, 8, stream));
+  const std::uint64_t fences = moorage_sim_calls("cuCtxRecordEvent");
+  auto sleeper = std::async(std::launch::async, [&] { return moorage_pool_sleep(job.pool); });
+  ASSERT_TRUE(Job::eventually([&] { return moorage_sim_calls("cuCtxRecordEvent") > fences; }));
+  ASSERT_OK(cuCtxSetCurrent(other));
+  const std::uint64_t waiting = moorage_sim_calls("cuCtxRecordEvent");
+  ASSERT_OK(cuMemsetD8Async(there, 1, 8, nullptr));
+  // A standstill that gives up places one more fence before it lets launches go.
+  const bool was_held = waiting == fences + 1 && moorage_sim_calls("cuCtxRecordEvent") > waiting;
+  moorage_sim_release(stream);
+  EXPECT_EQ(sleeper.get(), MOORAGE_OK);
+  EXPECT_FALSE(was_held);
+  Job::enter();
+  Job::verify(arrays);
+}
+
 INSTANTIATE_TEST_SUITE_P(, Meanwhile, ::testing::Values("overflow", "paged"),
                          [](const auto& one) { return one.param; });
 

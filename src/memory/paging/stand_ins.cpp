@@ -1,4 +1,4 @@
-#include "memory/paging/disguise.hpp"
+#include "memory/paging/stand_ins.hpp"
 
 #include <algorithm>
 
@@ -9,20 +9,19 @@ namespace moorage::paging {
 using gpu::Location;
 using pool::kSmallestPage;
 
-bool DisguisedPages::are_needed(const pages::PageTable& table,
-                                std::span<const Disguise> disguises) {
-  return std::ranges::any_of(disguises, [&](const Disguise& one) {
+bool StandInPages::are_needed(const pages::PageTable& table, std::span<const StandIn> stand_ins) {
+  return std::ranges::any_of(stand_ins, [&](const StandIn& one) {
     if (one.extent.empty() || !table.holds(one.extent.start)) return false;
     const std::uint64_t on_host = total_size(table.on_host(one.extent));
     return on_host != (one.side == Location::host ? one.extent.size() : 0);
   });
 }
 
-bool DisguisedPages::put_on(std::span<const Disguise> disguises) {
+bool StandInPages::map(std::span<const StandIn> stand_ins) {
   const pages::PageTable& table = space_.table();
   std::map<std::uint64_t, Location> sides;  // Of each small page that has to be looked up.
   return pages::attempt([&] {
-    for (const auto& [extent, side] : disguises) {
+    for (const auto& [extent, side] : stand_ins) {
       if (extent.empty() || !table.holds(extent.start)) continue;
       for (const pages::Backing& memory : table.backing_of(extent)) {
         const std::uint64_t start = memory.extent.start;
@@ -38,25 +37,25 @@ bool DisguisedPages::put_on(std::span<const Disguise> disguises) {
     for (const auto& [start, memory] : hidden_) {
       for (auto one = sides.lower_bound(start); one != sides.lower_bound(memory.extent.end);
            ++one) {
-        if (!stand_in(one->first, one->second, memory.area->users())) return false;
+        if (!cover(one->first, one->second, memory.area->users())) return false;
       }
     }
     return true;
   });
 }
 
-bool DisguisedPages::stand_in(std::uint64_t address, Location side, std::span<const int> users) {
-  if (!stand_ins_.contains(side)) {
+bool StandInPages::cover(std::uint64_t address, Location side, std::span<const int> users) {
+  if (!handles_.contains(side)) {
     const auto page = gpu::create_page(space_.device(), side, kSmallestPage);
     if (!page) return false;
-    stand_ins_[side] = *page;
+    handles_[side] = *page;
   }
-  if (!gpu::map_page(address, kSmallestPage, stand_ins_[side])) return false;
+  if (!gpu::map_page(address, kSmallestPage, handles_[side])) return false;
   covered_.push_back(address);
   return gpu::grant_access(address, kSmallestPage, users);
 }
 
-DisguisedPages::~DisguisedPages() {
+StandInPages::~StandInPages() {
   // These throw only if the context is broken, and then no address is used again.
   gpu::if_possible([&] {
     for (const std::uint64_t address : covered_) {
@@ -66,7 +65,7 @@ DisguisedPages::~DisguisedPages() {
       pages::insist(entry.first, [&] { return entry.second.area->map(entry.second); });
     }
   });
-  for (const auto& entry : stand_ins_) gpu::if_possible([&] { gpu::release_page(entry.second); });
+  for (const auto& entry : handles_) gpu::if_possible([&] { gpu::release_page(entry.second); });
 }
 
 }  // namespace moorage::paging

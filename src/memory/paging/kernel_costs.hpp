@@ -22,7 +22,7 @@ struct Sample {
 /// How many passes each kind of launch makes over its operands. Arguments do not tell: a sum reads
 /// its operand once, and a matrix product tens of times. So a kind is taken to make one pass until
 /// it has been timed on host pages. It knows only numbers.
-class Kinds {
+class KernelCosts {
  public:
   /// `function` is any number that stands for the kernel or graph.
   [[nodiscard]] Kind of(std::uint64_t function, std::uint64_t grid_blocks,

@@ -4,13 +4,13 @@
 #include <vector>
 
 #include "driver/link/work_link.hpp"
-#include "memory/paging/census.hpp"
+#include "memory/paging/block_classifier.hpp"
 #include "memory/pool/pool.hpp"
 
 namespace moorage::paging {
 
 /// What one call's arguments show of the pools' memory.
-struct Sighting {
+struct CallArguments {
   template <typename T>
   struct In {
     const pool::Pool* pool;
@@ -28,7 +28,7 @@ struct Sighting {
   /// The call may use memory that its arguments do not show.
   bool is_opaque = false;
   std::uint64_t function = 0;         ///< Stands for the kernel or graph; zero for a transfer.
-  std::uint64_t scalars = 0;          ///< As in `Census::Launch`.
+  std::uint64_t scalars = 0;          ///< As in `BlockClassifier::Launch`.
   std::vector<In<Mention>> mentions;  ///< A kernel's.
   std::vector<In<Extent>> spans;      ///< A transfer's.
   /// Blocks whose address it copies to the device, where any later kernel may find it.

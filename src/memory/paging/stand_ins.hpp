@@ -10,7 +10,7 @@
 namespace moorage::paging {
 
 /// Addresses that are to seem to have pages on one side. They need not be a pool's.
-struct Disguise {
+struct StandIn {
   pool::Extent extent;
   gpu::Location side = gpu::Location::device;
 };
@@ -18,27 +18,26 @@ struct Disguise {
 /// For a call in which the driver only asks what kind of page lies behind an address. While this
 /// lives, one small page of the wanted kind stands in for each page of the other kind, so no data
 /// is copied. It needs a standstill.
-class DisguisedPages {
+class StandInPages {
  public:
   /// Whether any of the pool's pages is on another side. For any thread.
   [[nodiscard]] static bool are_needed(const pages::PageTable& table,
-                                       std::span<const Disguise> disguises);
+                                       std::span<const StandIn> stand_ins);
 
-  explicit DisguisedPages(pages::Space& space) : space_{space} {}
-  DisguisedPages(const DisguisedPages&) = delete;
-  DisguisedPages& operator=(const DisguisedPages&) = delete;
-  ~DisguisedPages();
+  explicit StandInPages(pages::Space& space) : space_{space} {}
+  StandInPages(const StandInPages&) = delete;
+  StandInPages& operator=(const StandInPages&) = delete;
+  ~StandInPages();
 
   /// False if the driver refuses.
-  [[nodiscard]] bool put_on(std::span<const Disguise> disguises);
+  [[nodiscard]] bool map(std::span<const StandIn> stand_ins);
 
  private:
-  [[nodiscard]] bool stand_in(std::uint64_t address, gpu::Location side,
-                              std::span<const int> users);
+  [[nodiscard]] bool cover(std::uint64_t address, gpu::Location side, std::span<const int> users);
 
   pages::Space& space_;
   pages::RangeLock::Mark in_flight_ = space_.marks().take_off(pages::kEverywhere);
-  std::map<gpu::Location, gpu::PageHandle> stand_ins_;
+  std::map<gpu::Location, gpu::PageHandle> handles_;
   std::map<std::uint64_t, pages::Backing> hidden_;  ///< By address.
   std::vector<std::uint64_t> covered_;              ///< Where a stand-in is mapped.
 };

@@ -1,34 +1,34 @@
-#include "memory/paging/claims.hpp"
+#include "memory/paging/pages_in_use.hpp"
 
 #include <algorithm>
 
-#include "memory/paging/sighting.hpp"
+#include "memory/paging/call_arguments.hpp"
 
 namespace moorage::paging {
 namespace {
 
 /// A claim outlasts its launch by this many more. Libraries have one kernel write a table of its
 /// operands' addresses, and the next few read it.
-constexpr Ticket kGraceLaunches = 8;
+constexpr LaunchNumber kGraceLaunches = 8;
 
 }  // namespace
 
-void Claims::claim(std::span<const Extent> extents, Ticket ticket) {
+void PagesInUse::claim(std::span<const Extent> extents, LaunchNumber number) {
   for (const Extent& extent : extents) {
     for (PageId page = round_down(extent.start, page_bytes_); page < extent.end;
          page += page_bytes_) {
-      claimed_by_[page] = ticket;
+      claimed_by_[page] = number;
     }
   }
 }
 
-void Claims::note_escape(Extent block) {
+void PagesInUse::note_escape(Extent block) {
   for (PageId page = round_down(block.start, page_bytes_); page < block.end; page += page_bytes_) {
     escaped_[page].insert(block.start);
   }
 }
 
-bool Claims::is_unclaimed(PageId page, Ticket finished) {
+bool PagesInUse::is_unclaimed(PageId page, LaunchNumber finished) {
   if (all_claimed_by_ > finished) return false;
   const auto claim = claimed_by_.find(page);
   if (claim != claimed_by_.end() && claim->second + kGraceLaunches > finished) return false;
@@ -41,12 +41,12 @@ bool Claims::is_unclaimed(PageId page, Ticket finished) {
   return true;
 }
 
-void Claims::take_off(const Moves& moves) {
+void PagesInUse::take_off(const Moves& moves) {
   in_flight_.insert(moves.in.begin(), moves.in.end());
   in_flight_.insert(moves.out.begin(), moves.out.end());
 }
 
-bool Claims::is_any_in_flight(std::span<const Extent> extents) const {
+bool PagesInUse::is_any_in_flight(std::span<const Extent> extents) const {
   return std::ranges::any_of(extents, [this](const Extent& extent) {
     const auto page = in_flight_.lower_bound(round_down(extent.start, page_bytes_));
     return page != in_flight_.end() && *page < extent.end;

@@ -1,4 +1,4 @@
-#include "memory/paging/kinds.hpp"
+#include "memory/paging/kernel_costs.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -25,7 +25,8 @@ constexpr double kFewestPasses = 0.05;
 
 }  // namespace
 
-Kind Kinds::of(std::uint64_t function, std::uint64_t grid_blocks, std::span<const Touch> touches) {
+Kind KernelCosts::of(std::uint64_t function, std::uint64_t grid_blocks,
+                     std::span<const Touch> touches) {
   std::uint64_t largest = 0;
   std::uint64_t second = 0;
   for (const Touch& touch : touches) {
@@ -43,7 +44,7 @@ Kind Kinds::of(std::uint64_t function, std::uint64_t grid_blocks, std::span<cons
   return by_key_[key] = static_cast<Kind>(records_.size() - 1);
 }
 
-bool Kinds::begin_sample(Kind kind) {
+bool KernelCosts::begin_sample(Kind kind) {
   Record& record = records_[kind];
   ++record.launches;
   if (kind == 0 || (record.launches > kFirstSamples && record.launches % kSampleEvery != 0)) {
@@ -53,7 +54,7 @@ bool Kinds::begin_sample(Kind kind) {
   return true;
 }
 
-void Kinds::learn(const Sample& sample, double link_rate) {
+void KernelCosts::learn(const Sample& sample, double link_rate) {
   Record& record = records_[sample.kind];
   --record.pending;
   if (++record.tries == 1 && sample.was_slow_to_queue) return;

@@ -1,4 +1,4 @@
-#include "memory/paging/sighting.hpp"
+#include "memory/paging/call_arguments.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -19,7 +19,7 @@ bool looks_like_an_address(std::uint64_t word) { return word >> 40 != 0 && word 
 
 }  // namespace
 
-void Sighting::clear() {
+void CallArguments::clear() {
   is_opaque = false;
   function = scalars = 0;
   mentions.clear();
@@ -27,7 +27,7 @@ void Sighting::clear() {
   escapes.clear();
 }
 
-void Sighting::take(const Work& work, bool is_captured) {
+void CallArguments::take(const Work& work, bool is_captured) {
   clear();
   if (work.kind == Work::Kind::kernel) {
     take_kernel(work);
@@ -40,17 +40,17 @@ void Sighting::take(const Work& work, bool is_captured) {
   take_sources(work, is_captured);
 }
 
-void Sighting::take_escapes(const Work& work) {
+void CallArguments::take_escapes(const Work& work) {
   clear();
   take_sources(work, false);
 }
 
-void Sighting::take_escape(std::uint64_t address) {
+void CallArguments::take_escape(std::uint64_t address) {
   clear();
   escape(address);
 }
 
-void Sighting::take_kernel(const Work& work) {
+void CallArguments::take_kernel(const Work& work) {
   function = reinterpret_cast<std::uint64_t>(work.function);
   words_.clear();
   is_opaque = !gpu::append_arguments(work.function, work.parameters, work.extra, words_);
@@ -66,7 +66,7 @@ void Sighting::take_kernel(const Work& work) {
   }
 }
 
-void Sighting::take_spans(const Work& work) {
+void CallArguments::take_spans(const Work& work) {
   for (const auto [address, bytes, offset] : work.spans) {
     pool::Lane* lane = lane_directory.find(address);
     if (lane == nullptr) continue;
@@ -80,7 +80,7 @@ void Sighting::take_spans(const Work& work) {
   }
 }
 
-void Sighting::take_sources(const Work& work, bool is_captured) {
+void CallArguments::take_sources(const Work& work, bool is_captured) {
   for (const Work::Source& source : work.sources) {
     // In a graph, an address that the driver does not know may be the graph's own memory, with no
     // pages yet.
@@ -88,7 +88,7 @@ void Sighting::take_sources(const Work& work, bool is_captured) {
   }
 }
 
-void Sighting::take_source(const Work::Source& source) {
+void CallArguments::take_source(const Work::Source& source) {
   const auto [address, bytes, offset] = source.first_row;
   if (bytes < sizeof(std::uint64_t) || lane_directory.find(address) != nullptr ||
       !gpu::is_host_memory(address))
@@ -108,7 +108,7 @@ void Sighting::take_source(const Work::Source& source) {
 }
 
 /// False if it is no live block's address.
-bool Sighting::escape(std::uint64_t address) {
+bool CallArguments::escape(std::uint64_t address) {
   pool::Lane* lane = lane_directory.find(address);
   const auto block = lane != nullptr ? lane->mark(address, pool::kHasEscaped) : std::nullopt;
   if (block && (block->marks & pool::kHasEscaped) == 0)

@@ -1,4 +1,4 @@
-#include "memory/paging/census.hpp"
+#include "memory/paging/block_classifier.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -27,7 +27,7 @@ bool may_be_two_numbers(std::uint64_t word) {
 
 }  // namespace
 
-Footprint Census::footprint(const Launch& launch, std::span<const Mention> mentions) {
+Footprint BlockClassifier::footprint(const Launch& launch, std::span<const Mention> mentions) {
   Footprint footprint;
   for (const Mention& mention : mentions) {
     const Extent extent = mention.block;
@@ -48,7 +48,7 @@ Footprint Census::footprint(const Launch& launch, std::span<const Mention> menti
   return footprint;
 }
 
-Census::Block& Census::note(const Mention& mention, std::uint64_t step) {
+BlockClassifier::Block& BlockClassifier::note(const Mention& mention, std::uint64_t step) {
   const auto [start, end] = mention.block;
   auto found = blocks_.find(start);
   if (found == blocks_.end() || mention.is_first || found->second.end != end) {
@@ -65,7 +65,7 @@ Census::Block& Census::note(const Mention& mention, std::uint64_t step) {
   return block;
 }
 
-void Census::note_death(const Block& block) {
+void BlockClassifier::note_death(const Block& block) {
   if (++deaths_ % kDeathsRemembered == 0) longest_life_before_ = std::exchange(longest_life_, 0);
   longest_life_ = std::max(longest_life_, block.last_step - block.first_step);
 }
@@ -73,8 +73,8 @@ void Census::note_death(const Block& block) {
 /// An address gives the block but not the extent. A slice is guessed to end where the same argument
 /// of the same kernel starts another. A wrong guess makes the kernel slow. A wrong claim could stop
 /// the job, so the whole block is claimed until the slices are seen to tile it.
-void Census::add_slice(Block& block, const Launch& launch, const Mention& mention,
-                       Footprint& footprint) const {
+void BlockClassifier::add_slice(Block& block, const Launch& launch, const Mention& mention,
+                                Footprint& footprint) const {
   if (block.slicings.size() == kMostSlicings) block.slicings.clear();
   Slicing& slicing = block.slicings[mixed(launch.kernel, mention.word)];
   if (slicing.starts.size() == kMostSlices) slicing = {};
@@ -116,7 +116,7 @@ void Census::add_slice(Block& block, const Launch& launch, const Mention& mentio
                                                 std::min(*start + 2 * tile, whole.end)});
 }
 
-std::uint64_t Census::tile_of(const Slicing& slicing, Extent block) const {
+std::uint64_t BlockClassifier::tile_of(const Slicing& slicing, Extent block) const {
   const std::set<std::uint64_t>& starts = slicing.starts;
   if (starts.size() < kFewestTiles) return 0;
   const std::uint64_t first = *starts.begin();

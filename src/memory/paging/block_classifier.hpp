@@ -27,10 +27,10 @@ struct Footprint {
 
 /// Remembers the large blocks that launches name: which of them last, and how the very large ones
 /// are sliced. It knows only numbers.
-class Census {
+class BlockClassifier {
  public:
   /// `capacity` is that of the pool, in bytes.
-  Census(std::uint64_t page_bytes, std::uint64_t capacity)
+  BlockClassifier(std::uint64_t page_bytes, std::uint64_t capacity)
       : page_bytes_{page_bytes}, capacity_{capacity} {}
 
   struct Launch {

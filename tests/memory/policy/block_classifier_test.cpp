@@ -1,6 +1,6 @@
-#include "memory/paging/census.hpp"
+#include "memory/paging/block_classifier.hpp"
 
-#include "memory/paging/kinds.hpp"
+#include "memory/paging/kernel_costs.hpp"
 #include "memory/policy/model.hpp"
 
 namespace moorage::paging {
@@ -11,14 +11,14 @@ class Slices : public testing::Test {
  protected:
   Footprint launch(std::uint64_t offset, std::uint64_t kernel = 1, std::uint64_t scalars = 0) {
     const std::vector<Mention> mentions{{whole_, whole_.start + offset}};
-    return census_.footprint({++step_, kernel, scalars}, mentions);
+    return classifier_.footprint({++step_, kernel, scalars}, mentions);
   }
   void sweep(std::uint64_t count, std::uint64_t stride, bool scalars_vary = false) {
     for (std::uint64_t i = 0; i < count; ++i) launch(i * stride, 1, scalars_vary ? i : 0);
   }
 
   const Extent whole_ = pages_from(0, 64);
-  Census census_{kPage, 32 * kPage};
+  BlockClassifier classifier_{kPage, 32 * kPage};
   std::uint64_t step_ = 0;
 };
 
@@ -56,12 +56,12 @@ TEST_F(Slices, ThoseOfAMiddleAxisClaimTheWhole) {
   EXPECT_EQ(launch(2 * kPage).claims.at(0), whole_);
 }
 
-TEST(Census, TwoSmallArgumentsSideBySideNameNoSlicedBlock) {
+TEST(BlockClassifier, TwoSmallArgumentsSideBySideNameNoSlicedBlock) {
   const Extent whole{3_GiB, 15_GiB};
-  Census census{32_MiB, 8_GiB};
+  BlockClassifier classifier{32_MiB, 8_GiB};
   std::uint64_t step = 0;
   const auto launch = [&](std::uint64_t kernel, std::uint64_t address) {
-    return census.footprint({++step, kernel}, std::vector<Mention>{{whole, address}});
+    return classifier.footprint({++step, kernel}, std::vector<Mention>{{whole, address}});
   };
   for (std::uint64_t slice = whole.start; slice < whole.end; slice += 256_MiB) launch(1, slice);
   const Footprint pair = launch(2, 0x2'0000'0004);
@@ -71,36 +71,36 @@ TEST(Census, TwoSmallArgumentsSideBySideNameNoSlicedBlock) {
   EXPECT_EQ(launch(3, 9_GiB).claims.at(0), whole);
 }
 
-TEST(Census, ABlockLastsOnceItHasOutlivedTheTemporaries) {
-  Census census{kPage, 1_GiB};
+TEST(BlockClassifier, ABlockLastsOnceItHasOutlivedTheTemporaries) {
+  BlockClassifier classifier{kPage, 1_GiB};
   Footprint last;
   for (std::uint64_t step = 1; step <= 20; ++step) {
     const std::vector<Mention> mentions{{pages_from(0), 0, 0, step == 1},
                                         {pages_from(1), kPage, 1, step % 4 == 1}};
-    last = census.footprint({step}, mentions);
+    last = classifier.footprint({step}, mentions);
   }
   EXPECT_TRUE(last.touches.at(0).is_lasting);
   EXPECT_FALSE(last.touches.at(1).is_lasting);
 }
 
 float passes_after(const std::vector<Sample>& samples) {
-  Kinds kinds;
-  const Kind kind = kinds.of(1, 1, {});
+  KernelCosts costs;
+  const Kind kind = costs.of(1, 1, {});
   for (Sample sample : samples) {
     sample.kind = kind;
-    EXPECT_TRUE(kinds.begin_sample(kind));
-    kinds.learn(sample, 1e9);
+    EXPECT_TRUE(costs.begin_sample(kind));
+    costs.learn(sample, 1e9);
   }
-  return kinds.passes()[kind];
+  return costs.passes()[kind];
 }
 
-TEST(Kinds, PassesAreTheTimeOverWhatOnePassWouldTake) {
+TEST(KernelCosts, PassesAreTheTimeOverWhatOnePassWouldTake) {
   EXPECT_NEAR(passes_after({{.host_bytes = 1e8, .seconds = 2}}), 20, 0.01);
   const Sample sparse{.host_bytes = 1e8, .seconds = 0.02};
   EXPECT_NEAR(passes_after({sparse, sparse}), 0.2, 0.01);
 }
 
-TEST(Kinds, TheTimeToLoadAKernelIsNotTakenForPasses) {
+TEST(KernelCosts, TheTimeToLoadAKernelIsNotTakenForPasses) {
   EXPECT_EQ(passes_after({{.host_bytes = 1e8, .seconds = 2, .was_slow_to_queue = true}}), 1);
 }
 

@@ -9,19 +9,19 @@
 
 namespace moorage::paging {
 
-/// Which pages may move beside running work, and which are moving. The pager's mutex guards it.
-class Claims {
+/// Which pages may move beside running work, and which are moving. `Traffic` guards it.
+class PagesInUse {
  public:
-  explicit Claims(std::uint64_t page_bytes) : page_bytes_{page_bytes} {}
+  explicit PagesInUse(std::uint64_t page_bytes) : page_bytes_{page_bytes} {}
 
-  /// The launch with this ticket may use these addresses.
-  void claim(std::span<const Extent> extents, Ticket ticket);
-  void claim_all(Ticket ticket) { all_claimed_by_ = ticket; }
+  /// The launch with this number may use these addresses.
+  void claim(std::span<const Extent> extents, LaunchNumber number);
+  void claim_all(LaunchNumber number) { all_claimed_by_ = number; }
   /// For as long as the block lives, any launch may use it.
   void note_escape(Extent block);
 
   /// Whether no work that we can know of uses the page, now that `finished` has.
-  [[nodiscard]] bool is_unclaimed(PageId page, Ticket finished);
+  [[nodiscard]] bool is_unclaimed(PageId page, LaunchNumber finished);
 
   void take_off(const Moves& moves);
   void land(PageId page) { in_flight_.erase(page); }
@@ -31,8 +31,8 @@ class Claims {
 
  private:
   std::uint64_t page_bytes_;
-  std::unordered_map<PageId, Ticket> claimed_by_;
-  Ticket all_claimed_by_ = 0;
+  std::unordered_map<PageId, LaunchNumber> claimed_by_;
+  LaunchNumber all_claimed_by_ = 0;
   /// The starts of the blocks in each page that had escaped. Some have been freed since.
   std::unordered_map<PageId, std::set<std::uint64_t>> escaped_;
   std::set<PageId> in_flight_;
