@@ -25,9 +25,9 @@ enum class Rank : std::uint8_t {
   moving,          ///< One thread at a time moves a pool's live pages.
   host_pages,      ///< Making host memory, for which other processes may be asked.
   borrowing,       ///< Waiting for another process's memory.
+  exports,         ///< What the holder has been given.
   pool,            ///< A pool's lanes, arenas and pins.
   card,            ///< What a pool shows to other processes.
-  exports,         ///< What the holder has been given.
   waiting_room,    ///< Freed blocks that other streams may still use.
   traffic,         ///< A pager's unfinished launches and moving pages.
   forecast,        ///< A pager's history of launches.

@@ -33,6 +33,9 @@ class Budget {
   /// The most device memory that could ever be taken.
   [[nodiscard]] std::uint64_t capacity() const;
   [[nodiscard]] std::uint64_t taken(Store store) const { return taken_[store]; }
+  [[nodiscard]] std::uint64_t taken_in_all() const {
+    return taken(Store::device) + taken(Store::host);
+  }
   [[nodiscard]] std::uint64_t peak_on_device() const { return peak_; }
 
   /// What the store's limit still allows.

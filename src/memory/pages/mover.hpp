@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "driver/gpu/copy_stream.hpp"
-#include "memory/pages/paging_figures.hpp"
+#include "memory/pages/paging_counters.hpp"
 #include "memory/pages/space.hpp"
 
 namespace moorage::pages {

@@ -34,6 +34,12 @@ class Space {
   [[nodiscard]] RangeLock& marks() { return marks_; }
   [[nodiscard]] std::uint64_t page_bytes() const { return table_.page_bytes(); }
 
+  /// Pins backings for someone who writes them unseen, so that no spare counts as a copy any more.
+  void pin(Extent extent) {
+    table_.pin(extent);
+    forget_copies();
+  }
+
   // ---- Memory that is taken here is the caller's until it is put back or in the table.
 
   /// A spare, or else new memory, for which spares make way. Nothing if there is no room.

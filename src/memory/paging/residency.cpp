@@ -161,7 +161,7 @@ Outcome Residency::bring_in(bool may_borrow) {
     const std::uint64_t allowed = excess(budget.limit(Store::device), budget.taken(Store::device));
     const std::uint64_t lacking = std::min(round_up(wanted - moved, space_.page_bytes()),
                                            round_down(allowed, space_.page_bytes()));
-    if (lacking == 0 || !may_borrow || !pool_.observer().borrow_in_parts(lacking)) {
+    if (lacking == 0 || !may_borrow || !pool_.provider().borrow_in_parts(lacking)) {
       return {total, Obstacle::full_device};
     }
   }

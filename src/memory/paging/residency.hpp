@@ -47,7 +47,7 @@ class Residency {
   Outcome wake();
   /// Calls `pin` with these pages on the GPU, where a pin keeps them, unless they cannot be moved.
   void pin_at_home(Extent pages, const std::function<void()>& pin);
-  /// As `pool::Observer::split_pages`.
+  /// As `pool::RoomProvider::split_pages`.
   void split_pages(std::chrono::seconds patience,
                    const std::function<void(const pool::Splitter&)>& action);
   /// Calls `action` while no page moves and these seem to be where they say, if that can be had.

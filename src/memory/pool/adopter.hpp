@@ -3,17 +3,16 @@
 #include <deque>
 #include <vector>
 
-#include "memory/pool/reclaimer.hpp"
+#include "memory/pool/part.hpp"
 
 namespace moorage::pool {
 
 /// Passes lanes from stream to stream, live blocks and all, so that thousands of streams with a few
 /// small blocks each share a few pages. A lane can pass once the reuse rule would let all its free
 /// memory leave. Every call needs the pool's mutex and a Device::Scope.
-class Adopter {
+class Adopter : Part {
  public:
-  Adopter(const Budget& budget, LaneTable& lanes, PageHeap& heap, Reclaimer& reclaimer)
-      : budget_{budget}, lanes_{lanes}, heap_{heap}, reclaimer_{reclaimer} {}
+  explicit Adopter(const Part& part) : Part{part} {}
 
   /// If `key` is that of a stream with no lane, and there are enough lanes already, tries to give
   /// it one of those. It does not wait.
@@ -34,10 +33,6 @@ class Adopter {
   /// Has the GPU prove, if it can at once, that these lanes' frees are behind it.
   void hasten(const std::vector<Lane*>& lanes, bool is_capturing);
 
-  const Budget& budget_;
-  LaneTable& lanes_;
-  PageHeap& heap_;
-  Reclaimer& reclaimer_;
   std::deque<LaneKey> displaced_;  ///< The latest to lose their lanes, oldest first.
 };
 

@@ -29,15 +29,42 @@ constexpr std::uint64_t kScatteredShare = 4;
 
 }  // namespace
 
-Placer::Placer(const Settings& settings, const Budget& budget, Meter& meter, LaneTable& lanes,
-               PageHeap& heap, Reclaimer& reclaimer, Observer& observer)
-    : settings_{settings},
-      budget_{budget},
-      meter_{meter},
-      lanes_{lanes},
-      heap_{heap},
-      reclaimer_{reclaimer},
-      observer_{observer} {}
+bool Placer::stock(PoolLock& lock) {
+  const std::uint64_t bytes = round_down(settings_.size, heap_.page_bytes());
+  return with_loans(bytes, lock, [&] {
+    is_stocked_ = is_stocked_ || bytes == 0 || heap_.stock(bytes);
+    return is_stocked_;
+  });
+}
+
+Shortage Placer::explain(const Request& request, const moorage_stats& now) {
+  const gpu::Device& device = heap_.space().device();
+  Shortage shortage;
+  shortage.device = device.ordinal();
+  shortage.wanted = is_stocked_ ? request.order.bytes : settings_.size;
+  shortage.was_initial_size = !is_stocked_;
+  shortage.lacked_addresses = heap_.lack().addresses;
+  shortage.pool = now;
+  if (request.is_capturing || !reclaimer_.rule().sees_no_capture()) {
+    const std::uint64_t covered = total_size(reclaimer_.reclaimable(true));
+    shortage.behind_capture = excess(reclaimer_.quarantine().bytes(), covered);
+  }
+  for (Lane* lane : lanes_.in_use()) {
+    if (lane->in_open_arena()) shortage.kept_for_graphs += lane->sums().free_bytes;
+  }
+  const std::uint64_t unused = excess(
+      now.held_bytes + now.host_bytes,
+      now.live_bytes + now.waiting_bytes + shortage.kept_for_graphs + shortage.behind_capture);
+  const std::uint64_t usable = excess(heap_.available(reclaimer_.free_pages()), heap_.room());
+  shortage.free = std::min(unused, excess(usable, shortage.behind_capture));
+  shortage.stranded = unused - shortage.free;
+  shortage.clients = accounts_.client_stats();
+  shortage.host_limit = budget_.limit(Store::host);
+  shortage.headroom = budget_.headroom();
+  shortage.device_free = device.free_bytes();
+  shortage.device_total = device.total_bytes();
+  return shortage;
+}
 
 Grant Placer::place(const Request& request, PoolLock& lock) {
   const std::uint64_t size = request.order.size();
@@ -90,7 +117,7 @@ Grant Placer::place_for_pager(const Request& request, PoolLock& lock) {
 }
 
 Lent Placer::borrow(std::uint64_t bytes, PoolLock& lock, bool has_failed) {
-  const std::uint64_t allowed = excess(budget_.limit(Store::device), budget_.taken(Store::device));
+  const std::uint64_t allowed = budget_.allowed(Store::device);
   const std::uint64_t page_bytes = heap_.page_bytes();
   const std::uint64_t wanted = round_up(std::min(bytes, RangeHeap::kMaxSize), page_bytes);
   bytes = std::min(wanted, round_down(allowed, page_bytes));
@@ -105,7 +132,7 @@ Lent Placer::borrow(std::uint64_t bytes, PoolLock& lock, bool has_failed) {
   }
   const Lent lent = [&] {
     const Unlocked unlocked{lock};
-    return observer_.borrow(bytes);
+    return provider_.borrow(bytes);
   }();
   // Memory also comes free unasked, or after we have given up waiting for its lender.
   if (lent == Lent::nothing) return heap_.room() > room ? Lent::part : Lent::nothing;
@@ -133,11 +160,7 @@ bool Placer::is_device_full(std::uint64_t size, bool may_ask_driver) {
 }
 
 std::uint64_t Placer::device_bytes_in_use() {
-  const std::uint64_t unused =
-      heap_.bytes_on_device(heap_.idle().all()) +
-      heap_.bytes_on_device(reclaimer_.waiting_room().pages(heap_.page_bytes())) +
-      heap_.bytes_on_device(reclaimer_.free_pages());
-  return excess(budget_.taken(Store::device), unused);
+  return excess(budget_.taken(Store::device), heap_.bytes_on_device(reclaimer_.unused_pages()));
 }
 
 Lane& Placer::lane_for(const LaneKey& key, const Request& request) {
@@ -239,10 +262,9 @@ Grant Placer::persist(const std::function<Grant()>& attempt, gpu::Epoch wanted, 
 }
 
 bool Placer::is_hopeless(std::uint64_t size, Reach reach) {
-  const std::uint64_t taken = budget_.taken(Store::device) + budget_.taken(Store::host);
   const std::uint64_t room =
       heap_.room() + (reach == Reach::host ? budget_.room(Store::host, kSmallestPage) : 0);
-  return size > excess(taken, meter_.figures(kAllClients).live) + room;
+  return size > excess(budget_.taken_in_all(), accounts_.live_bytes()) + room;
 }
 
 Grant Placer::from_new_pages(const LaneKey& key, Reach reach, const Request& request,

@@ -4,19 +4,16 @@
 #include <functional>
 #include <optional>
 
-#include "memory/pool/accounts/meter.hpp"
+#include "memory/pool/accounts/shortage.hpp"
 #include "memory/pool/adopter.hpp"
-#include "memory/pool/observer.hpp"
-#include "memory/pool/reclaimer.hpp"
 
 namespace moorage::pool {
 
 /// Finds pages for a block that its lane has no room for, trying the cheapest ways first. Every
 /// call needs the pool's mutex.
-class Placer {
+class Placer : Part {
  public:
-  Placer(const Settings& settings, const Budget& budget, Meter& meter, LaneTable& lanes,
-         PageHeap& heap, Reclaimer& reclaimer, Observer& observer);
+  explicit Placer(const Part& part) : Part{part}, adopter_{part} {}
 
   struct Request {
     Order order;
@@ -31,9 +28,12 @@ class Placer {
   /// While the device is known to be full: a block in the stream's free host pages, if it has any.
   /// It neither waits nor asks the driver.
   [[nodiscard]] Grant reuse_host_pages(const LaneKind& kind, const Order& order);
-  /// Repeats an `attempt` that needs `bytes` of device pages, while borrowing them may help. False
-  /// if it never succeeds. Needs a Device::Scope.
-  bool with_loans(std::uint64_t bytes, PoolLock& lock, const std::function<bool()>& attempt);
+  /// Takes the pool's configured size from the driver, if it has not yet. False if there is no
+  /// room. Needs a Device::Scope, as does `explain`.
+  [[nodiscard]] bool stock(PoolLock& lock);
+  void forget_stock() { is_stocked_ = false; }
+  /// Why a request has failed, given the pool's statistics.
+  [[nodiscard]] Shortage explain(const Request& request, const moorage_stats& now);
   /// Device pages that no amount of waiting would free.
   [[nodiscard]] std::uint64_t device_bytes_in_use();
 
@@ -47,6 +47,8 @@ class Placer {
     Clock::time_point room_seen;
   };
 
+  /// Repeats an `attempt` that needs `bytes` of device pages, while borrowing them may help.
+  bool with_loans(std::uint64_t bytes, PoolLock& lock, const std::function<bool()>& attempt);
   /// If it is the GPU and not the limit that lacks room for `bytes` more, asks others for it with
   /// the mutex let go.
   Lent borrow(std::uint64_t bytes, PoolLock& lock, bool has_failed = false);
@@ -76,15 +78,9 @@ class Placer {
   [[nodiscard]] Lane& lane_for(const LaneKey& key, const Request& request);
   [[nodiscard]] bool is_device_full(std::uint64_t size, bool may_ask_driver);
 
-  const Settings& settings_;
-  const Budget& budget_;
-  Meter& meter_;
-  LaneTable& lanes_;
-  PageHeap& heap_;
-  Reclaimer& reclaimer_;
-  Observer& observer_;
-  Adopter adopter_{budget_, lanes_, heap_, reclaimer_};
+  Adopter adopter_;
   std::optional<DeviceFull> device_full_;
+  bool is_stocked_ = false;
 };
 
 }  // namespace moorage::pool

@@ -1,4 +1,3 @@
-// A pool's life, its arenas, and giving memory back.
 #include "memory/pool/pool.hpp"
 
 #include <algorithm>
@@ -9,13 +8,6 @@
 namespace moorage::pool {
 namespace {
 
-/// The driver needs some memory of its own beside what an allocation asks for.
-constexpr std::uint64_t kYieldMargin = 64_MiB;
-/// Stranded memory is slow to free, so a call that does not say what it needs gets only this much.
-constexpr std::uint64_t kYieldForUnknownNeed = 1_GiB;
-/// Even an idle context's fence waits for its slice of a GPU that another process is using.
-constexpr std::chrono::milliseconds kBriefWait{25};
-
 /// Opens the budget, and gives the size of the pool's pages.
 std::uint64_t open_budget(const gpu::Device& device, const Settings& settings, Budget& budget) {
   budget.open(device, settings);
@@ -23,49 +15,45 @@ std::uint64_t open_budget(const gpu::Device& device, const Settings& settings, B
   return std::max(page_size_for(budget.capacity(), settings.has_pager), gpu::smallest_page(device));
 }
 
-gpu::Device::Scope scope_of(const gpu::Device& device) {
-  device.prepare();
-  return gpu::Device::Scope{device};
+Lane& lane_of(std::uint64_t address) {
+  Lane* lane = lane_directory.find(address);
+  if (lane == nullptr) throw Misuse{NotALiveBlock{address}};
+  return *lane;
+}
+
+template <typename T>
+T if_live(std::optional<T> found, std::uint64_t address) {
+  if (!found) throw Misuse{NotALiveBlock{address}};
+  return *std::move(found);
 }
 
 }  // namespace
+
+// ---- Its life
 
 Pool::Running::Running(gpu::Device started, Pool& pool)
     : device{std::move(started)},
       space{device, pool.budget_, open_budget(device, pool.settings_, pool.budget_)},
       reclaimer{space, pool.settings_, pool.lanes_, pool.mutex_},
-      placer{pool.settings_, pool.budget_, pool.meter_,    pool.lanes_,
-             heap,           reclaimer,    *pool.observer_} {}
+      part{pool,        pool.mutex_, pool.settings_, pool.accounts_,
+           pool.lanes_, reclaimer,   pool.provider_},
+      exports{part, pool.arenas_} {}
 
-Pool::Session::Session(Pool& pool, bool is_beside_moves)
-    : running{pool.start()},
-      scope_{pool.enter()},
-      lock{pool.mutex_, is_beside_moves ? nullptr : &running.space.marks()} {}
-
-gpu::Device::Scope Pool::enter() {
-  {
-    const std::lock_guard lock{mutex_};
-    unpin_closed_arenas();
-    unpin_closed_exports();
-  }
-  return scope_of(running_->device);
-}
-
-Pool::Pool(const Settings& settings, std::unique_ptr<Observer> observer)
-    : ordinal_{settings.device}, observer_{std::move(observer)} {
-  budget_.host_ledger = {[this](std::uint64_t bytes) { return observer_->claim_host(bytes); },
-                         [this](std::uint64_t bytes) { observer_->release_host(bytes); }};
+Pool::Pool(const Settings& settings, std::unique_ptr<Observer> observer, RoomProvider& provider)
+    : ordinal_{settings.device}, observer_{std::move(observer)}, provider_{provider} {
+  budget_.host_ledger = {[this](std::uint64_t bytes) { return provider_.claim_host(bytes); },
+                         [this](std::uint64_t bytes) { provider_.release_host(bytes); }};
   configure(settings);
 }
 
 Pool::~Pool() {
   if (!has_started()) return;
-  end_all_registrations();
+  registrations().end_all();
   lanes_.forget_pages();
   gpu::if_possible([this] {
     // It keeps the context open while the rest goes.
     const gpu::Device device = running_->device;
-    const auto scope = scope_of(device);
+    const auto scope = device.enter();
     gpu::if_possible([&] { running_->reclaimer.rule().fences().finish(gpu::Fences::now()); });
     running_.reset();
   });
@@ -79,8 +67,7 @@ void Pool::configure(const Settings& settings) {
   budget_.set_device_limit(settings.limit);
 }
 
-Pool::Running& Pool::start() {
-  if (has_started()) return *running_;
+Pool::Running& Pool::start_cuda() {
   observer_->will_start();
   try {
     // Before the mutex: opening the context waits for a reset, which needs that.
@@ -95,12 +82,17 @@ Pool::Running& Pool::start() {
     }
     started_.store(true, std::memory_order_release);
     lanes_.open(running_->heap.largest_small());
-    observer_->started(*this, meter_);
+    observer_->started(*this, accounts_.meter);
     return *running_;
   } catch (...) {
     observer_->gave_up();
     throw;
   }
+}
+
+gpu::Device::Scope Pool::enter() {
+  exports().collect();
+  return running_->device.enter();
 }
 
 bool Pool::start_afresh(const std::function<bool(Tag)>& survivors) {
@@ -112,8 +104,9 @@ bool Pool::start_afresh(const std::function<bool(Tag)>& survivors) {
       running_->heap.survive_reset() && std::ranges::any_of(live, survives, &RangeView::tag);
   lanes_.drop_holders(UINT32_MAX);
   arenas_.close_all();
-  end_all_registrations();
-  is_stocked_ = running_->space.keeps_host_pages = false;
+  registrations().end_all();
+  running_->placer.forget_stock();
+  running_->space.keeps_host_pages = false;
   lock.unlock();
   // An object of a library may outlive the reset, and free its block at any time. That is harmless
   // only if no new block gets the address: its whole page is retired, or where a survivor may share
@@ -124,19 +117,282 @@ bool Pool::start_afresh(const std::function<bool(Tag)>& survivors) {
   }
   const gpu::OwnCalls own;
   const gpu::Relaxed relaxed;
+  if (const std::lock_guard only_for_this{mutex_}; !maps_pages()) exports().forget_lingering();
+  exports().collect();
   lock.lock();
-  if (!running_->heap.remaps()) unpin_lost_exports();
-  unpin_closed_arenas();
-  unpin_closed_exports();
   // Another context's work may never end. Only a page that is to be retired is worth a long wait.
   Reclaimer::Asker asker;
   if (has_survivors || std::ranges::count(live, 0, &RangeView::tag) == 0)
-    asker.patience = kBriefWait;
+    asker.patience = Wait::kMoment;
   running_->reclaimer.trim(0, 0, asker, lock);
   for (const RangeView& block : live) {
     if (block.tag == 0 && !has_survivors) running_->heap.retire_address(block.extent.start);
   }
   return has_survivors;
+}
+
+// ---- Blocks, off the common path
+
+std::uint64_t Pool::announce(Grant grant, const Client& client, std::uint64_t bytes,
+                             gpu::Stream stream) {
+  if (grant && watches_blocks_) observer_->allocated(client, grant.address, bytes, stream);
+  return settle(grant, client);
+}
+
+[[gnu::noinline]] std::uint64_t Pool::try_allocate_watched(Lane& lane, const Client& client,
+                                                           std::uint64_t bytes, gpu::Stream stream,
+                                                           Tag tag) {
+  const Order order = order_of(client, bytes, {.tag = tag});
+  return announce(lane.try_allocate(stream, client.trusted_holders(), order), client, bytes,
+                  stream);
+}
+
+/// The observer hears of the free before the address can be allocated again.
+[[gnu::noinline]] bool Pool::try_free_watched(Lane& lane, std::uint64_t address, RangeView& view) {
+  Range* const range = lane.try_retire_watched(address, view);
+  if (range == nullptr) return false;
+  observer_->freed(address, view.requested, view.stream);
+  lane.release(range, gpu::Fences::now());
+  return true;
+}
+
+std::optional<LaneKind> Pool::kind_for(const Client& client, gpu::Stream stream,
+                                       const Wishes& wishes) {
+  if (stream == MOORAGE_STREAM_ANY) return AnyStreamLane{.is_aligned = wishes.is_aligned};
+  return running_->streams.kind_for(client, stream);
+}
+
+std::uint64_t Pool::try_allocate_unheld(const Client& client, std::uint64_t bytes,
+                                        gpu::Stream stream, const Wishes& wishes) {
+  if (!has_started() || bytes - 1 >= RangeHeap::kMaxSize || stream == MOORAGE_STREAM_ORIGIN)
+    return 0;
+  stream = gpu::normalised(stream);
+  const std::optional<LaneKind> kind = kind_for(client, stream, wishes);
+  Lane* lane = kind ? lanes_.guess(*kind) : nullptr;
+  if (lane == nullptr) return 0;
+  // A held stream that the common path could not find goes on, to be remembered again.
+  const std::uint32_t unless_held_by = stream == nullptr ? 0 : client.trusted_holders();
+  return announce(lane->try_allocate({*kind}, unless_held_by, order_of(client, bytes, wishes)),
+                  client, bytes, stream);
+}
+
+Pool::Allocation Pool::allocate(const Client& client, std::uint64_t bytes, gpu::Stream stream,
+                                const Wishes& wishes) {
+  if (bytes == 0) return {};
+  if (stream == MOORAGE_STREAM_ORIGIN) throw Misuse{WrongStream::origin_to_allocate};
+  stream = gpu::normalised(stream);
+  if (wishes.arena == 0) {
+    if (const std::uint64_t address = try_allocate_unheld(client, bytes, stream, wishes))
+      return {address};
+    if (const Grant grant = try_host_pages(client, bytes, stream, wishes)) {
+      return {announce(grant, client, bytes, stream)};
+    }
+  }
+  provider_.will_place(*this);
+  const Grant grant = place(client, bytes, stream, wishes);
+  if (budget_.taken(Store::host) > 0 && budget_.limit(Store::host) > 0 &&
+      (!running_->heap.remaps() || table().host_bytes() > 0)) {
+    if (!has_overflowed_.exchange(true)) {
+      observer_->overflowed(budget_.taken(Store::device), budget_.limit(Store::host));
+    }
+    provider_.placed_beside_host_pages(*this);
+  }
+  return {announce(grant, client, bytes, stream), true};
+}
+
+Grant Pool::try_host_pages(const Client& client, std::uint64_t bytes, gpu::Stream stream,
+                           const Wishes& wishes) {
+  if (!has_overflowed_ || bytes > RangeHeap::kMaxSize) return {};
+  const std::optional<LaneKind> kind = kind_for(client, stream, wishes);
+  if (!kind) return {};
+  const std::lock_guard lock{mutex_};
+  return running_->placer.reuse_host_pages(*kind, order_of(client, bytes, wishes));
+}
+
+Grant Pool::place(const Client& client, std::uint64_t bytes, gpu::Stream stream,
+                  const Wishes& wishes) {
+  ArenaId arena = wishes.arena;
+  // The stream is looked at first, in the caller's context.
+  const gpu::Device& gpu = device();
+  gpu.prepare();
+  running_->reclaimer.rule().notice(stream);
+  const std::optional<LaneKind> plain = running_->reclaimer.rule().kind_for(stream);
+  const gpu::StreamId by_handle = gpu::identify_by_handle(gpu, stream);
+  const bool is_held = stream != nullptr && [&] {
+    const std::lock_guard lock{mutex_};
+    return (lanes_.held(stream).holders & client.bit()) != 0;
+  }();
+  std::optional<gpu::Capture> capture;
+  if (!plain && !is_held && arena == 0) capture.emplace(gpu, stream);
+
+  Session session{*this, true};
+  pages::RangeLock& marks = running_->space.marks();
+  const std::uint64_t landings = marks.landings();
+  if (capture) arena = arenas_.of(*capture);
+  Placer::Request request{.order = order_of(client, bytes, wishes),
+                          .stream = stream,
+                          .arena = open_arena_of(arena),
+                          .is_capturing = !plain};
+  if (stream == MOORAGE_STREAM_ANY) {
+    request.kind = AnyStreamLane{arena, wishes.is_aligned};
+  } else if (arena != 0) {
+    request.kind = ArenaLane{arena, by_handle};
+  } else if (plain) {
+    request.kind = *plain;
+  } else if (const LaneTable::Held held = lanes_.held(stream); held.holders != 0) {
+    request.kind = held.kind;
+  } else {
+    throw Misuse{WrongStream::capturing_to_hold};  // It was released meanwhile.
+  }
+
+  Placer& placer = running_->placer;
+  if (placer.stock(session.lock) && bytes <= RangeHeap::kMaxSize) {
+    if (settings_.has_pager && !request.is_capturing && table().host_bytes() == 0) {
+      stranded().make_room(bytes, Stranded::Need::to_stay_on_gpu, session.lock);
+    }
+    const auto has_found_more = [&] {
+      // Pages in flight hide memory, so no request fails before a try with none.
+      if (marks.has_flown_since(landings) && session.lock.hold_pages_still(marks)) return true;
+      if (exports().lift_seals()) return true;
+      return !request.is_capturing &&
+             (stranded().make_room(bytes, Stranded::Need::not_to_fail, session.lock) ||
+              registrations().end_for(client, bytes));
+    };
+    do {
+      if (const Grant grant = placer.place(request, session.lock)) return grant;
+    } while (has_found_more());
+  }
+  ++accounts_.failures;
+  Shortage shortage = placer.explain(request, stats());
+  shortage.observer = observer_.get();
+  session.lock.unlock();
+  observer_->refused(*this, shortage, stream);
+  throw shortage;  // NOLINT(misc-throw-by-value-catch-by-reference): the observer sees it first.
+}
+
+void Pool::claim(const Client& client, ArenaId arena, std::uint64_t address, std::uint64_t bytes) {
+  Session session{*this, true};
+  static_cast<void>(open_arena_of(arena));
+  gpu::Stream stream = nullptr;
+  const auto attempt = [&] {
+    Lane* lane = lane_directory.find(address);
+    if (lane == nullptr || &lane->pool() != this || lane->key().arena() != arena) return Grant{};
+    stream = lane->stream();
+    return lane->claim(order_of(client, bytes, {}), address);
+  };
+  Grant grant;
+  if (bytes - 1 < RangeHeap::kMaxSize && address % RangeHeap::kUnit == 0) {
+    Reclaimer& reclaimer = running_->reclaimer;
+    grant = attempt();
+    if (!grant && reclaimer.waiting_room().bytes() > 0) {
+      reclaimer.wait({}, false, session.lock);
+      grant = attempt();
+    }
+  }
+  if (!grant) throw Misuse{NotFree{address, bytes, arena}};
+  announce(grant, client, bytes, stream);
+}
+
+void Pool::free(std::uint64_t address, gpu::Stream stream, Users users) {
+  free(lane_of(address), address, gpu::normalised(stream), users);
+}
+
+void Pool::free_unused(std::uint64_t address) {
+  free(lane_of(address), address, MOORAGE_STREAM_ANY, std::nullopt);
+}
+
+void Pool::free_finished(std::uint64_t address) {
+  Lane& lane = lane_of(address);
+  const ReuseRule& rule = lane.pool().running_->reclaimer.rule();
+  const Lane::Owner owner = if_live(lane.owner_of(address), address);
+  // A caller whose work is still queued is usually lucky alone, so the block's stream is heeded if
+  // it can be marked. Otherwise the block would wait for the whole device.
+  if (!owner.is_held_tenant && rule.is_own_stream(owner.kind, CU_STREAM_PER_THREAD)) {
+    free(lane, address, CU_STREAM_PER_THREAD, Users::one_stream);
+  } else {
+    free(lane, address, MOORAGE_STREAM_ORIGIN,
+         owner.is_held_tenant ? std::optional{Users::one_stream} : std::nullopt);
+  }
+}
+
+void Pool::wait_and_free(std::uint64_t address, const std::shared_ptr<gpu::Context>& context) {
+  Lane& lane = lane_of(address);
+  Running& running = *lane.pool().running_;
+  const bool is_unused =
+      running.reclaimer.rule().wait_for_context(context ? context : running.device.context());
+  free(lane, address, MOORAGE_STREAM_ANY, is_unused ? std::nullopt : std::optional{Users::any});
+}
+
+/// With no `users`, all the work that could use the block is known to have finished. With
+/// MOORAGE_STREAM_ORIGIN, that may leave the work on earlier blocks at its addresses.
+void Pool::free(Lane& lane, std::uint64_t address, gpu::Stream stream, std::optional<Users> users) {
+  Pool& pool = lane.pool();
+  Lane::Retired block = if_live(lane.retire(address), address);
+  Range* const range = block.range;
+  const RangeView view = block.view;
+
+  if (pool.watches_blocks_) {
+    const bool is_named = stream != MOORAGE_STREAM_ORIGIN && stream != MOORAGE_STREAM_ANY;
+    pool.observer_->freed(address, view.requested, is_named ? stream : view.stream);
+  }
+  if (block.was_pinned && !pool.exports().unpin(view.extent, range)) return;
+  if (users) return pool.streams().release(lane, std::move(block), stream, *users);
+  stream == MOORAGE_STREAM_ORIGIN ? lane.release_unused(range) : lane.release(range, 0);
+}
+
+bool Pool::try_describe_and_free(std::uint64_t address, moorage_block& block) {
+  Lane* lane = lane_directory.find(address);
+  if (lane == nullptr) return false;
+  Pool& pool = lane->pool();
+  RangeView view;
+  const bool is_freed = pool.watches_blocks_
+                            ? pool.try_free_watched(*lane, address, view)
+                            : lane->try_free(address, MOORAGE_STREAM_ORIGIN, &view);
+  if (is_freed) block = pool.block_of(view);
+  return is_freed;
+}
+
+void Pool::record_stream(std::uint64_t address, gpu::Stream stream, std::optional<int> device) {
+  stream = gpu::normalised(stream);
+  Lane& lane = lane_of(address);
+  Pool& pool = lane.pool();
+  const int ordinal = device.value_or(pool.ordinal_);
+  if (ordinal != pool.ordinal_) require_gpu(ordinal);
+  ReuseRule& rule = pool.running_->reclaimer.rule();
+  const LaneKind kind = if_live(lane.owner_of(address), address).kind;
+  const bool is_named = stream != MOORAGE_STREAM_ANY && ordinal == pool.ordinal_;
+  if (stream == MOORAGE_STREAM_ORIGIN || (is_named && rule.is_own_stream(kind, stream))) return;
+  if (!lane.add_user(address, rule.user_for(stream, ordinal))) throw Misuse{NotALiveBlock{address}};
+}
+
+Pool& Pool::owner_of(std::uint64_t address) { return lane_of(address).pool(); }
+
+moorage_block Pool::describe(std::uint64_t address) {
+  Lane& lane = lane_of(address);
+  return lane.pool().block_of(if_live(lane.describe(address), address));
+}
+
+moorage_block Pool::describe_around(std::uint64_t address) {
+  Lane* lane = lane_directory.find(address);
+  const auto view = lane != nullptr ? lane->describe_around(address) : std::nullopt;
+  if (!view) throw Misuse{NotInALiveBlock{address}};
+  return lane->pool().block_of(*view);
+}
+
+std::optional<Region> Pool::region_around(std::uint64_t address) {
+  Lane* lane = lane_directory.find(address);
+  return lane != nullptr ? lane->pool().exports().region_around(*lane, address) : std::nullopt;
+}
+
+// ---- Streams, arenas and peers
+
+void Pool::hold(const Client& client, gpu::Stream stream, bool holds) {
+  stream = gpu::normalised(stream);
+  if (gpu::is_per_thread(stream) || stream == MOORAGE_STREAM_ANY ||
+      stream == MOORAGE_STREAM_ORIGIN) {
+    throw Misuse{WrongStream::not_created_to_hold};
+  }
+  if (stream != nullptr && (holds || has_started())) streams().hold(client, stream, holds);
 }
 
 ArenaId Pool::open_arena() {
@@ -160,15 +416,17 @@ void Pool::allow_peer(int ordinal) {
   if (ordinal == ordinal_) return;
   const Session session{*this};
   require_gpu(ordinal);
-  if (!session.running.device.is_reachable_from(ordinal)) throw Misuse{NotAPeer{ordinal, ordinal_}};
-  session.running.reclaimer.rule().allow_peer(ordinal);
-  session.running.heap.allow_peer(ordinal);
+  if (!running_->device.is_reachable_from(ordinal)) throw Misuse{NotAPeer{ordinal, ordinal_}};
+  running_->reclaimer.rule().allow_peer(ordinal);
+  running_->heap.allow_peer(ordinal);
 }
 
 void Pool::require_gpu(int ordinal) {
   const int count = gpu::Device::count();
   if (ordinal < 0 || ordinal >= count) throw Misuse{NoSuchGpu{ordinal, count}};
 }
+
+// ---- Limits and figures
 
 void Pool::allow_overflow(bool has_pager) {
   const std::lock_guard lock{mutex_};
@@ -186,86 +444,106 @@ void Pool::set_limit(std::uint64_t bytes) {
   }
   if (budget_.taken(Store::device) <= bytes) return;
   Session session{*this};
-  session.running.reclaimer.trim(bytes, 0, {}, session.lock);
+  running_->reclaimer.trim(bytes, 0, {}, session.lock);
 }
 
-void Pool::trim(std::uint64_t keep_bytes) {
-  if (!has_started()) return;
-  Session session{*this};
-  session.running.space.keeps_host_pages = false;
-  session.running.reclaimer.trim(std::max(keep_bytes, settings_.size), settings_.size, {},
-                                 session.lock);
-}
-
-std::uint64_t Pool::yield(std::uint64_t bytes) {
+Released Pool::release(Amount amount, Wait wait) {
+  if (!has_started()) return {};
+  if (amount.kind == Amount::Kind::all_but) running_->space.keeps_host_pages = false;
   // The call that lacks memory may be the one that opens the context again.
-  if (!has_started() || budget_.taken(Store::device) == 0) return 0;
-  if (!can_release_within(Vigil::kLong)) return 0;
+  const bool is_for_call = amount.kind == Amount::Kind::for_call;
+  if (holds_nothing() || (is_for_call && budget_.taken(Store::device) == 0)) return {};
+  if (!maps_pages() && wait.kind != Wait::Kind::for_all_work) {
+    // Freeing a chunk waits for all queued work, with the mutex held. That work may itself be
+    // waiting for the program, which would then wait for the mutex.
+    const auto scope = running_->device.enter();
+    if (fences().await_all(wait.patience) == gpu::QueuedWork::unfinished) {
+      return {0, std::min(amount.bytes, excess(budget_.taken_in_all(), accounts_.live_bytes()))};
+    }
+  }
   Session session{*this};
-  const std::uint64_t taken = budget_.taken(Store::device);
-  const std::uint64_t lacking = excess(bytes, session.running.device.free_bytes());
-  Reclaimer& reclaimer = session.running.reclaimer;
-  reclaimer.trim(excess(taken, lacking + kYieldMargin), 0,
-                 {.is_patient = true, .patience = reclaimer.patience()}, session.lock);
-  if (const std::uint64_t short_by = excess(bytes, session.running.device.free_bytes());
-      short_by > 0 && reclaimer.owes(short_by, false)) {
-    reclaimer.trim(excess(budget_.taken(Store::device), short_by), 0,
-                   {.is_patient = true, .patience = Vigil::kOwed}, session.lock);
-  }
-  // The guard asks for more than any GPU has when it cannot tell.
-  const bool is_known = bytes <= session.running.device.total_bytes();
-  const std::uint64_t rest =
-      excess(is_known ? bytes : kYieldForUnknownNeed, session.running.device.free_bytes());
-  const std::uint64_t stranded = rest > 0 ? stranded_bytes() : 0;
-  if (rest > 0 && (!is_known || rest <= stranded)) {
-    session.lock.unlock();
-    free_stranded(rest + kYieldMargin, is_known ? patience_for(stranded) : std::chrono::seconds{});
-  }
-  return excess(taken, budget_.taken(Store::device));
+  return running_->releaser.release(amount, wait, session.lock);
 }
 
-/// Freeing a chunk waits for all queued work, with the mutex held. That work may itself be waiting
-/// for the program, which would then wait for the mutex.
-bool Pool::can_release_within(Vigil::Clock::duration patience) {
-  if (running_->heap.remaps()) return true;
-  const auto scope = scope_of(running_->device);
-  return fences().await_all(patience) != gpu::QueuedWork::unfinished;
+moorage_stats Pool::stats() {
+  moorage_stats stats = accounts_.stats(budget_);
+  if (!has_started()) return stats;
+  const HeapCounters& counters = running_->heap.counters();
+  stats.waiting_bytes = running_->reclaimer.waiting_room().bytes() + exports().lingering_bytes();
+  stats.page_bytes = running_->heap.page_bytes();
+  stats.driver_takes = counters.takes;
+  stats.driver_returns = counters.returns;
+  stats.remapped_bytes = counters.remapped;
+  stats.waits = running_->reclaimer.waits();
+  return stats;
 }
 
-std::uint64_t Pool::give_back(std::uint64_t bytes) {
-  if (!has_started()) return 0;
-  if (!can_release_within(kBriefWait)) {
-    const std::uint64_t taken = budget_.taken(Store::device) + budget_.taken(Store::host);
-    return std::min(bytes, excess(taken, stats().live_bytes));
-  }
-  const Session session{*this};
-  const std::uint64_t keep = std::max(excess(budget_.taken(Store::device), bytes), settings_.size);
-  session.running.reclaimer.trim_without_waiting(keep, settings_.size);
-  return std::min(excess(budget_.taken(Store::device), keep),
-                  session.running.reclaimer.delayed_bytes() + pins_.lingering_bytes);
-}
-
-void Pool::wait_and_give_back(std::uint64_t bytes, Vigil::Clock::duration patience) {
-  if (!has_started()) return;
-  Session session{*this};
-  const std::uint64_t keep = std::max(excess(budget_.taken(Store::device), bytes), settings_.size);
-  session.running.reclaimer.trim(keep, settings_.size, {.patience = patience}, session.lock);
+void Pool::reset_peaks() {
+  accounts_.meter.reset_peaks();
+  budget_.reset_peak();
 }
 
 std::optional<std::uint64_t> Pool::idle_bytes() {
-  if (!has_started() || !running_->heap.remaps()) return 0;
+  if (!has_started() || !maps_pages()) return 0;
+  exports().try_collect();
   const std::unique_lock lock{mutex_, std::try_to_lock};
   if (!lock) return std::nullopt;
-  unpin_closed_exports();
-  return excess(budget_.taken(Store::device),
-                running_->placer.device_bytes_in_use() + registered_free_bytes()) +
-         round_down(stranded_bytes(), running_->heap.page_bytes());
+  const std::uint64_t kept = running_->placer.device_bytes_in_use() + registrations().free_bytes();
+  return excess(budget_.taken(Store::device), kept) +
+         round_down(stranded().bytes(), table().page_bytes());
 }
 
 std::uint64_t Pool::delayed_bytes() {
   if (!has_started()) return 0;
   const std::lock_guard lock{mutex_};
   return running_->reclaimer.delayed_bytes();
+}
+
+std::uint64_t Pool::available() {
+  const std::uint64_t to_restore = bytes_to_restore();
+  const Session session{*this};
+  Reclaimer& reclaimer = running_->reclaimer;
+  const std::uint64_t by_splitting =
+      reclaimer.rule().sees_no_capture() ? round_down(stranded().bytes(), table().page_bytes()) : 0;
+  return excess(running_->heap.available(reclaimer.reclaimable(false)) + by_splitting, to_restore);
+}
+
+std::optional<std::uint64_t> Pool::available_at_start(std::uint64_t free_bytes,
+                                                      std::uint64_t total_bytes) {
+  const std::lock_guard lock{mutex_};
+  if (has_started()) return std::nullopt;
+  // In whole pages, or it would look like a leak beside a later figure.
+  const bool pages_out = settings_.uses_host_pages();
+  const std::uint64_t page = pages_out || settings_.memory == MOORAGE_MEMORY_DEVICE
+                                 ? page_size_for(std::min(settings_.limit, total_bytes), pages_out)
+                                 : kSmallestPage;
+  return round_down(
+      std::min(excess(free_bytes, Budget::headroom_for(settings_, total_bytes)), settings_.limit),
+      page);
+}
+
+std::uint64_t Pool::live_host_bytes() {
+  if (!has_started() || table().host_bytes() == 0) return 0;
+  const Session session{*this};
+  return running_->reclaimer.live_host_bytes();
+}
+
+std::uint64_t Pool::bytes_to_restore() {
+  return accounts_.paging.is_asleep || budget_.limit(Store::host) == 0 ? live_host_bytes() : 0;
+}
+
+std::vector<RangeView> Pool::live_ranges() {
+  const std::lock_guard lock{mutex_};
+  return lanes_.live_ranges();
+}
+
+std::vector<moorage_block> Pool::blocks() {
+  if (!has_started()) return {};
+  const std::lock_guard lock{mutex_};
+  std::vector<moorage_block> all;
+  for (const RangeView& range : running_->reclaimer.ranges()) all.push_back(block_of(range));
+  std::ranges::sort(all, {}, &moorage_block::pointer);
+  return all;
 }
 
 }  // namespace moorage::pool

@@ -258,6 +258,29 @@ std::vector<Extent> Reclaimer::free_pages() {
   return all;
 }
 
+std::vector<Extent> Reclaimer::unused_pages() {
+  std::vector<Extent> all = heap_->idle().all();
+  for (const Extent& pages : waiting_room_.pages(heap_->page_bytes())) all.push_back(pages);
+  for (const Extent& pages : free_pages()) all.push_back(pages);
+  return all;
+}
+
+std::uint64_t Reclaimer::live_host_bytes() {
+  const PageTable& table = heap_->table();
+  const std::uint64_t free = total_size(table.in(Store::host, reclaimable(false)));
+  return excess(table.host_bytes(), free + total_size(heap_->idle(Store::host)));
+}
+
+std::vector<RangeView> Reclaimer::ranges() {
+  std::vector<RangeView> all;
+  for (Lane* lane : lanes_.in_use()) lane->append_ranges(all);
+  for (const auto& [key, entry] : quarantine_.all()) {
+    all.push_back({.extent = entry.pages.extent, .stream = entry.stream, .arena = key.arena()});
+  }
+  for (const Extent& idle : heap_->idle().all()) all.push_back({idle});
+  return all;
+}
+
 void Reclaimer::unmap_free(Store store, std::uint64_t bytes) {
   const std::lock_guard lock{mutex_};
   evict(Reach::host);

@@ -60,7 +60,13 @@ class Reclaimer final : public pages::Area {
 
   /// The whole free pages outside the heap and outside open arenas. It does not ask the driver.
   [[nodiscard]] std::vector<Extent> free_pages();
-  /// Those, and the pages of waiting blocks, that waiting could now bring to the heap.
+  /// The free pages, the idle ones and those of waiting blocks. They may overlap.
+  [[nodiscard]] std::vector<Extent> unused_pages();
+  /// Of the host pages behind the pool's addresses, the bytes that are not free.
+  [[nodiscard]] std::uint64_t live_host_bytes();
+  /// All the pool's addresses that have memory, in no order.
+  [[nodiscard]] std::vector<RangeView> ranges();
+  /// The free pages, and those of waiting blocks, that waiting could now bring to the heap.
   [[nodiscard]] std::vector<Extent> reclaimable(bool is_capturing);
 
   [[nodiscard]] PageHeap& heap() { return *heap_; }

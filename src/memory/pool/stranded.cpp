@@ -4,9 +4,22 @@
 #include <map>
 
 #include "memory/pool/order/lane_directory.hpp"
+#include "memory/pool/vigil.hpp"
 
 namespace moorage::pool {
 namespace {
+
+/// Each standstill frees this much more than is lacking, so that the next request needs none. A
+/// nearly full driver also gives less than it shows as free. Any program strands less than this.
+constexpr std::uint64_t kShedAhead = 256_MiB;
+/// Split pages are slower to move, so a pool that may overflow does that unless one part in this
+/// many of its capacity is stranded.
+constexpr std::uint64_t kStrandedShare = 16;
+
+/// How long a call that fails otherwise waits to split pages.
+std::chrono::seconds patience_for(std::uint64_t stranded) {
+  return stranded >= kShedAhead ? Vigil::kOwed : kPatienceToSplit;
+}
 
 /// The stranded bytes of each page that has any.
 std::map<std::uint64_t, std::uint64_t> stranded_by_page(LaneTable& lanes, const PageTable& table) {
@@ -72,7 +85,7 @@ class Shedding {
   }
 
   /// Those that keep least come first, since a full GPU may have room for no other.
-  void split_all(const Splitter& split) {
+  void split_all(const Splitter& split, PoolLock& lock) {
     std::multimap<std::uint64_t, std::vector<Extent>> by_bytes;
     for (const auto& [page, all] : by_page_) {
       ExtentSet kept;
@@ -84,7 +97,7 @@ class Shedding {
       const std::uint64_t page = round_down(kept.front().start, page_bytes_);
       // Not afterwards: by then the addresses may be another lane's.
       for (const SetAside& one : by_page_[page]) lane_directory.clear(one.parts.extent);
-      if (!split(page, kept)) return;
+      if (const Unlocked unlocked{lock}; !split(page, kept)) return;
       by_page_.erase(page);
     }
   }
@@ -106,20 +119,52 @@ std::vector<SetAside> set_aside(Lane& lane, const ExtentSet& bounds) {
   return all;
 }
 
-std::uint64_t stranded_bytes(LaneTable& lanes, const PageTable& table) {
+std::uint64_t Stranded::bytes() {
+  if (!provider_.can_split_pages(pool_)) return 0;
   std::uint64_t sum = 0;
-  for (const auto& [page, bytes] : stranded_by_page(lanes, table)) sum += bytes;
+  for (const auto& [page, stranded] : stranded_by_page(lanes_, table_)) sum += stranded;
   return sum;
 }
 
-void shed_stranded(LaneTable& lanes, const PageTable& table, std::uint64_t bytes,
-                   const Splitter& split) {
-  const ExtentSet pages = pages_to_split(lanes, table, bytes);
-  Shedding shedding{table.page_bytes()};
-  for (Lane* lane : lanes.in_use()) {
-    for (const SetAside& one : set_aside(*lane, pages)) shedding.add(one);
-  }
-  shedding.split_all(split);
+void Stranded::shed(std::uint64_t wanted, std::chrono::seconds patience, PoolLock& lock) {
+  if (bytes() == 0) return;
+  const Unlocked unlocked{lock};
+  provider_.split_pages(pool_, patience, [&](const Splitter& split) {
+    PoolLock in_standstill{mutex_};
+    const std::uint64_t keep = excess(budget_.taken(Store::device), wanted);
+    reclaimer_.evict(Reach::device);
+    const ExtentSet pages =
+        pages_to_split(lanes_, table_, excess(budget_.taken(Store::device), keep));
+    Shedding shedding{table_.page_bytes()};
+    for (Lane* lane : lanes_.in_use()) {
+      for (const SetAside& one : set_aside(*lane, pages)) shedding.add(one);
+    }
+    shedding.split_all(split, in_standstill);
+  });
+}
+
+void Stranded::release(std::uint64_t wanted, bool fails_otherwise, PoolLock& lock) {
+  shed(wanted, fails_otherwise ? patience_for(bytes()) : std::chrono::seconds{}, lock);
+}
+
+void Stranded::release_if_worthwhile(std::uint64_t wanted) {
+  PoolLock lock{mutex_};
+  wanted = std::min(wanted, excess(budget_.taken(Store::device), settings_.size));
+  if (wanted > 0 && bytes() >= std::min(wanted, kShedAhead)) shed(wanted, {}, lock);
+}
+
+bool Stranded::make_room(std::uint64_t size, Need need, PoolLock& lock) {
+  const std::uint64_t stranded = bytes();
+  const bool is_optional = need == Need::to_stay_on_gpu;
+  if (stranded <= (is_optional ? budget_.capacity() / kStrandedShare : 0)) return false;
+  const std::uint64_t page_bytes = heap_.page_bytes();
+  const std::uint64_t usable = heap_.available(reclaimer_.reclaimable(false)) +
+                               budget_.room(Store::device, kSmallestPage) % page_bytes;
+  const std::uint64_t lacking = excess(round_up(size, page_bytes), usable);
+  if (lacking > stranded || (lacking == 0 && is_optional)) return false;
+  const bool is_vital = !is_optional && lacking > 0;
+  shed(lacking + kShedAhead, is_vital ? patience_for(stranded) : kPatienceToSplit, lock);
+  return bytes() < stranded;
 }
 
 }  // namespace moorage::pool

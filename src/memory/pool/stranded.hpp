@@ -1,19 +1,13 @@
 #pragma once
 
-#include <cstdint>
-#include <functional>
 #include <vector>
 
-#include "memory/pool/heap/page_heap.hpp"
-#include "memory/pool/order/lane_table.hpp"
+#include "memory/pool/part.hpp"
 
-// Memory is *stranded* when it is free but lies in a page that a live block also touches. These
-// count and move it in parts of kSmallestPage bytes. All need the pool's mutex.
 namespace moorage::pool {
 
-/// Turns a whole page that is not pinned into a split one with only these extents, of which there
-/// is at least one. False if the page is still whole. It waits for a copy.
-using Splitter = std::function<bool(std::uint64_t page, const std::vector<Extent>& kept)>;
+/// For a long kernel or another thread's capture. Either may be waiting for the caller.
+inline constexpr std::chrono::seconds kPatienceToSplit{3};
 
 /// Free parts that have been taken out of their lane, so that no block is placed there.
 struct SetAside {
@@ -24,13 +18,33 @@ struct SetAside {
   /// The lane must have kept some other memory meanwhile.
   void put_back() const { lane->add_pages(size_class, parts, parts.epoch, true, true); }
 };
+/// Needs the pool's mutex.
 [[nodiscard]] std::vector<SetAside> set_aside(Lane& lane, const ExtentSet& bounds);
 
-/// On the GPU, outside open arenas, and in pages that are split or could be.
-[[nodiscard]] std::uint64_t stranded_bytes(LaneTable& lanes, const PageTable& table);
-/// Splits the whole pages that strand most, until they have lost `bytes`. No work may be queued.
-/// `split` may let the mutex go.
-void shed_stranded(LaneTable& lanes, const PageTable& table, std::uint64_t bytes,
-                   const Splitter& split);
+/// Memory is *stranded* when it is free but lies in a page that a live block also touches. This
+/// counts it in parts of kSmallestPage bytes, and frees it by splitting those pages. A split needs
+/// all work held and finished, so it may fail beside a capture or a long kernel.
+class Stranded : Part {
+ public:
+  explicit Stranded(const Part& part) : Part{part} {}
+
+  /// Returns about `wanted` bytes to the driver, unless too little is stranded to be worth holding
+  /// the program's work. It takes the pool's mutex. The other calls need it, and let it go to
+  /// split.
+  void release_if_worthwhile(std::uint64_t wanted);
+  /// Returns about `wanted` bytes. For a call that `fails_otherwise`, it waits for kernels and
+  /// captures.
+  void release(std::uint64_t wanted, bool fails_otherwise, PoolLock& lock);
+  enum class Need : std::uint8_t { to_stay_on_gpu, not_to_fail };
+  /// Frees some, if that makes room for a block of `size` bytes. True if it has. Needs a
+  /// Device::Scope.
+  bool make_room(std::uint64_t size, Need need, PoolLock& lock);
+
+  /// On the GPU, outside open arenas, and in pages that are split or could be.
+  [[nodiscard]] std::uint64_t bytes();
+
+ private:
+  void shed(std::uint64_t wanted, std::chrono::seconds patience, PoolLock& lock);
+};
 
 }  // namespace moorage::pool

@@ -12,7 +12,7 @@ Rhythm Activity::look() {
   const std::lock_guard lock{mutex_};
   // Without the guard, only the blocks show. A launch that waits for its pages is work too.
   std::uint64_t steps =
-      (guard != nullptr ? guard->calls_so_far() : 0) + pool_.paging_figures().paged_in_bytes;
+      (guard != nullptr ? guard->calls_so_far() : 0) + pool_.paging_counters().paged_in_bytes;
   for (const moorage_client_stats& client : pool_.client_stats()) steps += client.allocations;
   const std::uint64_t live_bytes = pool_.stats().live_bytes;
   if (steps != steps_ || live_bytes != live_bytes_) rhythm_.worked(Clock::now());

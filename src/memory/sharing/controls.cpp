@@ -24,8 +24,8 @@ std::uint64_t on_gpu(const pool::Pool& pool) { return pool.budget().taken(pages:
 
 /// Moving its pages would open a context that the program has closed, or never opened.
 bool is_dormant(const pool::Pool& pool) {
-  return !pool.has_started() || (on_gpu(pool) + pool.budget().taken(pages::Store::host) == 0 &&
-                                 !gpu::is_primary_context_open(pool.ordinal()));
+  return !pool.has_started() ||
+         (pool.holds_nothing() && !gpu::is_primary_context_open(pool.ordinal()));
 }
 
 /// The pager soon gives up, since it holds the program's launches. Between these tries they run.
@@ -104,14 +104,14 @@ void require_mapped_pages(pool::Pool& pool) {
 }  // namespace
 
 std::string trim_pool(pool::Pool& pool) {
+  if (pool.holds_nothing()) return "holds nothing";
   const std::uint64_t before = on_gpu(pool);
-  // A trim would open the context again after a reset.
-  if (before + pool.budget().taken(pages::Store::host) == 0) return "holds nothing";
   const bool has_host_pages = pool.budget().taken(pages::Store::host) > 0;
-  if (pool.give_back(before) > 0 || (has_host_pages && pool.delayed_bytes() > 0)) {
+  if (pool.release(pool::Amount::up_to(before), pool::Wait::a_moment()).after_queued_work > 0 ||
+      (has_host_pages && pool.delayed_bytes() > 0)) {
     require_work_to_end(pool);
   }
-  pool.trim(0);
+  pool.release(pool::Amount::all_but(0), pool::Wait::for_all_work());
   return fmt::format("returned {}, and holds {}", format_bytes(excess(before, on_gpu(pool))),
                      format_bytes(on_gpu(pool)));
 }

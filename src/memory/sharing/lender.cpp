@@ -24,21 +24,23 @@ Answer Lender::lend_idle(const PeerRequest& request) {
   const std::uint64_t before = held();
   const std::uint64_t lacking = excess(request.bytes, return_idle(request.bytes));
   // A pool that is asking may have the pager's lock.
-  if (!borrower_.is_asking()) pool_.give_back_stranded(lacking);
+  if (!borrower_.is_asking()) pool_.stranded().release_if_worthwhile(lacking);
   return {.bytes = excess(before, held())};
 }
 
 std::uint64_t Lender::return_idle(std::uint64_t bytes) {
   const std::uint64_t before = held();
   if (bytes == 0 || before == 0) return 0;
-  const bool has_more_later = pool_.give_back(bytes) > 0;
+  const bool has_more_later =
+      pool_.release(pool::Amount::up_to(bytes), pool::Wait::a_moment()).after_queued_work > 0;
   // Without the guard, a wait for the GPU could ruin a capture that we cannot see.
   if (has_more_later && (gpu::capture_gate().is_informed() || activity_.pauses())) {
     // By the system clock, since waiting by the steady one needs glibc 2.34.
     const std::unique_lock lock{waiting_,
                                 std::chrono::system_clock::now() + std::chrono::seconds{1}};
     if (lock && work_on(pool_, kPatienceToLend) != QueuedWork::unfinished) {
-      pool_.wait_and_give_back(excess(bytes, excess(before, held())));
+      pool_.release(pool::Amount::up_to(excess(bytes, excess(before, held()))),
+                    pool::Wait::at_most(pool::Vigil::kLong));
     }
   }
   return excess(before, held());
@@ -88,7 +90,7 @@ Answer Lender::lend_host(const PeerRequest& request) {
   if (is_at_rest && pool_.live_host_bytes() < in_use) {
     // Once their work has finished, this makes spares of them.
     static_cast<void>(work_on(pool_, Rhythm::kShortPause));
-    static_cast<void>(pool_.give_back(0));
+    pool_.release(pool::Amount::up_to(0), pool::Wait::a_moment());
   }
   const auto scope = pool_.enter();
   pages::Space& space = pool_.space();

@@ -85,10 +85,10 @@ std::uint64_t on_offer_to(pool::Pool& pool) {
   if (spare == 0) return 0;
   const moorage_stats now = pool.stats();
   const std::uint64_t free = free_on(pool.device());
-  const std::uint64_t homebound = pool.homebound_bytes();
-  const std::uint64_t owed = excess(pool.budget().headroom() + homebound, free);
+  const std::uint64_t to_restore = pool.bytes_to_restore();
+  const std::uint64_t owed = excess(pool.budget().headroom() + to_restore, free);
   return round_down(std::min(excess(spare, owed), excess(excess(now.limit_bytes, now.held_bytes),
-                                                         std::max(free, homebound))),
+                                                         std::max(free, to_restore))),
                     now.page_bytes);
 }
 

@@ -171,7 +171,7 @@ Answer Sharer::obey(const PeerRequest& request) {
 /// Brings the card up to date. It never waits for the pool.
 Holdings Sharer::show() {
   const Clock::time_point worked_at = activity_.look().worked_at();
-  const std::lock_guard lock{mutex_};
+  std::unique_lock lock{mutex_};
   const moorage_stats stats = pool_.stats();
   Holdings& now = card_.holdings;
   now.written_at = ticks_of(Clock::now());
@@ -181,7 +181,9 @@ Holdings Sharer::show() {
   now.kept = std::min(now.kept, stats.limit_bytes);
   now.can_page = can_page_out(pool_) ? 1 : 0;
   if (const std::pair state{now.worked_at, now.held}; state != spare_counted_at_) {
+    lock.unlock();  // The pool may ask its holder.
     const auto idle = Clock::now() - worked_at >= kTimeToSpare ? pool_.idle_bytes() : std::nullopt;
+    lock.lock();
     now.spare = std::min(idle.value_or(0), excess(now.held, now.kept));
     spare_counted_at_ = idle ? std::optional{state} : std::nullopt;
   }
@@ -265,7 +267,7 @@ void Sharer::release_host(std::uint64_t bytes) {
 }
 
 void Sharer::start_chore_if_due(const Holdings& now) {
-  if (has_chore_ || pool_.paging_figures().is_asleep) return;
+  if (has_chore_ || pool_.paging_counters().is_asleep) return;
   const Clock::time_point time = Clock::now();
   const Clock::time_point worked_at = activity_.look().worked_at();
   const Clock::duration quiet = time - worked_at;

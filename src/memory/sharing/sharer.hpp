@@ -20,7 +20,7 @@ class Sharer {
   /// `pool_size` is in bytes. A state directory that cannot be used only leaves it alone.
   Sharer(pool::Pool& pool, std::uint64_t pool_size, const SharingSettings& settings);
 
-  // As `pool::Observer` describes them.
+  // As `pool::RoomProvider` describes them.
   pool::Lent borrow(std::uint64_t bytes);
   bool borrow_in_parts(std::uint64_t bytes);
   bool claim_host(std::uint64_t bytes);

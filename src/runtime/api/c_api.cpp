@@ -126,6 +126,12 @@ void copy_out(const T& value, T* out, std::size_t size) {
   std::memcpy(out, &value, std::min(size, sizeof value));
 }
 
+/// `clients` has the bits of those who ask.
+void trim(Pool& pool, std::uint32_t clients, std::uint64_t keep_bytes) {
+  if (keep_bytes == 0 && pool.has_started()) pool.registrations().empty_caches_of(clients);
+  pool.release(moorage::pool::Amount::all_but(keep_bytes), moorage::pool::Wait::for_all_work());
+}
+
 }  // namespace
 
 extern "C" {
@@ -215,18 +221,11 @@ moorage_status moorage_client_get(moorage_pool* pool, const char* name,
 }
 
 moorage_status moorage_pool_trim(moorage_pool* pool, uint64_t keep_bytes) noexcept {
-  return unless_too_late([=] {
-    if (keep_bytes == 0) unwrap(pool).empty_cache_of(nullptr);
-    unwrap(pool).trim(keep_bytes);
-  });
+  return unless_too_late([=] { trim(unwrap(pool), moorage::pool::kAnyOwner, keep_bytes); });
 }
 
 moorage_status moorage_client_trim(moorage_client* client, uint64_t keep_bytes) noexcept {
-  return unless_too_late([=] {
-    Pool& pool = *unwrap(client).pool;
-    if (keep_bytes == 0) pool.empty_cache_of(&unwrap(client));
-    pool.trim(keep_bytes);
-  });
+  return unless_too_late([=] { trim(*unwrap(client).pool, unwrap(client).bit(), keep_bytes); });
 }
 
 moorage_status moorage_pool_sleep(moorage_pool* pool) noexcept {

@@ -16,7 +16,7 @@ Ticket plain_ticket(const pool::Region& region, pool::Extent allocation) {
 }
 
 Ticket offer(const pool::Region& region) {
-  auto [pin, pages] = region.pool->share(region, pool::Cut::closely);
+  auto [pin, pages] = region.pool->exports().share(region, pool::Cut::closely);
   const CUipcMemHandle legacy =
       pages.handles.empty() ? plain_ticket(region, pages.extent).legacy : CUipcMemHandle{};
   Ticket ticket = Offers::get().offer_block(pin, region, std::move(pages));
@@ -27,12 +27,12 @@ Ticket offer(const pool::Region& region) {
 }  // namespace
 
 moorage_ticket export_block(std::uint64_t address) {
-  return encode(offer(pool::Pool::region_at(address)));
+  return encode(offer(pool::region_at(address)));
 }
 
 moorage_pages export_pages(std::uint64_t address) {
-  const pool::Region region = pool::Pool::region_at(address);
-  auto [pin, pages] = region.pool->share(region, pool::Cut::evenly);
+  const pool::Region region = pool::region_at(address);
+  auto [pin, pages] = region.pool->exports().share(region, pool::Cut::evenly);
   if (!pages.handles.empty()) return Offers::get().offer_pages(pin, region, std::move(pages));
   Ticket ticket = plain_ticket(region, pages.extent);
   const std::uint64_t offset = std::exchange(ticket.offset, 0);
@@ -45,10 +45,8 @@ Handle export_region(const pool::Region& region) { return {offer(region), region
 
 bool is_own(const Ticket& ticket) { return Offers::get().is_own(ticket); }
 
-bool withdraw_export(pool::PinId pin) { return Offers::get().withdraw(pin); }
-
-std::vector<pool::PinId> take_closed_exports(const pool::Pool& owner) {
-  return Offers::get().take_closed(owner);
+std::vector<pool::PinId> withdraw_exports(std::vector<pool::PinId> pins) {
+  return Offers::get().withdraw(std::move(pins));
 }
 
 void forget_exports_of(const pool::Pool& owner) { Offers::get().withdraw_all_of(owner); }

@@ -16,10 +16,8 @@ namespace moorage::peers {
 
 [[nodiscard]] bool is_own(const Ticket& ticket);
 
-/// False if another process may still have the memory open.
-[[nodiscard]] bool withdraw_export(pool::PinId pin);
-/// The pins for which that was false, and which nobody has open any more. It gives each once.
-[[nodiscard]] std::vector<pool::PinId> take_closed_exports(const pool::Pool& owner);
+/// As `pool::RoomProvider::withdraw_exports`.
+[[nodiscard]] std::vector<pool::PinId> withdraw_exports(std::vector<pool::PinId> pins);
 void forget_exports_of(const pool::Pool& owner);
 
 }  // namespace moorage::peers

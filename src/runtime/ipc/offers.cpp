@@ -164,27 +164,19 @@ void Offers::review() {
   for (const Secret& token : holder_->review()) {
     const auto awaited = awaited_.extract(token);
     const auto found = awaited ? withdrawn_.find(awaited.mapped()) : withdrawn_.end();
-    if (found == withdrawn_.end() || --found->second.open_tokens > 0) continue;
-    closed_[found->second.owner].push_back(found->first);
-    withdrawn_.erase(found);
+    if (found != withdrawn_.end() && --found->second.open_tokens == 0) withdrawn_.erase(found);
   }
 }
 
-bool Offers::withdraw(pool::PinId pin) {
+std::vector<pool::PinId> Offers::withdraw(std::vector<pool::PinId> pins) {
   const std::lock_guard lock{mutex_};
-  const auto grant = grants_.extract(pin);
-  if (!grant) return true;
-  const pool::Pool* owner = grant.mapped().run->second.owner;
-  end_grant(pin, grant.mapped());
-  if (!withdrawn_.contains(pin)) return true;
-  review();
-  return std::erase(closed_[owner], pin) > 0;
-}
-
-std::vector<pool::PinId> Offers::take_closed(const pool::Pool& owner) {
-  const std::lock_guard lock{mutex_};
-  if (!awaited_.empty()) review();
-  return std::exchange(closed_[&owner], {});
+  for (const pool::PinId pin : pins) {
+    if (const auto grant = grants_.extract(pin)) end_grant(pin, grant.mapped());
+  }
+  const auto may_be_open = [this](pool::PinId pin) { return withdrawn_.contains(pin); };
+  if (!awaited_.empty() && std::ranges::any_of(pins, may_be_open)) review();
+  std::erase_if(pins, may_be_open);
+  return pins;
 }
 
 void Offers::withdraw_all_of(const pool::Pool& owner) {
@@ -197,7 +189,6 @@ void Offers::withdraw_all_of(const pool::Pool& owner) {
   });
   review();
   std::erase_if(withdrawn_, [&](const auto& entry) { return entry.second.owner == &owner; });
-  closed_.erase(&owner);
 }
 
 }  // namespace moorage::peers

@@ -28,9 +28,8 @@ class Offers {
   [[nodiscard]] moorage_pages offer_pages(pool::PinId pin, const pool::Region& region,
                                           pool::BlockPages pages);
 
-  /// False if an importer may still have the region open. Then `take_closed` gives the pin later.
-  [[nodiscard]] bool withdraw(pool::PinId pin);
-  [[nodiscard]] std::vector<pool::PinId> take_closed(const pool::Pool& owner);
+  /// As `pool::RoomProvider::withdraw_exports`.
+  [[nodiscard]] std::vector<pool::PinId> withdraw(std::vector<pool::PinId> pins);
   void withdraw_all_of(const pool::Pool& owner);
 
  private:
@@ -77,7 +76,6 @@ class Offers {
   std::map<pool::PinId, Grant> grants_;
   std::map<Secret, pool::PinId> awaited_;  ///< Withdrawn tokens that may still be open.
   std::map<pool::PinId, Withdrawn> withdrawn_;
-  std::map<const pool::Pool*, std::vector<pool::PinId>> closed_;
 };
 
 }  // namespace moorage::peers

@@ -103,7 +103,7 @@ CUresult free_served(CUdeviceptr address, Free free) {
 
 [[gnu::noinline]] void mark_frees(pool::Lane& lane, CUstream stream) {
   static_cast<void>(answer([&] {
-    lane.pool().mark_frees(lane, stream);
+    lane.pool().streams().mark_frees(lane, stream);
     return CUDA_SUCCESS;
   }));
 }
@@ -165,7 +165,7 @@ CUresult free_in_order(CUdeviceptr address, CUstream stream) noexcept {
     return free_in_order_slowly(address, stream);
   }
   origins()[block.tag].subtract(block.requested);
-  if (Pool::needs_mark(*lane, block.extent.size())) [[unlikely]]
+  if (pool::Streams::needs_mark(*lane, block.extent.size())) [[unlikely]]
     mark_frees(*lane, stream);
   return CUDA_SUCCESS;
 }

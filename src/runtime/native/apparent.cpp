@@ -58,9 +58,9 @@ void Apparent::pin() const {
   if (!region_) return;
   // Communication libraries pin a buffer first, and export it afterwards.
   if (can_be_exported() && !is_in_a_segment(*region_)) {
-    region_->pool->cut_out(*region_, pool::Cut::closely);
+    region_->pool->exports().cut_out(*region_, pool::Cut::closely);
   }
-  region_->pool->pin(*region_);
+  region_->pool->exports().pin(*region_);
 }
 
 std::uint64_t Apparent::buffer_id() const {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "memory/pool/pins.hpp"
+#include "memory/pool/exports.hpp"
 
 namespace moorage::native {
 

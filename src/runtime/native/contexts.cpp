@@ -156,7 +156,8 @@ CUresult context_closed(CUcontext context) noexcept {
     lock.unlock();
     if (!gpu::is_primary_context_open(pool.ordinal()) &&
         gpu::other_contexts().on(pool.ordinal()).empty()) {
-      static_cast<void>(pool.give_back(UINT64_MAX));  // The program has left the GPU.
+      pool.release(pool::Amount::up_to(UINT64_MAX),
+                   pool::Wait::a_moment());  // The program has left the GPU.
     }
     return CUDA_SUCCESS;
   });

@@ -125,7 +125,7 @@ std::optional<CUdeviceptr> write_attribute(const Apparent& allocation, void* val
     case CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE:
       if (allocation.mempool() != nullptr) return write(value, 0U);
       if (const auto& region = allocation.region();
-          region && !region->pool->is_on_device(*region)) {
+          region && !region->pool->table().on_host(region->extent).empty()) {
         // A pager brings the pages home when they are registered.
         const pool::Pool& pool = *region->pool;
         int can_be = 0;

@@ -51,8 +51,8 @@ void pin_range(std::uint64_t address, std::uint64_t bytes, std::uint64_t* regist
   }
   if (at == address || (has_blocks && libraries == 0)) return;
   const pool::RegistrationId id =
-      owner->register_range({address, address + std::min(bytes, at - address)},
-                            has_blocks ? libraries : pool::kAnyOwner, registration != nullptr);
+      owner->registrations().add({address, address + std::min(bytes, at - address)},
+                                 has_blocks ? libraries : pool::kAnyOwner, registration != nullptr);
   if (registration != nullptr) *registration = id;
 }
 
@@ -65,7 +65,9 @@ CUresult pin(CUdeviceptr address, std::size_t bytes, std::uint64_t* registration
 
 CUresult deregister(std::uint64_t registration) noexcept {
   return answer([&] {
-    runtime::for_every_pool([&](pool::Pool& pool) { pool.deregister(registration); });
+    runtime::for_every_pool([&](pool::Pool& pool) {
+      if (pool.has_started()) pool.registrations().remove(registration);
+    });
     return kNotServed;
   });
 }

@@ -37,7 +37,9 @@ std::map<int, std::uint64_t>& debts() {
 void pay(int device, std::uint64_t& debt) {
   if (debt == 0) return;
   const gpu::Pass pass{gpu::Passes::move, gpu::only_gpu(device)};
-  if (pass) debt = runtime::shared_pool(device).give_back(std::exchange(debt, 0));
+  if (!pass) return;
+  const auto amount = pool::Amount::up_to(std::exchange(debt, 0));
+  debt = runtime::shared_pool(device).release(amount, pool::Wait::a_moment()).after_queued_work;
 }
 
 class Returner {

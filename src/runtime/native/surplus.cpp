@@ -46,9 +46,9 @@ void carry_out(const Return& plan) {
       const std::uint64_t spare = excess(*idle, plan.kept);
       bytes = has_only_native_clients(pool) ? spare : std::min(spare, bytes);
     }
-    if (bytes > 0) pool.wait_and_give_back(bytes, plan.patience);
+    if (bytes > 0) pool.release(pool::Amount::up_to(bytes), pool::Wait::at_most(plan.patience));
   } else {
-    static_cast<void>(pool.give_back(bytes));
+    pool.release(pool::Amount::up_to(bytes), pool::Wait::a_moment());
   }
   const std::uint64_t returned = excess(before, held());
   const bool has_more_later = returned < bytes && pool.delayed_bytes() > 0;

@@ -27,7 +27,8 @@ std::uint64_t yield(int device, std::uint64_t bytes) noexcept try {
   pool::Pool* pool = find_shared_pool(device);
   std::uint64_t released = 0;
   if (pool != nullptr) {
-    released = pool->yield(bytes);
+    released =
+        pool->release(pool::Amount::for_call(bytes), pool::Wait::at_most(pool::Vigil::kLong)).now;
     released += yield_live_pages(*pool, bytes);
   }
   // The guard asks for what a call needs, and if that fails for everything. Only then are other
@@ -69,7 +70,11 @@ void follow_peer(int device, int peer) noexcept try {
   if (const GuardLink* guard = guard_link()) guard->set_yield(yield);
 }
 
-void forget_streams() { for_every_pool(&pool::Pool::streams_may_have_ended); }
+void forget_streams() {
+  for_every_pool([](pool::Pool& pool) {
+    if (pool.has_started()) pool.streams().note_any_may_have_ended();
+  });
+}
 
 // The guard makes no report in a forked child. Host memory running out here ends the process.
 // NOLINTBEGIN(bugprone-exception-escape)
@@ -96,8 +101,9 @@ constexpr ContextListener kContextListener{
     .capture_ended = []() noexcept { gpu::Gate::capture_ended(); },
     .stream_closing =
         [](void* stream) noexcept {
-          for_every_pool(
-              [&](pool::Pool& pool) { pool.stream_is_closing(static_cast<gpu::Stream>(stream)); });
+          for_every_pool([&](pool::Pool& pool) {
+            if (pool.has_started()) pool.streams().note_closing(static_cast<gpu::Stream>(stream));
+          });
         },
     .primary_reset =
         [](int device) noexcept {

@@ -67,6 +67,12 @@ status::PoolFigures figures_of(Pool& pool) {
   return figures;
 }
 
+std::unique_ptr<Pool> make_pool(const pool::Settings& settings, Sharing sharing) {
+  auto observer = std::make_unique<ProcessObserver>(sharing);
+  pool::RoomProvider& provider = *observer;
+  return std::make_unique<Pool>(settings, std::move(observer), provider);
+}
+
 Pool& find_or_make_shared_pool(int device) {
   const auto no_fork = hold_off_forks();
   connect_to_guard();
@@ -74,8 +80,7 @@ Pool& find_or_make_shared_pool(int device) {
   std::atomic<Pool*>& slot = shared_by_ordinal[static_cast<std::size_t>(device)];
   Pool* pool = slot.load();
   if (pool == nullptr) {
-    auto fresh = std::make_unique<Pool>(settings_from_environment(device),
-                                        std::make_unique<ProcessObserver>(Sharing::shared));
+    auto fresh = make_pool(settings_from_environment(device), Sharing::shared);
     if (slot.compare_exchange_strong(pool, fresh.get())) pool = fresh.release();
   } else if (!pool->has_started()) {
     pool->configure(settings_from_environment(device));  // `moorage.attach` may have changed it.
@@ -114,8 +119,7 @@ bool is_shared(const Pool& pool) { return find_shared_pool(pool.ordinal()) == &p
 std::unique_ptr<Pool> create_separate_pool(const pool::Settings& settings) {
   const auto no_fork = hold_off_forks();
   connect_to_guard();
-  auto pool =
-      std::make_unique<Pool>(settings, std::make_unique<ProcessObserver>(Sharing::separate));
+  auto pool = make_pool(settings, Sharing::separate);
   const std::lock_guard lock{separate_pools().mutex};
   separate_pools().all.push_back(pool.get());
   return pool;

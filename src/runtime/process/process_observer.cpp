@@ -107,10 +107,8 @@ void ProcessObserver::freed(std::uint64_t address, std::uint64_t bytes, gpu::Str
   if (lines_) lines_->freed(address);
 }
 
-bool ProcessObserver::unpinned(std::uint64_t pin) { return peers::withdraw_export(pin); }
-
-std::vector<std::uint64_t> ProcessObserver::take_closed_pins(const pool::Pool& pool) {
-  return peers::take_closed_exports(pool);
+std::vector<pool::PinId> ProcessObserver::withdraw_exports(std::vector<pool::PinId> pins) {
+  return peers::withdraw_exports(std::move(pins));
 }
 
 bool ProcessObserver::can_split_pages(const pool::Pool& pool) const {

@@ -17,7 +17,7 @@ enum class Sharing : std::uint8_t { shared, separate };
 
 /// Carries what a pool reports to the rest of the process: its state, its exports, the allocation
 /// log, the tracker of lines, the timeline, the user and other processes.
-class ProcessObserver final : public pool::Observer {
+class ProcessObserver final : public pool::Observer, public pool::RoomProvider {
  public:
   explicit ProcessObserver(Sharing sharing) : sharing_{sharing} {}
 
@@ -31,8 +31,7 @@ class ProcessObserver final : public pool::Observer {
                  gpu::Stream stream) override;
   void freed(std::uint64_t address, std::uint64_t bytes, gpu::Stream stream) override;
 
-  [[nodiscard]] bool unpinned(std::uint64_t pin) override;
-  [[nodiscard]] std::vector<std::uint64_t> take_closed_pins(const pool::Pool& pool) override;
+  [[nodiscard]] std::vector<pool::PinId> withdraw_exports(std::vector<pool::PinId> pins) override;
   [[nodiscard]] bool can_split_pages(const pool::Pool& pool) const override;
   void split_pages(pool::Pool& pool, std::chrono::seconds patience,
                    const std::function<void(const pool::Splitter&)>& action) override;

@@ -46,6 +46,16 @@ TEST_F(CleanPages, EndWithAnyWork) {
   EXPECT_EQ(nap(), all);
 }
 
+TEST_F(CleanPages, EndWithAPinSinceOthersWriteUnseen) {
+  const std::uint64_t all = nap();
+  void* block = nullptr;
+  moorage_ticket ticket;
+  ASSERT_DONE(moorage_allocate(job.client, 2_MiB, nullptr, &block));
+  ASSERT_DONE(moorage_export(block, &ticket));
+  ASSERT_DONE(moorage_free(block, nullptr));
+  EXPECT_EQ(nap(), all);
+}
+
 TEST_F(CleanPages, EndWithTheWorkThatWakesThem) {
   const std::uint64_t all = nap();
   ASSERT_DONE(moorage_pool_sleep(job.pool));

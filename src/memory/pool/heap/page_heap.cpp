@@ -50,7 +50,7 @@ bool PageHeap::stock(std::uint64_t bytes) {
 
 void PageHeap::register_memory(Extent memory) {
   for (const Backing& one : table_.backing_of(memory)) ++registrations_[one.extent.start];
-  table_.pin(memory);
+  space_.pin(memory);
 }
 
 void PageHeap::deregister_memory(Extent memory) {

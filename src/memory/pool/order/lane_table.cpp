@@ -29,6 +29,13 @@ void LaneTable::forget_pages() const {
   }
 }
 
+std::vector<RangeView> LaneTable::live_ranges() const {
+  std::vector<RangeView> ranges;
+  for (Lane* lane : in_use()) lane->append_ranges(ranges);
+  std::erase_if(ranges, [](const RangeView& range) { return range.state != Range::State::live; });
+  return ranges;
+}
+
 void LaneTable::open(std::uint64_t largest_small) {
   largest_small_ = largest_small;
   set_held(nullptr, {.holders = UINT32_MAX});

@@ -85,6 +85,7 @@ class LaneTable {
   /// Makes spares of the lanes that have no pages, that nobody holds and that are in no open arena.
   void recycle_empty(const Lane* except);
 
+  [[nodiscard]] std::vector<RangeView> live_ranges() const;
   [[nodiscard]] auto in_use() const { return std::views::values(by_key_); }
   [[nodiscard]] auto held_streams() const { return std::views::keys(held_); }
 

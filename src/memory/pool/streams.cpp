@@ -1,6 +1,6 @@
-// What a pool knows of streams: who holds them, their ends, and their stream-ordered frees.
+#include "memory/pool/streams.hpp"
+
 #include "memory/pool/accounts/misuse.hpp"
-#include "memory/pool/pool.hpp"
 
 namespace moorage::pool {
 namespace {
@@ -14,23 +14,15 @@ constexpr std::uint64_t kLargestUnmarked = 1_MiB;
 
 }  // namespace
 
-void Pool::hold(const Client& client, gpu::Stream stream, bool holds) {
-  stream = gpu::normalised(stream);
-  if (stream == nullptr) return;
-  if (gpu::is_per_thread(stream) || stream == MOORAGE_STREAM_ANY ||
-      stream == MOORAGE_STREAM_ORIGIN) {
-    throw Misuse{WrongStream::not_created_to_hold};
-  }
-  if (!holds && !has_started()) return;
+void Streams::hold(const Client& client, gpu::Stream stream, bool holds) {
   Lane* guess = lanes_.guess_held(stream);
   if (holds && guess != nullptr && guess->key_if_held(stream, client.bit())) return;
 
-  Running& running = start();
   const std::lock_guard lock{mutex_};
   LaneTable::Held held = lanes_.held(stream);
   if (held.holders == 0 && !holds) return;
   if (holds && (held.holders & ~kHeldByGuard) == 0) {
-    const std::optional<LaneKind> kind = running.reclaimer.rule().kind_for(stream);
+    const std::optional<LaneKind> kind = reclaimer_.rule().kind_for(stream);
     if (!kind) throw Misuse{WrongStream::capturing_to_hold};
     held.kind = *kind;
   }
@@ -40,33 +32,52 @@ void Pool::hold(const Client& client, gpu::Stream stream, bool holds) {
   if (holds && !lanes_.is_crowded()) lanes_.get({held.kind}, stream, nullptr);
 }
 
-void Pool::stream_is_closing(gpu::Stream stream) {
-  if (!has_started() || gpu::is_default(gpu::normalised(stream))) return;
+void Streams::note_closing(gpu::Stream stream) {
+  if (gpu::is_default(gpu::normalised(stream))) return;
   const std::lock_guard lock{mutex_};
   const LaneTable::Held held = lanes_.held(stream);
   if (held.holders == 0) return;
-  if (Lane* lane = lanes_.find({held.kind})) running_->reclaimer.rule().mark(*lane);
+  if (Lane* lane = lanes_.find({held.kind})) reclaimer_.rule().mark(*lane);
   lanes_.set_held(stream, {held.kind});
 }
 
-void Pool::streams_may_have_ended() {
-  if (!has_started()) return;
+void Streams::note_any_may_have_ended() {
   const std::lock_guard lock{mutex_};
   lanes_.drop_holders(kHeldByGuard);
 }
 
-bool Pool::needs_mark(const Lane& lane, gpu::Stream stream, std::uint64_t size) const {
-  // No other thread could mark the stream later: a capture is under way, or it is this thread's.
-  return needs_mark(lane, size) || !gpu::CaptureGate::is_surely_open() ||
-         (gpu::is_per_thread(stream) && (size > kLargestUnmarked || lanes_.is_crowded()));
+std::optional<LaneKind> Streams::kind_for(const Client& client, gpu::Stream stream) const {
+  if (Lane* lane = lanes_.guess_held(stream)) {
+    if (const auto key = lane->key_if_held(stream, client.bit())) return key->kind;
+  }
+  return reclaimer_.rule().kind_for(stream);
 }
 
-void Pool::mark_frees(Lane& lane, gpu::Stream stream) noexcept {
+void Streams::release(Lane& lane, Lane::Retired block, gpu::Stream stream, Users users) {
+  Range* const range = block.range;
+  const Extent extent = block.view.extent;
+  const auto obstacles = reclaimer_.rule().obstacles_of(std::move(block), stream, users);
+  if (obstacles.any()) return reclaimer_.waiting_room().admit(lane, range, extent, obstacles);
+  lane.release(range, gpu::Fences::now(), users);
+  if (users != Users::one_stream) return;
+  // No other thread could mark the stream later: a capture is under way, or it is this thread's.
+  const bool is_last_chance =
+      !gpu::CaptureGate::is_surely_open() ||
+      (gpu::is_per_thread(stream) && (extent.size() > kLargestUnmarked || lanes_.is_crowded()));
+  if (!is_last_chance && !needs_mark(lane, extent.size())) return;
+  if (stream != MOORAGE_STREAM_ORIGIN) {
+    mark_frees(lane, stream);
+  } else if (extent.size() >= kSmallestPage) {
+    const std::lock_guard lock{mutex_};
+    reclaimer_.rule().mark(lane);
+  }
+}
+
+void Streams::mark_frees(Lane& lane, gpu::Stream stream) noexcept {
   gpu::if_possible([&] {
-    Reclaimer& reclaimer = running_->reclaimer;
-    const std::optional<LaneKind> kind = reclaimer.rule().kind_for(stream);
+    const std::optional<LaneKind> kind = reclaimer_.rule().kind_for(stream);
     if (!kind) return;
-    lane.set_stream_mark(*kind, StreamMark::at_end_of(running_->device, stream));
+    lane.set_stream_mark(*kind, StreamMark::at_end_of(heap_.space().device(), stream));
     if (!lane.is_ripe()) return;
     const std::lock_guard lock{mutex_};
     // With a pager, work that repeats should get the same addresses, and the host has room.
@@ -77,7 +88,7 @@ void Pool::mark_frees(Lane& lane, gpu::Stream stream) noexcept {
       lane.ripen_at(ripe);
       return;
     }
-    reclaimer.evict(lane);
+    reclaimer_.evict(lane);
     lane.ripen_at(lane.sums().free_bytes + ripe);
   });
 }

@@ -1,0 +1,47 @@
+#include "memory/pool/accounts/accounts.hpp"
+
+namespace moorage::pool {
+
+moorage_stats Accounts::stats(const pages::Budget& budget) {
+  const Meter::Figures total = meter.figures(kAllClients);
+  return {.live_bytes = total.live,
+          .peak_bytes = total.peak,
+          .held_bytes = budget.taken(pages::Store::device),
+          .peak_held_bytes = budget.peak_on_device(),
+          .host_bytes = budget.taken(pages::Store::host),
+          .limit_bytes = budget.limit(pages::Store::device),
+          .failures = failures,
+          .paged_in_bytes = paging.paged_in_bytes,
+          .paged_out_bytes = paging.paged_out_bytes,
+          .stalled_ns = paging.stalled_ns,
+          .asleep = paging.is_asleep ? 1U : 0U};
+}
+
+std::vector<moorage_client_stats> Accounts::client_stats() {
+  std::vector<moorage_client_stats> all;
+  for (const Client& client : clients.all()) {
+    const Meter::Figures figures = meter.figures(client.account);
+    all.push_back({.name = client.name.c_str(),
+                   .live_bytes = figures.live,
+                   .peak_bytes = figures.peak,
+                   .allocations = figures.allocations});
+  }
+  return all;
+}
+
+moorage_block Accounts::block_of(const RangeView& range, int ordinal) {
+  moorage_block block{.pointer = reinterpret_cast<void*>(range.extent.start),
+                      .bytes = range.extent.size(),
+                      .state = MOORAGE_BLOCK_FREE,
+                      .device = ordinal,
+                      .stream = range.stream,
+                      .arena = range.arena};
+  if (range.state != Range::State::free) {
+    block.state = range.state == Range::State::live ? MOORAGE_BLOCK_LIVE : MOORAGE_BLOCK_WAITING;
+    block.requested_bytes = range.requested;
+    block.client = reinterpret_cast<moorage_client*>(&clients.of_account(range.account));
+  }
+  return block;
+}
+
+}  // namespace moorage::pool

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+
+#include "memory/pool/exports.hpp"
+
+namespace moorage::pool {
+
+/// How many bytes of free device memory a pool is to return to the driver.
+struct Amount {
+  enum class Kind : std::uint8_t {
+    up_to,     ///< So much, as far as the pool's configured size allows.
+    all_but,   ///< All beyond so much and that size. The host pages kept for a sleep go too.
+    for_call,  ///< Enough for the GPU to have so much free, whatever it takes but live pages.
+  };
+  Kind kind;
+  std::uint64_t bytes;
+
+  [[nodiscard]] static Amount up_to(std::uint64_t bytes) { return {Kind::up_to, bytes}; }
+  [[nodiscard]] static Amount all_but(std::uint64_t bytes) { return {Kind::all_but, bytes}; }
+  /// More than the GPU has stands for a call whose need is not known.
+  [[nodiscard]] static Amount for_call(std::uint64_t bytes) { return {Kind::for_call, bytes}; }
+};
+
+/// How long a release waits for queued work that may still use freed memory.
+struct Wait {
+  enum class Kind : std::uint8_t {
+    moment,  ///< Only as long as an idle GPU takes to show that it is idle.
+    bounded,
+    for_all_work,  ///< As cudaFree does.
+  };
+  Kind kind;
+  std::chrono::steady_clock::duration patience;
+
+  /// Even an idle context's fence waits for its slice of a GPU that another process is using.
+  static constexpr std::chrono::milliseconds kMoment{25};
+  [[nodiscard]] static Wait a_moment() { return {Kind::moment, kMoment}; }
+  [[nodiscard]] static Wait at_most(std::chrono::steady_clock::duration patience) {
+    return {Kind::bounded, patience};
+  }
+  [[nodiscard]] static Wait for_all_work() { return {Kind::for_all_work, {}}; }
+};
+
+/// In bytes.
+struct Released {
+  std::uint64_t now = 0;
+  std::uint64_t after_queued_work = 0;  ///< What more of the amount a later release may return.
+};
+
+/// Returns a pool's free memory to the driver.
+class Releaser : Part {
+ public:
+  Releaser(const Part& part, Stranded& stranded, const Exports& exports)
+      : Part{part}, stranded_{stranded}, exports_{exports} {}
+
+  /// Needs a Device::Scope.
+  Released release(Amount amount, Wait wait, PoolLock& lock);
+
+ private:
+  void release_for_call(std::uint64_t bytes, Wait wait, PoolLock& lock);
+
+  Stranded& stranded_;
+  const Exports& exports_;
+};
+
+}  // namespace moorage::pool
