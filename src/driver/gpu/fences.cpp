@@ -63,7 +63,7 @@ bool Fences::record() {
   if (!can_record_) return false;
   auto fence = std::make_shared<Fence>();
   // The epoch ends first, so that all its work is queued by the time of the events.
-  fence->epoch = clock_.epoch++;
+  fence->epoch = end_epoch();
   auto all = contexts();
   if (std::ranges::any_of(all, &Context::is_closing)) return false;
   for (auto& context : all) {
@@ -87,7 +87,7 @@ void Fences::drop_finished() {
 }
 
 Epoch Fences::newest() const {
-  return std::max(finished_.load(), unfinished_.empty() ? 0 : unfinished_.back()->epoch);
+  return std::max(finished_.load(), unfinished_.empty() ? Epoch::none : unfinished_.back()->epoch);
 }
 
 Epoch Fences::placed() {
@@ -128,7 +128,7 @@ bool Fences::synchronize() {
   const BetweenCaptures between_captures;
   if (!between_captures) return false;
   std::unique_lock lock{mutex_};
-  const Epoch epoch = clock_.epoch++;
+  const Epoch epoch = end_epoch();
   const auto all = contexts();
   lock.unlock();
   for (const auto& context : all) context->synchronize();

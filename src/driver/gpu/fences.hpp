@@ -8,13 +8,11 @@
 #include <memory>
 #include <vector>
 
+#include "base/epoch.hpp"
 #include "base/mutex.hpp"
 #include "driver/gpu/device.hpp"
 
 namespace moorage::gpu {
-
-/// The process's time, counted in fences: each fence ends one epoch and begins the next.
-using Epoch = std::uint64_t;
 
 enum class QueuedWork : std::uint8_t { finished, unfinished, behind_capture, unknown };
 
@@ -23,9 +21,9 @@ enum class QueuedWork : std::uint8_t { finished, unfinished, behind_capture, unk
 class Fences {
  public:
   /// Work that this thread has queued, or knows of, belongs to this epoch or an earlier one.
-  [[nodiscard]] static Epoch now() { return clock_.epoch.load(); }
+  [[nodiscard]] static Epoch now() { return Epoch{clock_.epoch.load()}; }
   /// Ends the present epoch with no fence, for a caller that has its own proof of when it finishes.
-  [[nodiscard]] static Epoch end_epoch() { return clock_.epoch++; }
+  [[nodiscard]] static Epoch end_epoch() { return Epoch{clock_.epoch++}; }
   /// The newest epoch whose work is known to have finished.
   [[nodiscard]] Epoch finished() const { return finished_; }
 
@@ -62,10 +60,10 @@ class Fences {
 
  private:
   struct alignas(64) Clock {
-    std::atomic<Epoch> epoch;
+    std::atomic<std::uint64_t> epoch;
   };
   struct Fence {
-    Epoch epoch = 0;
+    Epoch epoch = Epoch::none;
     std::deque<Event> events;  ///< One for each context.
   };
 
@@ -82,7 +80,7 @@ class Fences {
   static inline constinit Clock clock_{1};
 
   Mutex<Rank::fences> mutex_;  ///< Never held while waiting for the GPU.
-  std::atomic<Epoch> finished_{0};
+  std::atomic<Epoch> finished_{Epoch::none};
   std::atomic<bool> covers_peers_{false};
   std::atomic<bool> can_record_{true};
   std::map<int, std::shared_ptr<Context>> primaries_;    ///< By ordinal; null until seen open.

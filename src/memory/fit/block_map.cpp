@@ -12,7 +12,7 @@ constexpr unsigned kBlocksPerLandmark = 16;
 
 /// Merging reads a range's neighbours and then writes to theirs in the bins. Fetching each a free
 /// ahead overlaps those cache misses with the caller's work.
-void BlockMap::release_soon(Range* range, std::uint64_t epoch) {
+void BlockMap::release_soon(Range* range, Epoch epoch) {
   range->epoch = epoch;
   __builtin_prefetch(range->before, 1);
   __builtin_prefetch(range->after, 1);

@@ -47,16 +47,14 @@ class BlockMap {
   }
 
   /// Frees a retired range. `epoch` must be at least that of every earlier call.
-  [[gnu::always_inline]] void release(Range* range, std::uint64_t epoch) {
+  [[gnu::always_inline]] void release(Range* range, Epoch epoch) {
     if (index_.size() > kCrowded && range->size < kSmallestPage) [[unlikely]] {
       release_soon(range, epoch);
     } else {
       heaps_[range->heap].release(range, epoch);
     }
   }
-  void release_as_of(Range* range, std::uint64_t epoch) {
-    heaps_[range->heap].release_as_of(range, epoch);
-  }
+  void release_as_of(Range* range, Epoch epoch) { heaps_[range->heap].release_as_of(range, epoch); }
 
   /// With every released range free in it.
   [[nodiscard]] RangeHeap& heap(SizeClass size_class);
@@ -70,7 +68,7 @@ class BlockMap {
   /// With more live blocks than this, a range's neighbours are seldom in the CPU's cache.
   static constexpr std::size_t kCrowded = 16'384;
 
-  void release_soon(Range* range, std::uint64_t epoch);
+  void release_soon(Range* range, Epoch epoch);
 
   BlockIndex index_;
   std::array<RangeHeap, 2> heaps_;

@@ -88,14 +88,14 @@ void RangeHeap::add(FreePages pages, bool join_before, bool join_after) {
   release_as_of(range, pages.epoch);
 }
 
-void RangeHeap::release_as_of(Range* range, std::uint64_t epoch) {
+void RangeHeap::release_as_of(Range* range, Epoch epoch) {
   for (const Range* neighbour : {range->before, range->after}) {
     if (neighbour->state == Range::State::free) epoch = std::max(epoch, neighbour->epoch);
   }
   release(range, epoch);
 }
 
-std::vector<FreePages> RangeHeap::remove_pages(std::uint64_t page_bytes, std::uint64_t epoch) {
+std::vector<FreePages> RangeHeap::remove_pages(std::uint64_t page_bytes, Epoch epoch) {
   std::vector<FreePages> removed;
   for (Range* range : ranges_with_pages(page_bytes)) {
     if (range->epoch <= epoch) removed.push_back(remove(range, whole_pages(*range, page_bytes)));

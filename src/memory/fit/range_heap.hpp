@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/bytes.hpp"
+#include "base/epoch.hpp"
 #include "memory/fit/extent_set.hpp"
 #include "memory/fit/huge_pages.hpp"
 
@@ -27,7 +28,7 @@ struct alignas(64) Range {
   Range* next;      ///< In its bin if free; in its BlockIndex bucket if live.
   Range* previous;  ///< In its bin.
   union {
-    std::uint64_t epoch;      ///< If free: the newest epoch in which a part of it was freed.
+    Epoch epoch;              ///< If free: the newest epoch in which a part of it was freed.
     std::uint64_t requested;  ///< Otherwise: the bytes asked for.
   };
   union {
@@ -46,7 +47,7 @@ struct alignas(64) Range {
 
 struct FreePages {
   Extent extent;
-  std::uint64_t epoch = 0;  ///< The newest in which a part of them was freed.
+  Epoch epoch = Epoch::none;  ///< The newest in which a part of them was freed.
 };
 
 /// Constant-time fitting in spans of addresses, by two-level segregated lists. It knows nothing of
@@ -82,7 +83,7 @@ class RangeHeap {
   Range* take_exactly(Extent extent);
 
   /// `epoch` must be at least that of every earlier call.
-  [[gnu::always_inline]] void release(Range* range, std::uint64_t epoch) {
+  [[gnu::always_inline]] void release(Range* range, Epoch epoch) {
     free_bytes_ += range->size;
     if (Range* before = range->before; before->state == Range::State::free) {
       unlist(before);
@@ -101,7 +102,7 @@ class RangeHeap {
   }
 
   /// As `release`, for any epoch.
-  void release_as_of(Range* range, std::uint64_t epoch);
+  void release_as_of(Range* range, Epoch epoch);
 
   /// Shortens a taken range to `size`. Gives the rest, which is taken in the same way, or null.
   Range* cut(Range* taken, std::uint64_t size);
@@ -109,7 +110,7 @@ class RangeHeap {
   /// Adds free addresses, joined to the spans that they touch where allowed.
   void add(FreePages pages, bool join_before = true, bool join_after = true);
   /// Removes and returns the whole pages in free ranges whose epoch is at most `epoch`.
-  std::vector<FreePages> remove_pages(std::uint64_t page_bytes, std::uint64_t epoch);
+  std::vector<FreePages> remove_pages(std::uint64_t page_bytes, Epoch epoch);
   /// Removes and returns the free multiples of kSmallestPage within `bounds`.
   std::vector<FreePages> remove_parts(const ExtentSet& bounds);
   /// Removes the first whole page of the shortest free range that has one.

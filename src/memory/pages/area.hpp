@@ -54,7 +54,7 @@ class Area {
   /// If it throws, the backing is still mapped.
   virtual void unmap(const Backing& backing);
   /// Whether nothing in `extent` can be read again once the work of `finished` is over.
-  [[nodiscard]] virtual bool is_dead(Extent /*extent*/, gpu::Epoch /*finished*/) { return false; }
+  [[nodiscard]] virtual bool is_dead(Extent /*extent*/, Epoch /*finished*/) { return false; }
   /// Makes spares of up to `bytes` of the area's pages in `store` that nothing uses.
   virtual void unmap_free(Store /*store*/, std::uint64_t /*bytes*/) {}
 

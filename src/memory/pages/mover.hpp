@@ -22,7 +22,7 @@ class Mover {
 
   struct Orders {
     /// Memory that was freed up to this epoch has no work left on it, and need not be copied.
-    gpu::Epoch finished = 0;
+    Epoch finished = Epoch::none;
     /// No work has run since the last move. Only that proves a page to be as its old host page has
     /// it: a kernel may write whatever it can reach.
     bool is_all_unchanged = false;
@@ -32,7 +32,7 @@ class Mover {
     std::function<void(std::uint64_t)> landed;
 
     /// Backings that are not whole pages move only then.
-    [[nodiscard]] bool is_standstill() const { return finished == UINT64_MAX; }
+    [[nodiscard]] bool is_standstill() const { return finished == Epoch::all; }
   };
   /// No queued work may use the pages. Those that have gone, moved or been pinned are left out.
   Outcome move(const Moves& moves, const Orders& orders);

@@ -32,7 +32,7 @@ class Marker {
   enum class State : std::uint8_t { open, recorded, needless, failed };
 
   std::uint64_t step_;
-  gpu::Epoch epoch_;  ///< All its work has an earlier number.
+  Epoch epoch_;  ///< All its work has an earlier number.
   std::optional<Sample> sample_;
   std::optional<gpu::Event> start_;
   std::optional<gpu::Event> end_;
@@ -57,7 +57,7 @@ class Progress {
   /// This one and all before it have.
   [[nodiscard]] LaunchNumber finished() const { return finished_; }
   /// While it has not lost track: the newest epoch whose work has finished.
-  [[nodiscard]] gpu::Epoch finished_epoch() const { return finished_epoch_; }
+  [[nodiscard]] Epoch finished_epoch() const { return finished_epoch_; }
   [[nodiscard]] bool is_idle() const { return unfinished_.empty(); }
   /// The steps from the oldest unfinished one up to `now`.
   [[nodiscard]] std::uint64_t lag(std::uint64_t now) const {
@@ -71,7 +71,7 @@ class Progress {
   Timed timed_;
   std::deque<std::shared_ptr<Marker>> unfinished_;
   LaunchNumber finished_ = 0;
-  gpu::Epoch finished_epoch_ = 0;
+  Epoch finished_epoch_ = Epoch::none;
 };
 
 }  // namespace moorage::paging

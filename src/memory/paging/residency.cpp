@@ -102,7 +102,7 @@ Outcome Residency::in_standstill(const Moving& /*moving*/, const std::function<O
 
 Outcome Residency::move_drained(const Moves& moves, bool gives_back) {
   const Outcome outcome =
-      mover_.move(moves, {.finished = UINT64_MAX,
+      mover_.move(moves, {.finished = Epoch::all,
                           .is_all_unchanged = std::exchange(is_all_unchanged_, true),
                           .gives_back = gives_back});
   if (room_ > 0) note_room();

@@ -187,10 +187,10 @@ bool Traffic::await(const std::function<bool()>& is_done) {
     if (std::exchange(seen, finished) != finished) deadline = Clock::now() + patience_;
   }
   lock.unlock();
-  const gpu::Epoch epoch = gpu::Fences::now();
+  const Epoch epoch = gpu::Fences::now();
   const bool is_placed = pool_.fences().place(epoch);
   lock.lock();
-  stuck_ = {is_placed ? epoch : 0, Clock::now(), Clock::now()};
+  stuck_ = {is_placed ? epoch : Epoch::none, Clock::now(), Clock::now()};
   return false;
 }
 
@@ -232,7 +232,7 @@ Obstacle Traffic::drain(const gpu::Closing& launches) {
 }
 
 Obstacle Traffic::wait_behind(gpu::Fences& fences) {
-  const gpu::Epoch epoch = gpu::Fences::now();
+  const Epoch epoch = gpu::Fences::now();
   if (!fences.place(epoch)) return fences.can_place() ? Obstacle::capture : Obstacle::no_guard;
   const auto has_drained = [&] {
     fences.poll();

@@ -93,7 +93,7 @@ class Traffic {
   Clock::duration last_rest_{};  ///< Zero once a batch has gone through.
   /// A wait that was given up, and the fence that had not finished.
   struct Stuck {
-    gpu::Epoch epoch = 0;
+    Epoch epoch = Epoch::none;
     Clock::time_point since;
     Clock::time_point last_seen;
   };

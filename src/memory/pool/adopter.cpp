@@ -100,7 +100,7 @@ void Adopter::hasten(const std::vector<Lane*>& lanes, bool is_capturing) {
   if (is_capturing || !(ReuseRule::sees_all_captures() || (is_crowded && rule.sees_no_capture()))) {
     return;
   }
-  const gpu::Epoch now = gpu::Fences::now();
+  const Epoch now = gpu::Fences::now();
   if (rule.fences().place(now)) rule.fences().poll_briefly(now);
 }
 

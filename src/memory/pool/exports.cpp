@@ -229,7 +229,7 @@ void Exports::collect_lingering(bool may_wait) {
 void Exports::forget_lingering() {
   for (const auto& [id, lost] : std::exchange(lingering_, {})) {
     end_pin(id, lost.extent);
-    lane_directory.find(lost.extent.start)->release(lost.retired, 0);
+    lane_directory.find(lost.extent.start)->release(lost.retired, Epoch::none);
   }
   lingering_bytes_ = 0;
 }

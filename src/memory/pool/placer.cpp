@@ -223,12 +223,12 @@ Grant Placer::under_pressure(const LaneKey& key, Reach reach, const Request& req
     return lane != nullptr ? from_any_range(*lane, order) : Grant{};
   };
   if (is_hopeless(order.size(), reach)) return {};
-  if (const Grant grant = persist(from_pages, 0, reach, request, lock)) return grant;
+  if (const Grant grant = persist(from_pages, Epoch::none, reach, request, lock)) return grant;
   if (!adopter_.sees_room(key, order.size())) return {};
   return persist(from_other_lane, gpu::Fences::now(), reach, request, lock);
 }
 
-Grant Placer::persist(const std::function<Grant()>& attempt, gpu::Epoch wanted, Reach reach,
+Grant Placer::persist(const std::function<Grant()>& attempt, Epoch wanted, Reach reach,
                       const Request& request, PoolLock& lock) {
   const std::uint64_t size = request.order.size();
   // Host pages serve at once.
@@ -370,7 +370,7 @@ Grant Placer::from_other_class(Lane& lane, const Order& order) {
     bytes += pages.extent.size();
   }
   if (bytes < kSmallBlocksReserve) return {};
-  for (const FreePages& pages : lane.remove_pages(page_bytes, UINT64_MAX, SizeClass::small)) {
+  for (const FreePages& pages : lane.remove_pages(page_bytes, Epoch::all, SizeClass::small)) {
     add_pages(lane, SizeClass::large, pages);
   }
   return lane.allocate(order, SizeClass::large, kNearFits);
@@ -382,7 +382,7 @@ Grant Placer::from_any_range(Lane& lane, const Order& order) {
   return grant ? grant : lane.allocate(order, other_than(own), SIZE_MAX);
 }
 
-void Placer::add_pages(Lane& lane, SizeClass to, FreePages pages, gpu::Epoch for_fence) {
+void Placer::add_pages(Lane& lane, SizeClass to, FreePages pages, Epoch for_fence) {
   lane_directory.assign(pages.extent, &lane);
   lane.add_pages(to, pages, for_fence, !heap_.is_seam(pages.extent.start),
                  !heap_.is_seam(pages.extent.end));

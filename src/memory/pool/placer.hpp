@@ -60,7 +60,7 @@ class Placer : Part {
   [[nodiscard]] Grant under_pressure(const LaneKey& key, Reach reach, const Request& request,
                                      PoolLock& lock);
   /// Repeats `attempt` as freed memory comes back, and the epoch `wanted` finishes.
-  [[nodiscard]] Grant persist(const std::function<Grant()>& attempt, gpu::Epoch wanted, Reach reach,
+  [[nodiscard]] Grant persist(const std::function<Grant()>& attempt, Epoch wanted, Reach reach,
                               const Request& request, PoolLock& lock);
   [[nodiscard]] bool is_hopeless(std::uint64_t size, Reach reach);
   /// It lets the mutex go to make host pages.
@@ -74,7 +74,7 @@ class Placer : Part {
                                               const std::vector<Extent>& extents) const;
   [[nodiscard]] Grant from_other_class(Lane& lane, const Order& order);
   [[nodiscard]] static Grant from_any_range(Lane& lane, const Order& order);
-  void add_pages(Lane& lane, SizeClass to, FreePages pages, gpu::Epoch for_fence = 0);
+  void add_pages(Lane& lane, SizeClass to, FreePages pages, Epoch for_fence = Epoch::none);
   [[nodiscard]] Lane& lane_for(const LaneKey& key, const Request& request);
   [[nodiscard]] bool is_device_full(std::uint64_t size, bool may_ask_driver);
 

@@ -337,7 +337,7 @@ void Pool::free(Lane& lane, std::uint64_t address, gpu::Stream stream, std::opti
   }
   if (block.was_pinned && !pool.exports().unpin(view.extent, range)) return;
   if (users) return pool.streams().release(lane, std::move(block), stream, *users);
-  stream == MOORAGE_STREAM_ORIGIN ? lane.release_unused(range) : lane.release(range, 0);
+  stream == MOORAGE_STREAM_ORIGIN ? lane.release_unused(range) : lane.release(range, Epoch::none);
 }
 
 bool Pool::try_describe_and_free(std::uint64_t address, moorage_block& block) {

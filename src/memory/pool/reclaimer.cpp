@@ -41,7 +41,7 @@ Reclaimer::Reclaimer(pages::Space& space, const Settings& settings, LaneTable& l
 bool Reclaimer::gather(const Asker& asker, PoolLock& lock) {
   collect();
   std::vector<Lane*> lenders;
-  gpu::Epoch wanted = 0;
+  Epoch wanted = Epoch::none;
   for (Lane* lane : lanes_.in_use()) {
     if (lane == asker.lane || lane->in_open_arena()) continue;
     // Nobody may ever come back to these: the arena is closed, or the stream may be gone.
@@ -50,7 +50,7 @@ bool Reclaimer::gather(const Asker& asker, PoolLock& lock) {
       continue;
     }
     std::uint64_t bytes = 0;
-    gpu::Epoch newest = 0;
+    Epoch newest = Epoch::none;
     for (const auto [extent, epoch] : lane->free_pages(heap_->page_bytes())) {
       bytes += extent.size();
       newest = std::max(newest, epoch);
@@ -97,7 +97,7 @@ std::uint64_t Reclaimer::reserve_of(Lane& lane, const Asker& asker) const {
 }
 
 void Reclaimer::evict(Lane& lane) {
-  std::vector<FreePages> removed = lane.remove_pages(heap_->page_bytes(), UINT64_MAX);
+  std::vector<FreePages> removed = lane.remove_pages(heap_->page_bytes(), Epoch::all);
   ExtentSet split;
   for (const Extent& parts : heap_->table().parts(pages::kEverywhere)) split.insert(parts);
   for (const FreePages& parts : lane.remove_parts(split)) removed.push_back(parts);
@@ -110,7 +110,7 @@ void Reclaimer::evict(Lane& lane) {
   for (const auto [extent, freed] : removed) {
     lane_directory.clear(extent);
     // What an earlier tenant freed has finished, whatever its epoch.
-    const gpu::Epoch epoch = ReuseRule::last_use(lane, std::min(freed, newest.all));
+    const Epoch epoch = ReuseRule::last_use(lane, std::min(freed, newest.all));
     Quarantine::Entry entry{.pages = {extent, epoch}, .stream = lane.stream(), .for_fence = epoch};
     if (lane.arena() == nullptr && epoch > newest.for_fence) {
       entry.for_fence = newest.for_fence;
@@ -155,8 +155,9 @@ bool Reclaimer::wait(const Asker& asker, bool is_first, PoolLock& lock) {
   const bool may_outwait = !may_fence && asker.is_patient && !asker.is_capturing &&
                            ReuseRule::sees_all_captures() &&
                            !gpu::capture_gate().may_be_own_capture();
-  const gpu::Epoch finished = rule_.finished();
-  const gpu::Epoch wanted = is_first && has_streams ? 0 : std::max(newest_delayed(), asker.epoch);
+  const Epoch finished = rule_.finished();
+  const Epoch wanted =
+      is_first && has_streams ? Epoch::none : std::max(newest_delayed(), asker.epoch);
   {
     const Unlocked unlocked{lock};
     bool waited = false;
@@ -194,7 +195,7 @@ bool Reclaimer::awaits_any_users() const {
 }
 
 bool Reclaimer::owes(std::uint64_t bytes, bool is_in_order) const {
-  const gpu::Epoch finished = rule_.finished();
+  const Epoch finished = rule_.finished();
   std::uint64_t owed =
       waiting_room_.bytes_owed() + (is_in_order ? waiting_room_.bytes_in_order() : 0);
   for (const auto& [key, entry] : quarantine_.all()) {
@@ -239,7 +240,7 @@ void Reclaimer::trim(std::uint64_t keep_bytes, std::uint64_t least_bytes, const 
 
 void Reclaimer::trim_without_waiting(std::uint64_t keep_bytes, std::uint64_t least_bytes) {
   evict(Reach::host);
-  const gpu::Epoch wanted = std::max(quarantine_.newest(), waiting_room_.newest_for_device());
+  const Epoch wanted = std::max(quarantine_.newest(), waiting_room_.newest_for_device());
   if (wanted > rule_.finished() && ReuseRule::sees_all_captures() && rule_.fences().place(wanted)) {
     rule_.fences().poll_briefly(wanted);
     evict(Reach::host);
@@ -288,9 +289,9 @@ void Reclaimer::unmap_free(Store store, std::uint64_t bytes) {
 }
 
 /// A graph may read the free memory of its arena.
-bool Reclaimer::is_dead(Extent page, gpu::Epoch finished) {
+bool Reclaimer::is_dead(Extent page, Epoch finished) {
   const std::lock_guard lock{mutex_};
-  if (finished == UINT64_MAX) gpu::if_possible([this] { waiting_room_.collect(); });
+  if (finished == Epoch::all) gpu::if_possible([this] { waiting_room_.collect(); });
   const auto is_within = [&](Extent run) { return run.start <= page.start && page.end <= run.end; };
   if (Lane* lane = lane_directory.find(page.start)) {
     return !lane->in_open_arena() &&
@@ -317,7 +318,7 @@ std::vector<Extent> Reclaimer::reclaimable(bool is_capturing) {
   }
   // Only what the last fence or a mark covers. In the quarantine, later frees cannot spoil that.
   evict(Reach::device);
-  const gpu::Epoch placed = rule_.fences().placed();
+  const Epoch placed = rule_.fences().placed();
   std::vector<Extent> covered;
   for (const auto& [key, entry] : quarantine_.all()) {
     if ((entry.mark ? entry.for_fence : entry.pages.epoch) <= placed)

@@ -19,7 +19,7 @@ class Reclaimer final : public pages::Area {
   Reclaimer(pages::Space& space, const Settings& settings, LaneTable& lanes, PoolMutex& mutex);
 
   // These two take the pool's mutex. Every other call needs it.
-  [[nodiscard]] bool is_dead(Extent page, gpu::Epoch finished) override;
+  [[nodiscard]] bool is_dead(Extent page, Epoch finished) override;
   void unmap_free(Store store, std::uint64_t bytes) override;
 
   /// Whoever is short of memory.
@@ -30,7 +30,7 @@ class Reclaimer final : public pages::Area {
     /// It would fail otherwise, so it may wait for other threads' captures to end.
     bool is_patient = false;
     /// An epoch to wait for even if no freed page does.
-    gpu::Epoch epoch = 0;
+    Epoch epoch = Epoch::none;
     /// How long a trim may wait. Otherwise it waits for the libraries' frees as cudaFree would.
     std::optional<std::chrono::steady_clock::duration> patience;
   };
@@ -77,7 +77,7 @@ class Reclaimer final : public pages::Area {
     return quarantine_.bytes() + waiting_room_.bytes();
   }
   /// An epoch after which none of those bytes waits for a fence.
-  [[nodiscard]] gpu::Epoch newest_delayed() {
+  [[nodiscard]] Epoch newest_delayed() {
     return std::max(quarantine_.newest(), waiting_room_.newest());
   }
   /// Whether some of them may come without a fence.
@@ -111,7 +111,7 @@ class Reclaimer final : public pages::Area {
   WaitingRoom waiting_room_;
   Quarantine quarantine_;
   std::atomic<std::uint64_t> waits_{0};
-  std::optional<gpu::Epoch> stuck_at_;  ///< What had finished when a long wait was last given up.
+  std::optional<Epoch> stuck_at_;  ///< What had finished when a long wait was last given up.
 };
 
 }  // namespace moorage::pool

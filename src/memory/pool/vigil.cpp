@@ -28,7 +28,7 @@ bool Vigil::nap(Clock::duration patience, PoolLock& lock) {
   if (!ReuseRule::sees_all_captures() || !rule.fences().can_place()) {
     // Here only a call that blocks can tell that the whole device has caught up.
     if (!has_marks || age() >= kBrief) {
-      asker_.epoch = std::exchange(wanted_, 0);
+      asker_.epoch = std::exchange(wanted_, Epoch::none);
       return reclaimer_.wait(asker_, false, lock);
     }
   } else if (!await_fence() && !has_marks) {

@@ -21,7 +21,7 @@ class Vigil {
   static constexpr std::chrono::seconds kOwed{60};
 
   /// It also waits for the epoch `wanted`, even if no freed page does.
-  Vigil(Reclaimer& reclaimer, const Reclaimer::Asker& asker, gpu::Epoch wanted = 0)
+  Vigil(Reclaimer& reclaimer, const Reclaimer::Asker& asker, Epoch wanted = Epoch::none)
       : reclaimer_{reclaimer}, asker_{asker}, wanted_{wanted} {}
 
   /// Lets the mutex go for a moment. False if no more memory can come, or if the vigil has lasted
@@ -35,7 +35,7 @@ class Vigil {
 
   Reclaimer& reclaimer_;
   Reclaimer::Asker asker_;
-  gpu::Epoch wanted_;
+  Epoch wanted_;
   Clock::time_point began_ = Clock::now();
   int fences_ = 0;
   bool has_napped_ = false;

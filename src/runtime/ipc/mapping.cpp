@@ -66,7 +66,7 @@ bool Mapping::wait() const {
   device_.prepare();
   const gpu::Device::Scope scope{device_};
   gpu::Fences fences{device_};
-  const gpu::Epoch now = gpu::Fences::now();
+  const Epoch now = gpu::Fences::now();
   fences.finish(now);
   return fences.finished() >= now;
 }

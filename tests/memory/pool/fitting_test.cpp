@@ -42,17 +42,17 @@ TEST(RangeHeap, AFullSearchFitsWithinASixtyFourthOfTheBestAndLosesNothing) {
         live.push_back(range);
       } else if (choice < 94 && !live.empty()) {
         std::swap(live[random() % live.size()], live.back());
-        heap.release(live.back(), step);
+        heap.release(live.back(), Epoch{step});
         live.pop_back();
       } else if (choice == 94) {
-        for (const FreePages& pages : heap.remove_pages(2_MiB, step)) lent.push_back(pages);
+        for (const FreePages& pages : heap.remove_pages(2_MiB, Epoch{step})) lent.push_back(pages);
       } else if (!lent.empty()) {
         std::swap(lent[random() % lent.size()], lent.back());
         heap.add(lent.back());
         lent.pop_back();
       }
     }
-    for (Range* range : live) heap.release(range, 9999);
+    for (Range* range : live) heap.release(range, Epoch{9999});
     for (const FreePages& pages : lent) heap.add(pages);
     EXPECT_EQ(heap.spans(), std::vector{whole});
     EXPECT_NE(heap.take(whole.size()), nullptr);
@@ -62,10 +62,10 @@ TEST(RangeHeap, AFullSearchFitsWithinASixtyFourthOfTheBestAndLosesNothing) {
 TEST(RangeHeap, AddedPagesDoNotMakeANeighbourLookOlder) {
   RangeHeap heap;
   heap.add({{2_MiB, 4_MiB}});
-  heap.release(heap.take(2_MiB), 5);
+  heap.release(heap.take(2_MiB), Epoch{5});
   heap.add({{4_MiB, 6_MiB}});
-  EXPECT_TRUE(heap.remove_pages(2_MiB, 4).empty());
-  EXPECT_EQ(heap.remove_pages(2_MiB, 5).at(0).extent, (Extent{2_MiB, 6_MiB}));
+  EXPECT_TRUE(heap.remove_pages(2_MiB, Epoch{4}).empty());
+  EXPECT_EQ(heap.remove_pages(2_MiB, Epoch{5}).at(0).extent, (Extent{2_MiB, 6_MiB}));
 }
 
 TEST(RangeHeap, NoBlockRunsAcrossASeam) {

@@ -41,7 +41,7 @@ ArenaId Arenas::of(const gpu::Capture& capture) {
   }
   const auto arena = std::make_shared<Arena>();
   // By then its launches are over, so no epoch is left to wait for.
-  capture.when_graph_ends([arena] { arena->close(0); });
+  capture.when_graph_ends([arena] { arena->close(Epoch::none); });
   arenas_.emplace(id, arena);
   return id;
 }

@@ -14,15 +14,15 @@ class Arena {
  public:
   [[nodiscard]] bool is_open() const { return last_use_ == kOpen; }
   /// Once it is closed: the newest epoch in which a graph may have been launched on its memory.
-  [[nodiscard]] gpu::Epoch last_use() const { return last_use_; }
-  void close(gpu::Epoch last_use) { last_use_ = last_use; }
+  [[nodiscard]] Epoch last_use() const { return last_use_; }
+  void close(Epoch last_use) { last_use_ = last_use; }
   /// Pinned pages stay in its lanes, even once it is closed.
   [[nodiscard]] bool is_pinned() const { return is_pinned_; }
   void set_pinned(bool is_pinned) { is_pinned_ = is_pinned; }
 
  private:
-  static constexpr gpu::Epoch kOpen = UINT64_MAX;
-  std::atomic<gpu::Epoch> last_use_{kOpen};
+  static constexpr Epoch kOpen = Epoch::all;
+  std::atomic<Epoch> last_use_{kOpen};
   std::atomic<bool> is_pinned_{false};
 };
 

@@ -87,7 +87,7 @@ Range* Lane::try_retire_watched(std::uint64_t address, RangeView& view) {
   return retire(link);
 }
 
-void Lane::settle(Range* retired, gpu::Epoch epoch) {
+void Lane::settle(Range* retired, Epoch epoch) {
   if (is_foreign(*retired)) {
     foreign_bytes_ -= retired->size;
   } else {
@@ -96,7 +96,7 @@ void Lane::settle(Range* retired, gpu::Epoch epoch) {
   blocks_.release_as_of(retired, epoch);
 }
 
-void Lane::release(Range* retired, gpu::Epoch epoch, Users users) {
+void Lane::release(Range* retired, Epoch epoch, Users users) {
   const std::lock_guard lock{lock_};
   settle(retired, epoch);
   note_free(std::max(epoch, newest_free(users)), users);
@@ -191,7 +191,7 @@ bool Lane::pin(std::uint64_t address) {
   return true;
 }
 
-void Lane::add_pages(SizeClass to, FreePages pages, gpu::Epoch for_fence, bool join_before,
+void Lane::add_pages(SizeClass to, FreePages pages, Epoch for_fence, bool join_before,
                      bool join_after) {
   const std::lock_guard lock{lock_};
   blocks_.heap(to).add(pages, join_before, join_after);
@@ -217,7 +217,7 @@ std::vector<FreePages> Lane::free_pages(std::uint64_t page_bytes, std::optional<
   return pages;
 }
 
-std::vector<FreePages> Lane::remove_pages(std::uint64_t page_bytes, gpu::Epoch epoch,
+std::vector<FreePages> Lane::remove_pages(std::uint64_t page_bytes, Epoch epoch,
                                           std::optional<SizeClass> of) {
   const std::lock_guard lock{lock_};
   std::vector<FreePages> pages;

@@ -79,8 +79,8 @@ enum class Users : std::uint8_t {
 
 /// The newest epochs whose work is known to have finished.
 struct Progress {
-  gpu::Epoch device = 0;
-  gpu::Epoch stream = 0;  ///< On one lane's stream.
+  Epoch device = Epoch::none;
+  Epoch stream = Epoch::none;  ///< On one lane's stream.
 };
 
 /// The pages that serve one stream, and the blocks in them. Work on a stream runs in order, so a
@@ -121,7 +121,7 @@ class alignas(64) Lane {
       return false;
     }
     if (view != nullptr) *view = view_of(*link, stream_);
-    const gpu::Epoch now = gpu::Fences::now();
+    const Epoch now = gpu::Fences::now();
     blocks_.release(retire(link), now);
     note_free(now, is_in_order ? Users::one_stream : Users::any);
     return true;
@@ -165,7 +165,7 @@ class alignas(64) Lane {
   /// Adds marks to the live block around an address, if there is one.
   [[nodiscard]] std::optional<MarkedBlock> mark(std::uint64_t address, Marks marks);
   /// `epoch` is that of the free.
-  void release(Range* retired, gpu::Epoch epoch, Users users = Users::any);
+  void release(Range* retired, Epoch epoch, Users users = Users::any);
   /// For a block whose own users have all finished.
   void release_unused(Range* retired);
   /// Gives the front of a retired foreign range to its own stream again, as a foreign block.
@@ -176,8 +176,8 @@ class alignas(64) Lane {
 
   /// The newest epochs in which its free ranges were freed.
   struct Frees {
-    gpu::Epoch all = 0;
-    gpu::Epoch for_fence = 0;  ///< Among the frees with `Users::any`.
+    Epoch all = Epoch::none;
+    Epoch for_fence = Epoch::none;  ///< Among the frees with `Users::any`.
   };
   [[nodiscard]] Frees newest_frees();
   /// The newest on its stream; it may be empty.
@@ -194,8 +194,7 @@ class alignas(64) Lane {
     return class_of(size, largest_small_);
   }
   /// `for_fence` is the epoch that only a fence can clear the pages of.
-  void add_pages(SizeClass to, FreePages pages, gpu::Epoch for_fence, bool join_before,
-                 bool join_after);
+  void add_pages(SizeClass to, FreePages pages, Epoch for_fence, bool join_before, bool join_after);
   /// In either size class.
   [[nodiscard]] bool has_room(std::uint64_t size);
   /// The free ranges that added pages could lengthen.
@@ -204,7 +203,7 @@ class alignas(64) Lane {
   [[nodiscard]] std::vector<FreePages> free_pages(std::uint64_t page_bytes,
                                                   std::optional<SizeClass> of = {});
   /// Removes those that were last freed in `epoch` or before.
-  [[nodiscard]] std::vector<FreePages> remove_pages(std::uint64_t page_bytes, gpu::Epoch epoch,
+  [[nodiscard]] std::vector<FreePages> remove_pages(std::uint64_t page_bytes, Epoch epoch,
                                                     std::optional<SizeClass> of = {});
   /// Removes the free multiples of kSmallestPage within `bounds`.
   [[nodiscard]] std::vector<FreePages> remove_parts(const ExtentSet& bounds,
@@ -283,13 +282,13 @@ class alignas(64) Lane {
     return range;
   }
   /// `epoch` is at least that of every earlier call with the same `users`.
-  [[gnu::always_inline]] void note_free(gpu::Epoch epoch, Users users) {
+  [[gnu::always_inline]] void note_free(Epoch epoch, Users users) {
     newest_free(users) = epoch;
     if (users == Users::one_stream) {
       is_ripe_.store(blocks_.free_bytes() >= ripe_bytes_, std::memory_order_relaxed);
     }
   }
-  [[nodiscard]] gpu::Epoch& newest_free(Users users) {
+  [[nodiscard]] Epoch& newest_free(Users users) {
     return newest_frees_[static_cast<std::size_t>(users)];
   }
   /// For a range that is not free.
@@ -300,7 +299,7 @@ class alignas(64) Lane {
   }
   [[nodiscard]] RangeView view_of(const Range& range) const;
   [[nodiscard]] const LaneKey& key_of(const Range& taken) const;
-  void settle(Range* retired, gpu::Epoch epoch);
+  void settle(Range* retired, Epoch epoch);
   void begin_tenancy(const LaneKey& key, gpu::Stream stream, std::uint64_t since);
   [[nodiscard]] Sums add_up();
   [[nodiscard]] std::uint8_t cares_for(const Order& order) const;
@@ -312,8 +311,8 @@ class alignas(64) Lane {
   std::uint64_t largest_small_ = 0;
   ArenaId arena_id_ = 0;
   Pool& pool_;
-  std::array<gpu::Epoch, 2> newest_frees_{};  ///< By `Users`.
-  std::uint16_t tenancy_ = 0;                 ///< The size of `earlier_tenants_`.
+  std::array<Epoch, 2> newest_frees_{};  ///< By `Users`.
+  std::uint16_t tenancy_ = 0;            ///< The size of `earlier_tenants_`.
   std::atomic<bool> is_ripe_{false};
   Usage usage_;
   std::uint64_t ripe_bytes_ = 0;

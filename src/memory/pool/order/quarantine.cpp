@@ -6,7 +6,7 @@ namespace moorage::pool {
 
 namespace {
 
-gpu::Epoch earliest_exit(const Quarantine::Entry& entry) {
+Epoch earliest_exit(const Quarantine::Entry& entry) {
   return entry.mark ? entry.for_fence : entry.pages.epoch;
 }
 
@@ -19,10 +19,10 @@ void Quarantine::add(const LaneKey& from, Entry entry) {
   entries_.emplace(from, std::move(entry));
 }
 
-std::vector<Extent> Quarantine::remove_finished(gpu::Epoch finished) {
+std::vector<Extent> Quarantine::remove_finished(Epoch finished) {
   std::vector<Extent> removed;
   if (finished < oldest_) return removed;
-  oldest_ = UINT64_MAX;
+  oldest_ = Epoch::all;
   std::erase_if(entries_, [&](const auto& keyed) {
     const Entry& entry = keyed.second;
     if (entry.pages.epoch > finished && (entry.for_fence > finished || !entry.mark.is_passed())) {

@@ -95,7 +95,7 @@ gpu::DeviceStream ReuseRule::user_for(gpu::Stream stream, int device) {
 Progress ReuseRule::progress_of(Lane& lane) const {
   const StreamMark mark = lane.stream_mark();
   return {.device = finished(),
-          .stream = mark.epoch > finished() && mark.is_passed() ? mark.epoch : 0};
+          .stream = mark.epoch > finished() && mark.is_passed() ? mark.epoch : Epoch::none};
 }
 
 void ReuseRule::mark(Lane& lane) const {
@@ -111,7 +111,7 @@ void ReuseRule::mark(Lane& lane) const {
   }
 }
 
-gpu::Epoch ReuseRule::last_use(const Lane& lane, gpu::Epoch freed) {
+Epoch ReuseRule::last_use(const Lane& lane, Epoch freed) {
   return lane.arena() != nullptr ? std::max(freed, lane.arena()->last_use()) : freed;
 }
 

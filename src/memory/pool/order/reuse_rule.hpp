@@ -59,14 +59,14 @@ class ReuseRule {
   // ---- When pages may leave
 
   /// Pages that were freed up to this epoch may leave.
-  [[nodiscard]] gpu::Epoch finished() const { return fences_.finished(); }
+  [[nodiscard]] Epoch finished() const { return fences_.finished(); }
   /// The same for a lane, with what its stream's mark proves.
   [[nodiscard]] Progress progress_of(Lane& lane) const;
   /// Marks a lane's stream if it has stream-ordered frees that nothing covers yet, and if any
   /// thread may do so. Needs the pool's mutex, but no Scope.
   void mark(Lane& lane) const;
   /// The epoch that must finish for pages that were freed in `freed` to leave a lane.
-  [[nodiscard]] static gpu::Epoch last_use(const Lane& lane, gpu::Epoch freed);
+  [[nodiscard]] static Epoch last_use(const Lane& lane, Epoch freed);
 
   /// Whether a fence is sure to ruin no capture. It is safe to ask for one while memory is free.
   [[nodiscard]] static bool sees_all_captures();

@@ -11,7 +11,7 @@ namespace moorage::pool {
 /// It does for stream-ordered frees what a fence does for others, but it waits for no other stream
 /// and ruins no other stream's capture. An empty one is never passed.
 struct StreamMark {
-  gpu::Epoch epoch = 0;
+  Epoch epoch = Epoch::none;
   std::shared_ptr<gpu::Event> event;
   /// In place of an event: the mark is passed whenever this context's legacy stream is idle.
   std::shared_ptr<gpu::Context> idle_context;

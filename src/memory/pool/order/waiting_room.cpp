@@ -150,15 +150,15 @@ std::vector<Extent> WaitingRoom::pages(std::uint64_t page_bytes) {
   return all;
 }
 
-gpu::Epoch WaitingRoom::newest() {
-  const gpu::Epoch for_device = newest_for_device();
+Epoch WaitingRoom::newest() {
+  const Epoch for_device = newest_for_device();
   const std::lock_guard lock{mutex_};
-  return std::max(for_device, for_streams_.empty() ? 0 : for_streams_.back().epoch);
+  return std::max(for_device, for_streams_.empty() ? Epoch::none : for_streams_.back().epoch);
 }
 
-gpu::Epoch WaitingRoom::newest_for_device() {
+Epoch WaitingRoom::newest_for_device() {
   const std::lock_guard lock{mutex_};
-  return for_device_.empty() ? 0 : for_device_.back().epoch;
+  return for_device_.empty() ? Epoch::none : for_device_.back().epoch;
 }
 
 std::size_t WaitingRoom::blocks_for_device() {

@@ -33,10 +33,10 @@ class WaitingRoom {
 
   /// The whole pages of the blocks whose lanes are in no open arena. Needs the pool's mutex.
   [[nodiscard]] std::vector<Extent> pages(std::uint64_t page_bytes);
-  /// The newest epoch in which a block that is here was freed, or zero.
-  [[nodiscard]] gpu::Epoch newest();
+  /// The newest epoch in which a block that is here was freed, or `none`.
+  [[nodiscard]] Epoch newest();
   /// The same, among those that wait for the whole device.
-  [[nodiscard]] gpu::Epoch newest_for_device();
+  [[nodiscard]] Epoch newest_for_device();
   [[nodiscard]] std::size_t blocks_for_device();
   /// Of the blocks that were freed in a stream's order, and wait only for streams.
   [[nodiscard]] std::uint64_t bytes_in_order() const { return bytes_in_order_; }
@@ -50,7 +50,7 @@ class WaitingRoom {
     Lane* lane;
     Range* range;
     Extent extent;
-    gpu::Epoch epoch;
+    Epoch epoch;
     std::size_t events_left = 0;
     bool has_lost_an_event = false;
     Users users = Users::any;
