@@ -24,6 +24,7 @@
 #include "job/plan/selection.hpp"
 #include "job/plan/task.hpp"
 #include "job/torchrun/log_folder.hpp"
+#include "memory/sharing/members.hpp"
 #include "memory/sharing/requests.hpp"
 #include "memory/sharing/targets.hpp"
 #include "runtime/ipc/notes.hpp"
@@ -387,6 +388,53 @@ bool try_card(std::string_view input) {
   return true;
 }
 
+/// The input is a request and an answer, each after its length in one byte, and then a card.
+bool try_member(std::string_view input) {
+  const auto next = [&input] {
+    const std::size_t size = input.empty() ? 0 : static_cast<unsigned char>(input.front());
+    const std::string_view message = input.substr(input.empty() ? 0 : 1, size);
+    input.remove_prefix(std::min(input.size(), 1 + size));
+    return message;
+  };
+  auto request = peers::decode_request(next());
+  if (request) request = peers::member_request(*request);
+  require(!request || (request->kind < peers::PeerRequest::Kind::trim &&
+                       request->kind != peers::PeerRequest::Kind::lend_host),
+          "a member can only ask for GPU memory");
+  if (const auto answer = peers::decode_answer(next())) {
+    const peers::Answer believed = peers::member_answer(*answer, 1_GiB);
+    require(believed.text.empty() && believed.bytes < 2_GiB, "an answer is only a modest size");
+  }
+  const peers::Clock::time_point now{std::chrono::hours{1}};
+  const std::uint64_t id = fixed_from<peers::Card>(input).id;
+  require(!peers::decode_member_card(input, peers::name_in_commons(id + 1), 7, now),
+          "a card has its file's name for its id");
+  const auto card = peers::decode_member_card(input, peers::name_in_commons(id), 7, now);
+  if (!card) return false;
+  require(card->name().ends_with("(user 7)") && peers::text_in(card->job).empty(),
+          "a member is named only by the owner of its file");
+  require(std::ranges::count(card->cgroups, 0U) == std::ssize(card->cgroups),
+          "a member is in none of our cgroups");
+  require(card->is_silent(now + std::chrono::minutes{1}), "a card cannot stay fresh by itself");
+  require(std::max(card->holdings.live, card->holdings.held) <= peers::kMostBytes,
+          "sizes can be summed");
+  return request.has_value();
+}
+
+std::string sample_of_member() {
+  std::string text;
+  for (const std::string& message :
+       {peers::encode(
+            peers::PeerRequest{.kind = peers::PeerRequest::Kind::lend_live, .bytes = 1_GiB}),
+        peers::encode(peers::Answer{.bytes = 4_GiB, .text = "pid 7"})}) {
+    text.append(1, static_cast<char>(message.size())).append(message);
+  }
+  return text + text_of(peers::Card{.holdings = {.written_at = UINT64_MAX, .held = 1_GiB},
+                                    .id = 9,
+                                    .command = peers::padded<256>("python a.py"),
+                                    .cgroups = {3}});
+}
+
 std::string source_file(const std::string& name) {
   return read_regular_file(MOORAGE_SOURCE_DIR "/" + name, 1_MiB).value();
 }
@@ -444,6 +492,7 @@ const std::vector<ParserRules>& parser_rules() {
       {"card",
        try_card,
        {text_of(peers::Card{.pid = 7, .command = peers::padded<256>("/bin/python a.py")})}},
+      {"member", try_member, {sample_of_member()}},
       {"size", try_size, {"24GiB", "24 gb", "1e9", "0.5", "50%", "1.5 TiB", "512B"}},
       {"id_set", try_id_set, {"0-19,40-59", "3", " 1, 5-7 ", "16380-16383"}},
       {"visibility",

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import moorage
-from neighbour_support import TENANT, Gpu
+from neighbour_support import TENANT, Gpu, MiB
 
 GROUP = 61000
 ANN, BOB, CAT, GUEST = 61001, 61002, 61003, 61009
@@ -60,6 +60,7 @@ class Lab(Gpu):
             os.chown(path, 0, GROUP)
             path.chmod(mode)
         self.env = {"MOORAGE_SIMULATE_SHARED": self.device, "PYTHONDONTWRITEBYTECODE": 1}
+        self.env["MOORAGE_STATE_DIR"] = folder / "state"
 
     def env_of(self, user):
         state = self.folder / f"state-{user}"
@@ -82,6 +83,12 @@ class Lab(Gpu):
 
     def top(self, user):
         return json.loads(self.command_as(user, "top", "--json", "--commons", self.commons).stdout)
+
+    def held_by(self, user):
+        """In MiB, as the other members see it."""
+        seen = json.loads(self.command("top", "--json", "--commons", self.commons).stdout)
+        pools = [one for one in seen.get("members", []) if one["user"] == f"user {user}"]
+        return sum(one["held_bytes"] for one in pools) // MiB
 
     def files_of(self, user, ending):
         return [path for path in self.commons.glob(f"*.{ending}") if path.lstat().st_uid == user]

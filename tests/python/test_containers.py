@@ -8,18 +8,19 @@ from pathlib import Path
 
 import moorage
 import pytest
+from commons_support import ANN, BOB, CAT, as_user
 from container_support import container
 from neighbour_support import MiB
 from waiting import eventually
 
 PROGRAMS = Path(__file__).resolve().parents[1] / "programs"
 SIMULATOR = Path(moorage.__path__[0], "lib/simulator")
+BARE_CONTAINER = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "true"]
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _namespaces():
-    words = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "--proc", "/proc", "true"]
-    done = subprocess.run(words, capture_output=True, text=True)
+    done = subprocess.run(BARE_CONTAINER, capture_output=True, text=True)
     if done.returncode != 0:
         pytest.skip(f"this system refuses namespaces: {done.stderr}")
 
@@ -94,6 +95,41 @@ def test_two_containers_and_the_host_take_turns_and_top_names_them(gpu, cdi, tmp
         gpu.command("sleep", "chat")
         assert held()["chat"] == 0
         eventually(lambda: has_the_gpu("chat"))
+
+
+def test_containers_of_two_users_and_a_third_on_the_host_take_turns_in_a_commons(lab):
+    """In both containers the user is 1000, and all other users look like one."""
+    if lab.run_as(ANN, *BARE_CONTAINER, status=None).returncode != 0:
+        pytest.skip("this system gives namespaces only to root")
+    cdi = json.loads(lab.command("cdi", "--commons", lab.commons).stdout)
+    code = (PROGRAMS / "holds_blocks.c").read_text()
+    program = compiled(lab.folder, "server", code, "-O1", SIMULATOR / "libcuda.so.1")
+    program.chmod(0o755)
+    env = {
+        "MOORAGE_OPTIONS": f"--memory overflow --headroom 0 --commons '{lab.commons}'",
+        "MOORAGE_SIMULATE": "wsl2",
+        "MOORAGE_SIMULATE_SHARED": lab.device,
+        "LD_LIBRARY_PATH": SIMULATOR,
+    }
+    inside = container(cdi, env=env, extra=["--bind", lab.device, lab.device, "--uid", 1000])
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "umask": 0}
+    with contextlib.ExitStack() as stack:
+        servers = {}
+        for user, words in (ANN, inside), (BOB, inside), (CAT, [lab.cli.path, "wrap", "--"]):
+            words = [*as_user(user, lab.cli), *words, program, "40", "64"]
+            outside = lab.cli.environment(lab.env_of(user) | env)
+            servers[user] = stack.enter_context(subprocess.Popen(words, env=outside, **pipes))
+            assert servers[user].stdout.readline() == "40 MiB are right\n"
+
+        def has_the_gpu(user):
+            print(file=servers[user].stdin, flush=True)
+            assert servers[user].stdout.readline() == "40 MiB are right\n"
+            return lab.held_by(user) >= 40 and sum(map(lab.held_by, servers)) <= 64
+
+        for user in ANN, BOB, CAT, ANN:
+            eventually(lambda user=user: has_the_gpu(user))
+        seen = json.loads(lab.command("top", "--json", "--commons", lab.commons).stdout)["members"]
+        assert [Path(f"/proc/{one['pid']}/exe").resolve() for one in seen] == [program] * 3
 
 
 def test_the_images_own_preload_and_python_path_go_on_working(cdi, tmp_path):

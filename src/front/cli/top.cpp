@@ -1,15 +1,41 @@
+#include <algorithm>
 #include <cstdio>
+#include <tuple>
 
 #include "base/error.hpp"
+#include "base/text.hpp"
 #include "front/cli/command.hpp"
 #include "front/cli/full_screen.hpp"
+#include "front/cli/origins.hpp"
 #include "front/doctor/lookout.hpp"
 #include "front/view/scroller.hpp"
+#include "job/machine/discover/occupancy.hpp"
+#include "memory/sharing/targets.hpp"
+#include "records/commons_folder.hpp"
 
 namespace moorage::cli {
 namespace {
 
-int show_live(doctor::Lookout& lookout, view::Snapshot snapshot) {
+std::vector<view::MemberPool> members_of(const std::string& commons) {
+  std::vector<view::MemberPool> pools;
+  if (commons.empty()) return pools;
+  status::Renumbering renumbering;
+  for (const peers::Neighbour& one : peers::Neighbourhood{commons}.members()) {
+    const peers::Card card = peers::renumbered(one.card, renumbering);
+    pools.push_back({.user = user_name(*one.member),
+                     .pid = card.pid_namespace == 0 ? std::optional{card.pid} : std::nullopt,
+                     .uuid = "GPU-" + printable(peers::text_in(card.uuid)),
+                     .simulated = card.simulation != 0,
+                     .live_bytes = card.holdings.live,
+                     .held_bytes = card.holdings.held,
+                     .host_bytes = card.host_bytes_in_use});
+  }
+  std::ranges::sort(pools, {},
+                    [](const auto& pool) { return std::tie(pool.user, pool.pid, pool.uuid); });
+  return pools;
+}
+
+int show_live(doctor::Lookout& lookout, const std::string& commons, view::Snapshot snapshot) {
   using Clock = std::chrono::steady_clock;
   constexpr std::chrono::seconds interval{1};
   FullScreen terminal;
@@ -21,7 +47,7 @@ int show_live(doctor::Lookout& lookout, view::Snapshot snapshot) {
     if (input.exit_status) return *input.exit_status;
     if (!scroller.press(input.keys)) return 0;
     if (Clock::now() < due) continue;
-    snapshot = lookout.look();
+    snapshot = lookout.look(members_of(commons));
     due = Clock::now() + interval;
   }
 }
@@ -30,10 +56,12 @@ int show_workers(const Arguments& arguments) {
   const bool json = arguments.has("json");
   const bool prometheus = arguments.has("prometheus");
   if (json && prometheus) throw RequestError{"--json and --prometheus are two forms; choose one"};
+  const std::string commons = commons_of(arguments).value_or("");
+  if (!commons.empty()) static_cast<void>(status::usable_commons(commons));
   doctor::Lookout lookout;
-  const view::Snapshot snapshot = lookout.look();
+  const view::Snapshot snapshot = lookout.look(members_of(commons));
   if (!json && !prometheus && !arguments.has("once") && FullScreen::is_possible()) {
-    return show_live(lookout, snapshot);
+    return show_live(lookout, commons, snapshot);
   }
   const std::string text = json         ? view::as_json(snapshot)
                            : prometheus ? view::as_prometheus(snapshot)
@@ -50,7 +78,8 @@ Subcommand top_command() {
           .example = "moorage top",
           .flags = {{"once", "", "Print the table once, even on a terminal"},
                     json_flag,
-                    {"prometheus", "", "Print Prometheus's text format"}},
+                    {"prometheus", "", "Print Prometheus's text format"},
+                    {"commons", "DIR", "Also show the pools of this commons' other members"}},
           .run = show_workers};
 }
 

@@ -33,7 +33,7 @@ std::string Lookout::label_of(const std::string& uuid, const status::Process& pr
   return "";
 }
 
-view::Snapshot Lookout::look() {
+view::Snapshot Lookout::look(std::vector<view::MemberPool> members) {
   std::vector<status::Process> pools =
       status::read_processes(status::pools_folder(status::state_directory()));
   std::erase_if(pools, [](const status::Process& process) { return !process.alive; });
@@ -45,6 +45,8 @@ view::Snapshot Lookout::look() {
   for (view::LiveWorker& worker : snapshot.workers) {
     worker.gpu = label_of(worker.uuid, worker.process);
   }
+  snapshot.members = std::move(members);
+  for (view::MemberPool& pool : snapshot.members) pool.gpu = label_of(pool.uuid, {});
   for (const status::Finding& finding : snapshot.findings) {
     for (const std::string& uuid : finding.devices) {
       const std::string label = label_of(uuid, finding.processes.front());

@@ -14,8 +14,8 @@ class Lookout {
  public:
   Lookout();
 
-  /// Throws `Error` if the state directory cannot be used.
-  [[nodiscard]] view::Snapshot look();
+  /// `members` need no labels. Throws `Error` if the state directory cannot be used.
+  [[nodiscard]] view::Snapshot look(std::vector<view::MemberPool> members = {});
 
  private:
   /// As `moorage devices` labels it on the process's machine; empty if that is not known.

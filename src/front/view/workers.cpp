@@ -64,6 +64,12 @@ Snapshot join_records(const std::vector<status::Process>& guards,
 
 void add_gpu(Snapshot& snapshot, LiveGpu gpu) {
   std::erase_if(gpu.processes, [&](const GpuProcess& process) {
+    // A member's card could name anybody's process.
+    const auto is_same = [&](const MemberPool& pool) {
+      return pool.pid == process.pid && pool.user == process.user &&
+             status::same_device(pool.uuid, gpu.uuid);
+    };
+    if (std::ranges::any_of(snapshot.members, is_same)) return true;
     return std::ranges::any_of(snapshot.workers, [&](const LiveWorker& worker) {
       return worker.process.pid_namespace == 0 && worker.process.pid == process.pid &&
              status::same_device(worker.uuid, gpu.uuid);

@@ -38,9 +38,22 @@ struct LiveGpu {
   std::vector<GpuProcess> processes;  ///< Largest first.
 };
 
+/// Another member's pool in a commons, by its own account.
+struct MemberPool {
+  std::string user;                  ///< Safe to print.
+  std::optional<std::uint64_t> pid;  ///< If it has one in this PID namespace.
+  std::string uuid;
+  std::string gpu;  ///< As in `LiveWorker`.
+  bool simulated = false;
+  std::uint64_t live_bytes = 0;
+  std::uint64_t held_bytes = 0;
+  std::uint64_t host_bytes = 0;
+};
+
 struct Snapshot {
   std::vector<LiveGpu> gpus;  ///< Each with only the processes that are not among the workers.
   std::vector<LiveWorker> workers;  ///< By job, then rank.
+  std::vector<MemberPool> members;  ///< By user.
   std::vector<status::Finding> findings;
   status::DeviceNames names;
 };
@@ -48,7 +61,7 @@ struct Snapshot {
 /// Pure: joins the guards' records with the pools'. The GPUs are left for the caller to name.
 [[nodiscard]] Snapshot join_records(const std::vector<status::Process>& guards,
                                     const std::vector<status::Process>& pools);
-/// Adds `gpu` without those of its processes that the snapshot shows as workers on it.
+/// Adds `gpu` without those of its processes that the snapshot shows as workers or members on it.
 void add_gpu(Snapshot& snapshot, LiveGpu gpu);
 
 struct Screen {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <map>
 
 #include "base/text.hpp"
 #include "front/view/workers.hpp"
@@ -62,6 +63,14 @@ std::string worker_json(const LiveWorker& worker) {
       json_string(process.command), string_or_null(worker.gpu), string_or_null(worker.uuid),
       json_string(process.cpus), process.simulated, worker.guarded,
       worker.pool ? pool_json(*worker.pool) : "null");
+}
+
+std::string member_json(const MemberPool& pool) {
+  return fmt::format(
+      R"({{"user": {}, "pid": {}, "device": {{"label": {}, "uuid": {}}}, "simulated": {}, )"
+      R"("live_bytes": {}, "held_bytes": {}, "host_bytes": {}}})",
+      json_string(pool.user), number_or_null(pool.pid), string_or_null(pool.gpu),
+      string_or_null(pool.uuid), pool.simulated, pool.live_bytes, pool.held_bytes, pool.host_bytes);
 }
 
 std::string gpu_json(const LiveGpu& gpu) {
@@ -151,9 +160,11 @@ std::string as_json(const Snapshot& snapshot) {
                        json_string(trim(status::describe(finding, snapshot.names))));
   };
   return fmt::format(
-      "{{\"workers\": [{}], \"findings\": [{}]{}}}\n", listed(snapshot.workers, worker_json),
+      "{{\"workers\": [{}], \"findings\": [{}]{}{}}}\n", listed(snapshot.workers, worker_json),
       listed(snapshot.findings, finding_json),
-      snapshot.gpus.empty() ? "" : ", \"gpus\": [" + listed(snapshot.gpus, gpu_json) + ']');
+      snapshot.gpus.empty() ? "" : ", \"gpus\": [" + listed(snapshot.gpus, gpu_json) + ']',
+      snapshot.members.empty() ? ""
+                               : ", \"members\": [" + listed(snapshot.members, member_json) + ']');
 }
 
 std::string as_prometheus(const Snapshot& snapshot) {
@@ -182,6 +193,17 @@ std::string as_prometheus(const Snapshot& snapshot) {
   metrics.of_gpus("gpu_free_bytes", "Device memory that nobody holds.", &LiveGpu::free_bytes);
   metrics.of_gpus("gpu_utilisation_percent", "The share of the time that a kernel ran.",
                   &LiveGpu::utilisation);
+
+  std::map<std::string, std::uint64_t> held_by_labels;
+  for (const MemberPool& pool : snapshot.members) {
+    held_by_labels[fmt::format(R"(user={},gpu={},uuid={},simulated="{}")", json_string(pool.user),
+                               json_string(pool.gpu), json_string(pool.uuid), pool.simulated)] +=
+        pool.held_bytes;
+  }
+  if (!held_by_labels.empty()) {
+    metrics.begin("member_held_bytes", "Device memory that another member of the commons holds.");
+  }
+  for (const auto& [labels, bytes] : held_by_labels) metrics.add(labels, bytes);
 
   using Kind = status::Finding::Kind;
   metrics.begin("findings", "The guard's findings about living workers.");

@@ -80,6 +80,11 @@ std::string gpu_row(const std::array<std::string, 7>& cells) {
                      cut(cells[1], 21), cells[2], cells[3], cells[4], cells[5], cells[6]);
 }
 
+std::string member_row(const std::array<std::string, 6>& cells) {
+  return fmt::format("{:<17} {:>7} {:<4} {:>5} {:>5} {:>8}", cut(cells[0], 17), cut(cells[1], 7),
+                     cut(cells[2], 4), cells[3], cells[4], cells[5]);
+}
+
 /// The name comes last, where a narrow screen cuts.
 std::string other_process(const GpuProcess& process) {
   return fmt::format("{}{} {}", process.pid, process.bytes ? ' ' + brief(*process.bytes) : "",
@@ -167,6 +172,16 @@ class Table {
     }
   }
 
+  void add_members(const std::vector<MemberPool>& pools) {
+    add_heading(member_row({"IN THE COMMONS", "PID", "GPU", "LIVE", "HELD", "OVERFLOW"}));
+    for (const MemberPool& pool : pools) {
+      add(member_row({pool.user, pool.pid ? std::to_string(*pool.pid) : "-",
+                      pool.gpu.empty() ? "-" : printable(pool.gpu), brief(pool.live_bytes),
+                      brief(pool.held_bytes), brief(pool.host_bytes)}) +
+          (pool.simulated ? " (simulated)" : ""));
+    }
+  }
+
   [[nodiscard]] std::vector<Line> lines() && { return std::move(lines_); }
 
  private:
@@ -246,6 +261,10 @@ std::vector<Line> table_lines(const Snapshot& snapshot, std::size_t columns, boo
     table.add_wrapped("None of your workers is using a GPU on this host.", "", "");
   } else {
     table.add_workers(snapshot.workers);
+  }
+  if (!snapshot.members.empty()) {
+    table.add("");
+    table.add_members(snapshot.members);
   }
   return std::move(table).lines();
 }

@@ -104,11 +104,13 @@ bool Borrower::is_worth_asking(const Need& need, std::uint64_t bytes) const {
 /// A card cannot tell a program that has just finished from a busy one, so each is tried. Every
 /// round gains something or leaves one out.
 std::uint64_t Borrower::take_from_idle(const Need& need, std::uint64_t bytes) {
-  std::set<std::uint64_t> left_out;
+  // Only those that are there now, or a member of the commons could add cards for ever.
+  std::set<std::uint64_t> left;
+  for (const Neighbour& one : neighbourhood_.on(uuid_, self_)) left.insert(one.card.id);
   std::uint64_t gained = 0;
   while (gained < bytes) {
     std::vector<Neighbour> lenders = neighbourhood_.on(uuid_, self_);
-    std::erase_if(lenders, [&](const Neighbour& one) { return left_out.contains(one.card.id); });
+    std::erase_if(lenders, [&](const Neighbour& one) { return !left.contains(one.card.id); });
     std::vector<Candidate> candidates(lenders.size());
     std::ranges::transform(lenders, candidates.begin(), candidate_of);
     const std::optional<Loan> loan =
@@ -118,7 +120,7 @@ std::uint64_t Borrower::take_from_idle(const Need& need, std::uint64_t bytes) {
     std::optional<Answer> answer;
     const std::uint64_t given = ask_for_live(
         need, {Kind::lend_live_if_idle, need.can_page, loan->bytes, need.held}, lender, answer);
-    if (given < loan->bytes) left_out.insert(lender.card.id);
+    if (given < loan->bytes) left.erase(lender.card.id);
     gained += given;
   }
   return gained;

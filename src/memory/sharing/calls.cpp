@@ -9,6 +9,8 @@
 #include <thread>
 
 #include "base/socket.hpp"
+#include "driver/gpu/context.hpp"
+#include "memory/sharing/members.hpp"
 
 namespace moorage::peers {
 namespace {
@@ -29,15 +31,40 @@ Answer refusal(std::string reason) {
 
 Call::Call(Neighbour neighbour, const PeerRequest& request, std::chrono::seconds patience)
     : neighbour_{std::move(neighbour)}, patience_{patience}, deadline_{Clock::now() + patience} {
+  if (neighbour_.member && !may_ask_member(request.bytes)) {
+    give_up("its user has kept this process waiting too long");
+    return;
+  }
   look_at_card();
   if (answer_) return;
-  socket_ = connect_at(neighbour_.stem + ".socket");
-  if (socket_ && send_message(socket_.get(), encode(request))) return;
+  if (neighbour_.member) {
+    member_socket_ = MemberSocket::connect(neighbour_.stem + ".socket", *neighbour_.member);
+  } else {
+    socket_ = connect_at(neighbour_.stem + ".socket");
+  }
+  if (socket() >= 0 && send_message(socket(), encode(request))) return;
   give_up("it cannot be reached: " + std::generic_category().message(errno));
 }
 
-// A child that was forked meanwhile has the socket too, so closing ours would not be noticed.
-Call::~Call() { shutdown(socket_.get(), SHUT_RDWR); }
+Call::~Call() {
+  // A child that was forked meanwhile has the socket too, so closing ours would not be noticed.
+  shutdown(socket_.get(), SHUT_RDWR);
+  if (!member_wait_) return;
+  const Clock::time_point now = Clock::now();
+  member_wait_->began = now - waited_;
+  // The end of a process is taken to free memory, so it is a claim like any other.
+  const std::uint64_t claimed = has_ended_ ? member_wait_->wanted : answer_ ? answer_->bytes : 0;
+  gpu::if_possible([&] { member_waits().end(*member_wait_, claimed, now); });
+}
+
+bool Call::may_ask_member(std::uint64_t bytes) {
+  MemberWaits::Wait wait{.member = *neighbour_.member, .wanted = bytes, .began = Clock::now()};
+  if (!member_waits().begin(wait)) return false;
+  member_wait_ = wait;
+  patience_ = std::min(patience_, MemberWaits::patience_for(bytes));
+  deadline_ = wait.began + patience_;
+  return true;
+}
 
 void Call::give_up(std::string reason) { answer_ = refusal(std::move(reason)); }
 
@@ -51,8 +78,10 @@ void Call::look_at_card() {
 }
 
 void Call::receive() {
-  const std::string bytes = receive_message(socket_.get()).bytes;
+  const std::string bytes =
+      member_wait_ ? member_socket_.receive() : receive_message(socket_.get()).bytes;
   answer_ = decode_answer(bytes);
+  if (answer_ && member_wait_) answer_ = member_answer(*answer_, member_wait_->wanted);
   if (answer_) return;
   if (bytes.empty()) {
     note_hang_up();
@@ -71,13 +100,15 @@ void Call::note_hang_up() {
 
 std::optional<Answer> Call::wait_for(std::chrono::milliseconds slice) {
   if (answer_) return answer_;
-  if (events_on(socket_.get(), slice) != 0) {
+  const Clock::time_point began = Clock::now();
+  if (events_on(socket(), slice) != 0) {
     receive();
   } else if (Clock::now() > deadline_) {
     give_up(fmt::format("it has not finished in {} s", patience_.count()));
   } else {
     look_at_card();
   }
+  waited_ += Clock::now() - began;
   return answer_;
 }
 

@@ -3,6 +3,8 @@
 #include <functional>
 #include <optional>
 
+#include "memory/sharing/commons.hpp"
+#include "memory/sharing/member_waits.hpp"
 #include "memory/sharing/neighbourhood.hpp"
 #include "memory/sharing/requests.hpp"
 
@@ -11,7 +13,7 @@ namespace moorage::peers {
 /// A request on its way to a neighbour. Destroying it withdraws the request, unless that has begun.
 class Call {
  public:
-  /// Does not wait.
+  /// Does not wait. A member of the commons gets only the patience that `MemberWaits` allows.
   Call(Neighbour neighbour, const PeerRequest& request, std::chrono::seconds patience);
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
@@ -27,6 +29,8 @@ class Call {
   [[nodiscard]] bool has_ended() const { return has_ended_; }
 
  private:
+  [[nodiscard]] bool may_ask_member(std::uint64_t bytes);
+  [[nodiscard]] int socket() const { return socket_ ? socket_.get() : member_socket_.get(); }
   void give_up(std::string reason);
   void look_at_card();
   void receive();
@@ -38,6 +42,11 @@ class Call {
   Descriptor socket_;
   std::optional<Answer> answer_;
   bool has_ended_ = false;
+
+  // For a member of the commons.
+  MemberSocket member_socket_;
+  std::optional<MemberWaits::Wait> member_wait_;
+  Clock::duration waited_{};
 };
 
 /// Reads the request from a connection that was just accepted, and sends what `perform` makes of

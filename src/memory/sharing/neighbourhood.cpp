@@ -9,12 +9,16 @@
 #include <atomic>
 #include <bit>
 #include <cstdio>
+#include <map>
 
 #include "base/environment.hpp"
 #include "base/error.hpp"
 #include "base/files.hpp"
 #include "base/socket.hpp"
 #include "base/text.hpp"
+#include "memory/sharing/commons.hpp"
+#include "memory/sharing/members.hpp"
+#include "records/commons_folder.hpp"
 #include "records/directory.hpp"
 
 namespace moorage::peers {
@@ -49,6 +53,12 @@ std::uint64_t inode_of(int descriptor) {
 }  // namespace
 
 bool Neighbour::refresh() {
+  if (member) {
+    const std::optional<MemberCard> shown = read_member_card(stem);
+    if (!shown || shown->owner != member) return false;
+    card = shown->card;
+    return true;
+  }
   const Descriptor file{open((stem + ".card").c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
   flock probe{.l_type = F_RDLCK, .l_whence = SEEK_SET};
   // Readers do not check the folder, which anybody could have made under /tmp.
@@ -69,7 +79,11 @@ bool Neighbour::refresh() {
 }
 
 Neighbourhood::Neighbourhood()
+    : Neighbourhood{lookup(current_environment(), status::kCommonsVariable).value_or("")} {}
+
+Neighbourhood::Neighbourhood(std::string commons)
     : state_{status::state_directory_name()},
+      commons_{std::move(commons)},
       machine_{this_machine()},
       simulation_{this_simulation()} {}
 
@@ -90,10 +104,41 @@ std::vector<Neighbour> Neighbourhood::with_simulated() const {
   return living;
 }
 
+std::vector<Neighbour> Neighbourhood::members() const { return members_beside(with_simulated()); }
+
+std::vector<Neighbour> Neighbourhood::members_beside(const std::vector<Neighbour>& own) const try {
+  constexpr unsigned kMostCardsOfOne = 128;
+  std::vector<Neighbour> living;
+  if (commons_.empty()) return living;
+  std::map<uid_t, unsigned> counts;
+  for (std::string& stem : stems_in(status::usable_commons(commons_))) {
+    const std::optional<MemberCard> shown = read_member_card(stem);
+    if (!shown || shown->card.machine != machine_) continue;
+    const auto is_same = [&](const Neighbour& one) { return one.card.id == shown->card.id; };
+    if (std::ranges::any_of(own, is_same) || ++counts[shown->owner] > kMostCardsOfOne) continue;
+    living.push_back({std::move(stem), shown->card, shown->owner});
+  }
+  return living;
+} catch (const RequestError&) {
+  return {};  // The pool's `Membership` says why.
+}
+
+std::string Neighbourhood::stem_in_commons(std::uint64_t id) const {
+  return commons_ + '/' + name_in_commons(id);
+}
+
+Card Neighbourhood::stamped(Card card) const {
+  card.machine = machine_;
+  card.simulation = simulation_;
+  return card;
+}
+
 std::vector<Neighbour> Neighbourhood::on(std::string_view uuid, std::uint64_t self) const {
-  std::vector<Neighbour> found = all();
+  std::vector<Neighbour> found = with_simulated();
+  std::ranges::move(members_beside(found), std::back_inserter(found));
   std::erase_if(found, [&](const Neighbour& one) {
-    return one.card.id == self || text_in(one.card.uuid) != uuid;
+    return one.card.id == self || one.card.simulation != simulation_ ||
+           text_in(one.card.uuid) != uuid;
   });
   std::ranges::sort(found, {}, [](const Neighbour& one) { return one.card.holdings.worked_at; });
   return found;
@@ -104,7 +149,7 @@ bool Neighbourhood::has_room_on_host(std::uint64_t self, std::uint64_t own_bytes
   const std::vector<Neighbour> neighbours = all();
   return std::ranges::all_of(bounds, [&](const HostBound& bound) {
     std::uint64_t sum = own_bytes;
-    for (const auto& [stem, card] : neighbours) {
+    for (const auto& [stem, card, member] : neighbours) {
       const bool is_within =
           bound.cgroup == 0 || std::ranges::count(card.cgroups, bound.cgroup) > 0;
       if (is_within && card.id != self) sum += card.host_bytes;
@@ -116,8 +161,7 @@ bool Neighbourhood::has_room_on_host(std::uint64_t self, std::uint64_t own_bytes
 Entry::Entry(const Neighbourhood& neighbourhood, Card card)
     : stem_{fmt::format("{}/{}-{:x}", status::private_folder(neighbourhood.state_, kFolderName),
                         card.pid, card.id)} {
-  card.machine = neighbourhood.machine_;
-  card.simulation = neighbourhood.simulation_;
+  card = neighbourhood.stamped(card);
   // Under its real name it is whole and locked from the first, or a reader would remove it.
   const std::string draft = stem_ + ".draft";
   const Descriptor file{open(draft.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600)};

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,6 +22,8 @@ namespace moorage::peers {
 struct Neighbour {
   std::string stem;  ///< The path of its files, without their endings.
   Card card;
+  /// Its user, if it was found in the commons. Nothing that it shows or says can be trusted.
+  std::optional<uid_t> member;
 
   /// Reads the card again. False if the process has ended.
   bool refresh();
@@ -30,26 +35,40 @@ struct HostBound {
   std::uint64_t bytes = 0;
 };
 
-/// The pools of this user that share this process's GPUs and host memory, real or simulated.
+/// The pools that share this process's GPUs, real or simulated: the user's own, and those in the
+/// commons if there is one.
 class Neighbourhood {
  public:
   /// Reads the environment, so make it on a thread of the program.
   Neighbourhood();
+  /// With that commons, which is empty for none, instead of the environment's.
+  explicit Neighbourhood(std::string commons);
 
-  /// The living ones. It removes the files of the others.
+  /// The user's living ones. It removes the files of the others.
   [[nodiscard]] std::vector<Neighbour> all() const;
   /// The same, and those of every simulation on this machine.
   [[nodiscard]] std::vector<Neighbour> with_simulated() const;
-  /// Those on one GPU, the longest idle first, but for the one whose id is `self`.
+  /// Those in the commons that are not also among the user's own, of every simulation.
+  [[nodiscard]] std::vector<Neighbour> members() const;
+  /// Those on one GPU, members too, the longest idle first, but for the one whose id is `self`.
   [[nodiscard]] std::vector<Neighbour> on(std::string_view uuid, std::uint64_t self) const;
   /// Whether the pool `self` may have `own_bytes` of host memory beside the others' claims.
   [[nodiscard]] bool has_room_on_host(std::uint64_t self, std::uint64_t own_bytes,
                                       const std::vector<HostBound>& bounds) const;
 
+  /// Empty for none.
+  [[nodiscard]] const std::string& commons() const { return commons_; }
+  [[nodiscard]] std::string stem_in_commons(std::uint64_t id) const;
+  /// The card with the marks of this machine and simulation.
+  [[nodiscard]] Card stamped(Card card) const;
+
  private:
   friend class Entry;
 
+  [[nodiscard]] std::vector<Neighbour> members_beside(const std::vector<Neighbour>& own) const;
+
   std::string state_;
+  std::string commons_;
   std::uint64_t machine_;
   std::uint64_t simulation_;
 };

@@ -59,10 +59,18 @@ std::vector<Card> neighbours_on(int device) {
 }
 
 std::string programs_on(int device) {
-  return list_programs("Your other programs on it", neighbours_on(device), [](const auto& card) {
+  const auto figures = [](const Card& card) {
     return fmt::format("{}, with {} in use", format_bytes(card.holdings.held),
                        format_bytes(std::min(card.holdings.live, card.holdings.held)));
-  });
+  };
+  std::vector<Card> members;
+  for (const Neighbour& one :
+       neighbourhood().on(gpu::Device::uuid_of(device), own_card_id(device))) {
+    if (one.member && one.card.holdings.held > 0) members.push_back(one.card);
+  }
+  std::ranges::sort(members, std::greater{}, [](const Card& card) { return card.holdings.held; });
+  return list_programs("Your other programs on it", neighbours_on(device), figures) +
+         list_programs("In the commons", members, figures);
 }
 
 std::string programs_on_host(int device) {

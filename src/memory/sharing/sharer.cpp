@@ -8,6 +8,7 @@
 
 #include "base/files.hpp"
 #include "base/quiet_thread.hpp"
+#include "driver/gpu/gate.hpp"
 #include "memory/sharing/controls.hpp"
 #include "memory/sharing/neighbours.hpp"
 #include "memory/sharing/request_pause.hpp"
@@ -89,6 +90,11 @@ Sharer::Sharer(pool::Pool& pool, std::uint64_t pool_size, const SharingSettings&
       },
       this);
   gpu::if_possible([this] { start_quiet_thread([this] { run(); }); });
+  if (neighbourhood().commons().empty()) return;
+  const Membership::Pool own{
+      .card = [this] { return copy_of_card(); },
+      .perform = [this](const PeerRequest& request) { return perform_for_member(request); }};
+  gpu::if_possible([&] { membership_.emplace(neighbourhood(), own); });
 }
 
 void Sharer::run() noexcept {
@@ -144,6 +150,33 @@ Answer Sharer::perform(const PeerRequest& request) {
   return answer;
 }
 
+/// Whatever a member claims to need, a busy program gives only what its user has beyond a fair
+/// share.
+Answer Sharer::perform_for_member(PeerRequest request) {
+  // Without the guard, giving memory could ruin a capture that we cannot see.
+  if (!gpu::Gate::sees_captures()) return {};
+  const std::uint64_t most =
+      beyond_share(neighbourhood(), copy_of_card(), pool_.device().total_bytes());
+  bool is_idle = false;
+  std::string fault;
+  if (request.bytes > most && request.kind != PeerRequest::Kind::lend_live_if_idle) {
+    as_request([&] { is_idle = activity_.pauses() && activity_.look().is_idle(Clock::now()); },
+               fault);
+    if (!is_idle) request.bytes = most;
+  }
+  return perform(request);
+}
+
+Card Sharer::copy_of_card() {
+  const std::lock_guard lock{mutex_};
+  return card_;
+}
+
+void Sharer::note_growth() {
+  const std::uint64_t held = pool_.budget().taken(pages::Store::device);
+  member_waits().note_growth(excess(held, last_held_.exchange(held)));
+}
+
 Answer Sharer::obey(const PeerRequest& request) {
   using Kind = PeerRequest::Kind;
   switch (request.kind) {
@@ -170,6 +203,7 @@ Answer Sharer::obey(const PeerRequest& request) {
 
 /// Brings the card up to date. It never waits for the pool.
 Holdings Sharer::show() {
+  note_growth();
   const Clock::time_point worked_at = activity_.look().worked_at();
   std::unique_lock lock{mutex_};
   const moorage_stats stats = pool_.stats();
@@ -223,6 +257,7 @@ bool Sharer::borrow_for_driver(Sharer* own, int device, std::uint64_t bytes) {
 }
 
 Lent Sharer::ask(Borrower::Need need) {
+  note_growth();
   need.bytes = std::max<std::uint64_t>(need.bytes, 1);
   // Pages that come home are all that is needed, and every page more would take a host page.
   need.margin = need.has_a_part ? pool_.table().page_bytes() : margin_on(pool_.device());

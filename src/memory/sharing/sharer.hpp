@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "memory/sharing/lender.hpp"
+#include "memory/sharing/membership.hpp"
 
 namespace moorage::peers {
 
@@ -36,6 +37,9 @@ class Sharer {
   [[nodiscard]] int keep_entry();
   void accept_calls(int listener);
   [[nodiscard]] Answer perform(const PeerRequest& request);
+  [[nodiscard]] Answer perform_for_member(PeerRequest request);
+  [[nodiscard]] Card copy_of_card();
+  void note_growth();
   [[nodiscard]] Answer obey(const PeerRequest& request);
   Holdings show();
   pool::Lent ask(Borrower::Need need);
@@ -63,6 +67,9 @@ class Sharer {
   // Only whoever has set `has_chore_` uses these.
   Clock::time_point next_sleep_;
   bool has_told_of_sleep_ = false;
+
+  std::atomic<std::uint64_t> last_held_{0};
+  std::optional<Membership> membership_;
 };
 
 }  // namespace moorage::peers
