@@ -35,6 +35,8 @@ class SpinLock {
       } else {
 #if defined(__x86_64__)
         __builtin_ia32_pause();
+#else
+        asm volatile("isb");  // Arm's own `yield` takes no time on its server cores.
 #endif
       }
     }

@@ -34,7 +34,8 @@ constinit thread_local std::array<KnownSite, 8> known_sites{};
 constinit thread_local unsigned next_known_site = 0;
 
 [[gnu::no_sanitize("address", "thread")]] bool is_at(const Word* frame, StackMark mark) {
-  return frame[mark.distance] == mark.value;
+  // On Arm, a function may sign its return address in the top 16 bits before it saves it.
+  return (frame[mark.distance] ^ mark.value) << 16 == 0;
 }
 
 /// Its value is zero if it is not there.

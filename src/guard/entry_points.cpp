@@ -32,7 +32,10 @@ class Hook<Behaviour> {
 
   template <std::size_t Slot>
   static CUresult stand_in(Arguments... arguments) {
-    void* const real = reals[Slot].load(std::memory_order_relaxed);
+    // A thread that comes through a reference which another has just mended has taken no lock, and
+    // on Arm it may see the two writes in either order.
+    void* real = nullptr;
+    while (real == nullptr) real = reals[Slot].load(std::memory_order_relaxed);
     // The slots share one body if they can jump to it, which needs a register to spare.
     if constexpr (sizeof...(Arguments) < 6) return shared_call(arguments..., real);
     return call(arguments..., real);

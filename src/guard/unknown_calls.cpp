@@ -84,7 +84,9 @@ void explain_refusal() {
 }  // namespace
 
 void* moorage_handle_trampoline(CallRegisters& registers, std::uintptr_t which) {
-  void* const real = unknown_functions[which].real;
+  // On Arm, a thread may see a mended reference to the trampoline before it sees the slot.
+  void* real = nullptr;
+  while (real == nullptr) real = unknown_functions[which].real;
   const Suspicion suspicion = unknown_functions[which].suspicion;
   if (inside_driver || is_pools_call()) return real;
 

@@ -14,8 +14,8 @@ using pool::lane_directory;
 /// are data, and would take longer to search than to make.
 constexpr std::uint64_t kBytesAlwaysSearched = 4096;
 
-/// Linux puts a process's heap, stacks and mappings here.
-bool looks_like_an_address(std::uint64_t word) { return word >> 40 != 0 && word >> 47 == 0; }
+/// Linux puts a process's heap, stacks and mappings here: in 47 bits on x86-64, and in 48 on Arm.
+bool looks_like_an_address(std::uint64_t word) { return word >> 40 != 0 && word >> 48 == 0; }
 
 }  // namespace
 
