@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import functools
 import hashlib
 import os
 import shlex
@@ -16,11 +17,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moorage import _core
+from moorage._sharing import cannot_join
 
 HOME = Path(__file__).absolute().parent.parent
 #: Where `python -m moorage.build_bridges` puts them, for every user.
 _INSTALLED = HOME / "lib/bridges"
 _TIMEOUT_SECONDS = 600
+
+
+class CannotCompile(_core.Error):
+    """This process can build no bridge, for any library."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +85,9 @@ class Bridge:
     def _compile(self, target: Path) -> None:
         compiler = shlex.split(os.environ.get("CXX") or "c++")
         if shutil.which(compiler[0]) is None:
-            raise _core.Error(f"no C++ compiler ({compiler[0]}) was found; install g++ or set CXX")
+            raise CannotCompile(
+                f"no C++ compiler ({compiler[0]}) was found; install g++ or set CXX"
+            )
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:
             output = Path(folder) / target.name
             libraries = [*self.libraries, HOME / "lib/libmoorage.so"]
@@ -100,6 +108,21 @@ class Bridge:
             output.replace(target)
 
 
+def say_on_top_of_pool(library: str, kept: str, error: Exception) -> None:
+    """A job hears once of what keeps all bridges from being built, whichever libraries it has."""
+    if isinstance(error, CannotCompile):
+        _say_once("bridges", "PyTorch and RMM keep their own allocators", str(error))
+    else:
+        _say_once(library, f"{library} keeps its own {kept}", str(error))
+
+
+@functools.cache
+def _say_once(topic: str, fact: str, reason: str) -> None:
+    cannot_join(
+        topic, f"{fact}, on top of the pool: {reason}. Limits, sleep, turns and paging still apply."
+    )
+
+
 def cuda_includes() -> list[Path]:
     """Folders with the CUDA runtime's headers, which NVIDIA's wheels spread over packages."""
     candidates = list(_header_folders())
@@ -107,7 +130,7 @@ def cuda_includes() -> list[Path]:
     for header in ("cuda_runtime_api.h", "crt/host_defines.h"):
         folder = next((folder for folder in candidates if (folder / header).exists()), None)
         if folder is None:
-            raise _core.Error(
+            raise CannotCompile(
                 f"CUDA's header {header} was not found; set CUDA_HOME, or run: "
                 "pip install nvidia-cuda-runtime nvidia-cuda-crt"
             )
@@ -142,8 +165,8 @@ def _cache_folder() -> Path:
         # A folder that the user names may be read-only, with the bridge built in beforehand.
         if is_private and (chosen or os.access(folder, os.W_OK)):
             return folder
-    raise _core.Error(
-        f"{folders[0]} cannot hold its bridge; set MOORAGE_CACHE_DIR to a folder of your own "
+    raise CannotCompile(
+        f"{folders[0]} cannot hold a bridge; set MOORAGE_CACHE_DIR to a folder of your own "
         "that others cannot write to, or have the installation's owner run: "
         "python -m moorage.build_bridges"
     )

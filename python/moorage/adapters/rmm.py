@@ -11,7 +11,8 @@ from typing import Any
 
 from moorage import _core
 from moorage._boot._moorage_imports import after_import
-from moorage._sharing import cannot_join, exceeds_the_gpu, notice, serves_cuda_malloc, stays_outside
+from moorage._sharing import exceeds_the_gpu, notice, serves_cuda_malloc, stays_outside
+from moorage.adapters.bridge import say_on_top_of_pool
 from moorage.adapters.rmm_resources import Maker, callback_resource, native_maker, pool_on
 from moorage.adapters.rmm_resources import bridge as bridge
 
@@ -36,6 +37,12 @@ def _notice_if_managed(resource: Any) -> None:
         stays_outside("rmm", "the program chose managed memory")
 
 
+def _starts_as_pool() -> bool:
+    """In these modes the user has chosen how to hold more than the GPU does. A pool in place keeps
+    cudf.pandas and its like from choosing managed memory."""
+    return exceeds_the_gpu() and "CUDF_PANDAS_RMM_MODE" not in os.environ
+
+
 class _Resources:
     """The resource of each device."""
 
@@ -43,9 +50,7 @@ class _Resources:
         self._make = make
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         devices = range(_MOST_DEVICES if visible is None else len(visible.split(",")))
-        # In these modes the user has chosen how to hold more than the GPU does. A pool in place
-        # keeps cudf.pandas and its like from choosing managed memory.
-        as_pool = exceeds_the_gpu() and "CUDF_PANDAS_RMM_MODE" not in os.environ
+        as_pool = _starts_as_pool()
         self._first = {
             device: pool_on(make(device, True)) if as_pool else make(device, False)
             for device in devices
@@ -143,6 +148,14 @@ def _count_cupy_apart() -> None:
         module.rmm_cupy_allocator = allocate
 
 
+def _install(resources: _Resources) -> None:
+    resources.replace_defaults()
+    _replace("enable_logging", resources.enable_logging)
+    _replace("get_log_filenames", resources.get_log_filenames)
+    _replace("set_current_device_resource", _set_resource)
+    _replace("set_per_device_resource", _set_resource)
+
+
 def attach() -> None:
     if tuple(int(part) for part in rmm.__version__.split(".")[:2]) < _OLDEST:
         raise _core.Error(f"version {rmm.__version__} is too old; moorage needs 25.12")
@@ -151,8 +164,10 @@ def attach() -> None:
         make = native_maker()
     except (_core.Error, OSError, subprocess.TimeoutExpired) as error:
         if serves_cuda_malloc("rmm"):
-            cannot_join("rmm", f"rmm keeps its own resources, on top of the pool: {error}")
+            say_on_top_of_pool("rmm", "resources", error)
             os.environ["MOORAGE_SERVE_RMM"] = "1"
+            if _starts_as_pool():
+                _install(_Resources(lambda *_: rmm.mr.CudaMemoryResource()))
             return
         make = callback_resource
         notice(
@@ -161,10 +176,6 @@ def attach() -> None:
         )
     os.environ.pop("MOORAGE_SERVE_RMM", None)  # Inherited, perhaps.
     resources = _Resources(make)
-    resources.replace_defaults()
+    _install(resources)
     _replace("reinitialize", resources.reinitialize)
-    _replace("enable_logging", resources.enable_logging)
-    _replace("get_log_filenames", resources.get_log_filenames)
-    _replace("set_current_device_resource", _set_resource)
-    _replace("set_per_device_resource", _set_resource)
     after_import("rmm.allocators.cupy", _count_cupy_apart)

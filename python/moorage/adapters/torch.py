@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from moorage import _core
-from moorage._sharing import cannot_join, exceeds_the_gpu, notice, serves_cuda_malloc, stays_outside
+from moorage._sharing import exceeds_the_gpu, notice, serves_cuda_malloc, stays_outside
+from moorage.adapters.bridge import say_on_top_of_pool
 from moorage.adapters.torch_bridge import bridge_for
 
 torch: Any = sys.modules["torch"]
-_RELIEF = "Its cache will be emptied when another library runs short."
 
 
 def attach() -> None:
@@ -43,9 +43,9 @@ def _install(torch_folder: Path) -> None:
 def _keep_its_allocator(error: Exception) -> None:
     _core.on_shortage(torch.cuda.empty_cache)
     if not serves_cuda_malloc("torch"):
-        stays_outside("torch", f"{error}. {_RELIEF}")
+        stays_outside("torch", f"{error}. Its cache is emptied when another library runs short.")
         return
-    cannot_join("torch", f"torch keeps its own allocator, on top of the pool: {error}. {_RELIEF}")
+    say_on_top_of_pool("torch", "allocator", error)
     os.environ["MOORAGE_SERVE_TORCH"] = "1"
     torch.cuda._lazy_call(_weigh_expandable_segments)
 

@@ -22,7 +22,8 @@ std::string_view framework_of(std::string_view library) {
   if (library.starts_with("libtensorflow") || library.starts_with("_pywrap_tensorflow")) {
     return "tensorflow";
   }
-  if (library.starts_with("librmm")) return "rmm";
+  // RMM 25.12 has its resources in its Python module.
+  if (library.starts_with("librmm") || library.starts_with("_memory_resource.")) return "rmm";
   return library.starts_with("libc10_cuda") ? "torch" : "";
 }
 
