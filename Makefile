@@ -5,7 +5,7 @@ WERROR ?= OFF
 PACKAGES := g++ cmake ninja-build pkg-config python3-dev python3-venv libhwloc-dev libcli11-dev \
   libfmt-dev nlohmann-json3-dev liblzma-dev libtomlplusplus-dev libgtest-dev libgmock-dev
 
-.PHONY: demo test setup test-setup install wheel tarball tarball-test fuzz lint format \
+.PHONY: demo test setup test-setup install wheel wheel-test tarball tarball-test aarch64 fuzz lint format \
   newest-torch sanitize release newest-torch-test oldest-dask soak gpu-test bench docs clean
 
 demo: install
@@ -47,29 +47,49 @@ install: setup
 	  --config-settings=cmake.define.MOORAGE_TESTS=ON \
 	  --config-settings=cmake.define.MOORAGE_WERROR=$(WERROR) .
 
-# The wheel is built from the sdist, which shows that the sdist is whole.
-wheel: setup
-	rm -rf dist
-	$(VENV)/bin/pip install -q build auditwheel patchelf
-	$(VENV)/bin/python -m build
-	PATH="$(CURDIR)/$(VENV)/bin:$$PATH" auditwheel repair --only-plat \
+# The wheel is built from the sdist, which shows that the sdist is whole. From Python 3.12 on, one
+# wheel serves all later versions too.
+WHEEL_VENV = build/wheel-venv-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
+wheel:
+	@tools/apt.sh $(PACKAGES)
+	$(PYTHON) -m venv $(WHEEL_VENV)
+	$(WHEEL_VENV)/bin/pip install -q -r tools/requirements-build.txt -r tools/requirements-wheel.txt
+	rm -f dist/*.whl
+	$(WHEEL_VENV)/bin/python -m build --no-isolation --config-setting=build-dir=build/wheel
+	PATH="$(CURDIR)/$(WHEEL_VENV)/bin:$$PATH" auditwheel repair --only-plat \
 	  --plat manylinux_2_28_$$(uname -m) --wheel-dir dist dist/*.whl
 	rm dist/*-linux_*.whl
-	$(VENV)/bin/python tools/check_libraries.py dist/*.whl
+	$(PYTHON) tools/check_libraries.py dist/*.whl
+	case $$(echo dist/*.whl) in *-abi3-*) $(WHEEL_VENV)/bin/abi3audit --strict --summary dist/*.whl; esac
+
+# make wheel-test PYTHON=python3.12 PYTHONS="python3.11 python3.13"
+wheel-test: wheel
+	PYTHONS="$(PYTHON) $(PYTHONS)" $(WHEEL_VENV)/bin/pytest -v tests/wheel
 
 # A folder that can be unpacked anywhere, and needs neither Python nor a compiler.
-TARBALL = moorage-$(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)-linux-$(shell uname -m)
 tarball: setup
 	cmake --preset tarball --log-level=WARNING
 	cmake --build --preset tarball
-	rm -rf build/$(TARBALL) dist/moorage-*-linux-*.tar.gz
-	umask 022 && cmake --install build/tarball --strip --prefix build/$(TARBALL) >/dev/null
-	$(VENV)/bin/python tools/check_libraries.py build/$(TARBALL)
-	mkdir -p dist
-	tar czf dist/$(TARBALL).tar.gz --owner=0 --group=0 --sort=name -C build $(TARBALL)
+	tools/pack_tarball.sh build/tarball $$(uname -m) dist
 
 tarball-test: test-setup tarball
 	PYTHONPATH=tests/python $(VENV)/bin/python -m pytest tests/tarball
+
+# Cross-builds for Arm, and tests under qemu. The tarball is left in dist/aarch64.
+ARM_PACKAGES := $(filter lib% nlohmann%,$(PACKAGES)) libpython3-dev python3 coreutils
+aarch64: build/aarch64-root/.ready
+	@tools/apt.sh $(PACKAGES) g++-aarch64-linux-gnu qemu-user
+	tools/aarch64/build.sh $(if $(JOBS),-j$(JOBS))
+	tools/pack_tarball.sh build/aarch64 aarch64 dist/aarch64
+	tools/aarch64/test.sh
+
+build/aarch64-root/.ready: tools/aarch64/sysroot.sh tools/aarch64/pad_libraries.py tools/requirements-build.txt
+	@tools/apt.sh python3-venv
+	tools/aarch64/sysroot.sh $(@D) $(ARM_PACKAGES)
+	$(PYTHON) tools/aarch64/pad_libraries.py $(@D)/usr/lib/aarch64-linux-gnu
+	$(PYTHON) -m venv $(@D)/venv
+	$(@D)/venv/bin/pip install -q --target $(@D)/pypi -r tools/requirements-build.txt pytest pytest-timeout
+	touch $@
 
 # libFuzzer needs Clang. Findings and the inputs worth keeping stay in build/fuzz.
 # By default it runs every parser of tests/parsers/rules.cpp, which the program lists.

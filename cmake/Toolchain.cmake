@@ -10,6 +10,11 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
+# Text must compare and sort as it does on x86-64.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
+  add_compile_options(-fsigned-char)
+endif()
+
 # A program that needs one function of a layer does not carry the rest.
 add_compile_options(-ffunction-sections -fdata-sections)
 add_link_options(LINKER:--as-needed,--gc-sections)

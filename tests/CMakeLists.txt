@@ -2,7 +2,7 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 # Optimising the cases would cost more time than they take to run.
-if(SKBUILD)
+if(SKBUILD OR CMAKE_CROSSCOMPILING)
   add_compile_options(-O0)
 endif()
 
@@ -31,7 +31,7 @@ function(moorage_test name)
     set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
     if(arg_ENVIRONMENT)
       set_target_properties(${target} PROPERTIES
-        CROSSCOMPILING_EMULATOR "${CMAKE_COMMAND};-E;env;${arg_ENVIRONMENT}")
+        CROSSCOMPILING_EMULATOR "${CMAKE_COMMAND};-E;env;${arg_ENVIRONMENT};${CMAKE_CROSSCOMPILING_EMULATOR}")
     endif()
     gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 ${ARGN}
                          PROPERTIES LABELS ${name})
