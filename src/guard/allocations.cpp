@@ -13,6 +13,7 @@ namespace moorage::guard {
 namespace {
 
 constinit std::atomic<GuardLink::Yield> pool_yield{};
+constinit std::atomic<GuardLink::Borrow> pool_borrow{};
 constinit std::atomic<GuardLink::PeerListener> peer_listener{};
 /// By device: a bit for each device that has been given access to it.
 constexpr int most_devices = 64;
@@ -53,7 +54,10 @@ std::size_t outside_use(int device, OutsideUse* entries, std::size_t capacity) n
   return count;
 }
 
-void set_yield(GuardLink::Yield yield) noexcept { pool_yield = yield; }
+void set_yield(GuardLink::Yield yield, GuardLink::Borrow borrow) noexcept {
+  pool_borrow = borrow;
+  pool_yield = yield;
+}
 
 bool mark_pool_thread(bool marked) noexcept { return std::exchange(is_pool_thread, marked); }
 
@@ -94,7 +98,12 @@ bool RoomMaker::make_room() {
   const CUdevice device = device_ < 0 ? current_context().device : device_;
   if (device < 0) return false;
   if (requests_++ == 0 && yield(device, bytes_) > 0) return true;
-  return yield(device, more_than_any_device) > 0;
+  const bool has_yielded = yield(device, more_than_any_device) > 0;
+  const GuardLink::Loan loan = pool_borrow.load()(device, bytes_);
+  // What a lender has just returned for someone else may still be free, so one refusal is not
+  // final.
+  const bool is_again = std::exchange(was_refused_, loan == GuardLink::Loan::refused);
+  return has_yielded || loan == GuardLink::Loan::given || (was_refused_ && !is_again);
 }
 
 void note_allocation(CUdeviceptr address, std::uint64_t bytes, const char* library) {

@@ -67,7 +67,7 @@ CUresult destroy_stream(Real<CUstream> real, CUstream stream);
 /// What the pool calls.
 [[nodiscard]] std::size_t outside_use(int device, OutsideUse* entries,
                                       std::size_t capacity) noexcept;
-void set_yield(GuardLink::Yield yield) noexcept;
+void set_yield(GuardLink::Yield yield, GuardLink::Borrow borrow) noexcept;
 void set_peer_listener(GuardLink::PeerListener listener) noexcept;
 bool mark_pool_thread(bool marked) noexcept;
 
@@ -75,7 +75,8 @@ CUresult enable_peer(Real<CUcontext, unsigned> real, CUcontext owner, unsigned f
 CUresult set_mempool_access(Real<CUmemoryPool, const CUmemAccessDesc*, size_t> real,
                             CUmemoryPool mempool, const CUmemAccessDesc* access, size_t count);
 
-/// Asks the pool for room for one call: first for about `bytes`, then for all that it can get.
+/// Asks the pool for room for one call: first for about `bytes`, then for all that it has. Only
+/// then are other programs asked, and only for `bytes`.
 class RoomMaker {
  public:
   /// `device` is -1 for the current context's, and `bytes` 0 if the need is not known.
@@ -96,6 +97,7 @@ class RoomMaker {
   CUdevice device_;
   std::uint64_t bytes_;
   int requests_;
+  bool was_refused_ = false;
 };
 
 template <typename... Arguments>

@@ -36,7 +36,8 @@ class GuardedMemory : public ::testing::Test {
     ASSERT_EQ(moorage_sim_set_capacity(0, 1_GiB), CUDA_SUCCESS);
     ASSERT_EQ(GUARDED(cuDevicePrimaryCtxRetain)(&context, 0), CUDA_SUCCESS);
     cuCtxSetCurrent(context);
-    set_yield(IdlePool::yield);
+    set_yield(IdlePool::yield,
+              [](int, std::uint64_t) noexcept { return GuardLink::Loan::nobody_to_ask; });
   }
 
   static void fill_pool() { ASSERT_EQ(cuMemAlloc(&IdlePool::block, 700_MiB), CUDA_SUCCESS); }
@@ -83,6 +84,16 @@ TEST_F(GuardedMemory, ThePoolIsAskedForEverythingBeforeTheCallFails) {
   EXPECT_EQ(GUARDED(cuMemAlloc_v2)(&address, 700_MiB), CUDA_ERROR_OUT_OF_MEMORY);
   EXPECT_EQ(IdlePool::requests, 4);
   EXPECT_EQ(outside_bytes(), 700_MiB);
+}
+
+TEST_F(GuardedMemory, OtherProgramsAreAskedForTheCallsNeedUntilTheyRefuseTwiceInARow) {
+  static std::vector<std::uint64_t> asked;
+  set_yield(IdlePool::yield, [](int, std::uint64_t bytes) noexcept {
+    asked.push_back(bytes);
+    return asked.size() == 2 ? GuardLink::Loan::given : GuardLink::Loan::refused;
+  });
+  EXPECT_EQ(GUARDED(cuMemAlloc_v2)(&address, 2_GiB), CUDA_ERROR_OUT_OF_MEMORY);
+  EXPECT_EQ(asked, std::vector<std::uint64_t>(4, 2_GiB));
 }
 
 TEST_F(GuardedMemory, ThePoolsOwnCallsAreNeitherCountedNorRetried) {

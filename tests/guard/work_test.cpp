@@ -352,11 +352,13 @@ TEST_F(WatchedWork, ARetryIsShownIfThePoolBeganToWatchWhileItMadeRoom) {
   watch_work(&recorder, Watch::nothing);
   int failures = 2;
   in_driver = [&] { return failures-- > 0 ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS; };
-  set_yield([](int /*device*/, std::uint64_t /*bytes*/) noexcept -> std::uint64_t {
-    watch_work(&recorder, Watch::all);
-    std::jthread{[] { EXPECT_EQ(unwatched_calls(), 0U); }}.join();
-    return 1;
-  });
+  set_yield(
+      [](int /*device*/, std::uint64_t /*bytes*/) noexcept -> std::uint64_t {
+        watch_work(&recorder, Watch::all);
+        std::jthread{[] { EXPECT_EQ(unwatched_calls(), 0U); }}.join();
+        return 1;
+      },
+      [](int, std::uint64_t) noexcept { return GuardLink::Loan::nobody_to_ask; });
   EXPECT_EQ(launch_kernel(), CUDA_SUCCESS);
   EXPECT_THAT(seen.events, ElementsAre("driver", "before", "driver", "driver", "after 0"));
 }

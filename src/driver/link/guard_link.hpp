@@ -40,6 +40,11 @@ struct GuardLink {
   /// The pool adds the driver's overhead itself. Returns the bytes released. The guard calls it
   /// with none of its own locks held.
   using Yield = std::uint64_t (*)(int device, std::uint64_t bytes) noexcept;
+  /// What other programs on a GPU have answered. `refused` may be only because they have just given
+  /// all that they had to someone else.
+  enum class Loan : std::uint8_t { nobody_to_ask, refused, given };
+  /// Asks them for room for a call that needs `bytes`, which is zero if that is not known.
+  using Borrow = Loan (*)(int device, std::uint64_t bytes) noexcept;
   /// The program has let `peer` reach the memory of `device`. The driver does not apply that to
   /// mapped pages, so the pool has to.
   using PeerListener = void (*)(int device, int peer) noexcept;
@@ -47,7 +52,7 @@ struct GuardLink {
   /// Stays first: it is all that another build may read.
   const char* build;
 
-  void (*set_yield)(Yield yield) noexcept;
+  void (*set_yield)(Yield yield, Borrow borrow) noexcept;
   /// While a thread is marked, its driver allocations are the pool's own: the guard neither counts
   /// nor retries them. Returns the previous mark.
   bool (*mark_pool_thread)(bool marked) noexcept;

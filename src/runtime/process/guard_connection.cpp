@@ -9,7 +9,6 @@
 #include "driver/gpu/other_contexts.hpp"
 #include "memory/paging/watcher.hpp"
 #include "memory/sharing/neighbours.hpp"
-#include "memory/sharing/requests.hpp"
 #include "runtime/process/messages.hpp"
 #include "runtime/process/paging_connection.hpp"
 #include "runtime/process/pools.hpp"
@@ -25,29 +24,23 @@ std::uint64_t yield(int device, std::uint64_t bytes) noexcept try {
   if (!can_use_pools()) return 0;
   const gpu::ContextPass pass;
   pool::Pool* pool = find_shared_pool(device);
-  std::uint64_t released = 0;
-  if (pool != nullptr) {
-    released =
-        pool->release(pool::Amount::for_call(bytes), pool::Wait::at_most(pool::Vigil::kLong)).now;
-    released += yield_live_pages(*pool, bytes);
-  }
-  // The guard asks for what a call needs, and if that fails for everything. Only then are other
-  // processes asked, and only for what it needs.
-  static constinit thread_local std::uint64_t needed = 0;
-  static constinit thread_local bool was_fruitless = false;
-  if (bytes < peers::kMostBytes) {
-    needed = bytes;
-    was_fruitless = false;
-    return released;
-  }
-  // A lender with nothing left may have just returned it all for someone else. So the call is made
-  // once more even then.
-  const bool has_borrowed = peers::Sharer::borrow_for_driver(sharer_of(pool), device, needed);
-  const bool is_first_refusal = !std::exchange(was_fruitless, !has_borrowed);
-  const bool is_worth_a_try = has_borrowed || (is_first_refusal && peers::has_neighbours(device));
-  return is_worth_a_try ? std::max<std::uint64_t>(released, 1) : released;
+  if (pool == nullptr) return 0;
+  const std::uint64_t released =
+      pool->release(pool::Amount::for_call(bytes), pool::Wait::at_most(pool::Vigil::kLong)).now;
+  return released + yield_live_pages(*pool, bytes);
 } catch (const std::exception&) {
   return 0;  // The caller reports its own shortage.
+}
+
+GuardLink::Loan borrow(int device, std::uint64_t bytes) noexcept try {
+  using enum GuardLink::Loan;
+  if (!can_use_pools()) return nobody_to_ask;
+  const gpu::ContextPass pass;
+  peers::Sharer* sharer = sharer_of(find_shared_pool(device));
+  if (peers::Sharer::borrow_for_driver(sharer, device, bytes)) return given;
+  return peers::has_neighbours(device) ? refused : nobody_to_ask;
+} catch (const std::exception&) {
+  return GuardLink::Loan::nobody_to_ask;
 }
 
 void follow_peer(int device, int peer) noexcept try {
@@ -67,7 +60,7 @@ void follow_peer(int device, int peer) noexcept try {
 
 /// Before there is a pool, since opening a context may be the first thing to run out of memory.
 [[gnu::constructor]] void offer_to_yield() {
-  if (const GuardLink* guard = guard_link()) guard->set_yield(yield);
+  if (const GuardLink* guard = guard_link()) guard->set_yield(yield, borrow);
 }
 
 void forget_streams() {
