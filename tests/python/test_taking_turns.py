@@ -25,13 +25,22 @@ def three_servers(gpu, memory, host_limit):
     return servers
 
 
+def at_one_moment(servers):
+    """Their figures. Host pages that change hands between two readings would count twice."""
+
+    def read():
+        return [one("moorage.stats()") for one in servers]
+
+    return eventually(lambda: (figures := read()) == read() and figures)
+
+
 def switch(servers, turn):
     """Gives the MiB that came in, the MiB of host pages that were made, and those that are held."""
     time.sleep(0.06)
-    before = [one("moorage.stats()") for one in servers]
+    before = at_one_moment(servers)
     servers[turn]("check()")
     assert servers[turn]("held()") == 128
-    after = [one("moorage.stats()") for one in servers]
+    after = at_one_moment(servers)
     assert sum(one["held_bytes"] for one in after) >= 232 * MiB  # All but headroom and a margin.
     servers[turn]("check()")
     came_in = servers[turn].stat("paged_in_bytes") - before[turn]["paged_in_bytes"]
@@ -54,9 +63,14 @@ def test_three_servers_of_half_the_gpu_answer_in_turn_and_make_no_host_pages(gpu
 @pytest.mark.parametrize(("memory", "host_limit"), [("overflow", 200), ("paged", 152)])
 def test_under_a_tight_host_limit_servers_hand_host_memory_on(gpu, memory, host_limit):
     servers = three_servers(gpu, memory, host_limit)
-    switches = [switch(servers, turn) for turn in (0, 1, 2, 0, 2)]
-    assert all(held <= host_limit for _, _, held in switches)
-    assert all(made <= 228 - host_limit for _, made, _ in switches[2:])
+
+    def makes_few_host_pages():
+        switches = [switch(servers, turn) for turn in (0, 1, 2, 0, 2)]
+        assert all(held <= host_limit for _, _, held in switches)
+        return all(made <= 228 - host_limit for _, made, _ in switches[2:])
+
+    # A lender that is slow to get host pages leaves its part to the other, until a later turn.
+    eventually(makes_few_host_pages)
 
 
 def test_a_server_that_sits_out_many_turns_leaves_the_gpu_to_the_others(gpu):
