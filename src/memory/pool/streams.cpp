@@ -62,7 +62,7 @@ void Streams::release(Lane& lane, Lane::Retired block, gpu::Stream stream, Users
   if (users != Users::one_stream) return;
   // No other thread could mark the stream later: a capture is under way, or it is this thread's.
   const bool is_last_chance =
-      !gpu::CaptureGate::is_surely_open() ||
+      !gpu::Gate::rules_out_captures() ||
       (gpu::is_per_thread(stream) && (extent.size() > kLargestUnmarked || lanes_.is_crowded()));
   if (!is_last_chance && !needs_mark(lane, extent.size())) return;
   if (stream != MOORAGE_STREAM_ORIGIN) {

@@ -4,7 +4,7 @@
 #include <thread>
 #include <utility>
 
-#include "driver/gpu/capture_gate.hpp"
+#include "driver/gpu/gate.hpp"
 
 namespace moorage::pool {
 namespace {
@@ -49,7 +49,7 @@ bool Vigil::await_fence() {
   if ((!asker_.is_capturing && fences.place(wanted_)) || !fences.can_place()) return true;
   // The fence from before a capture may bring enough, or another thread's capture may end.
   return fences.placed() > fences.finished() ||
-         (asker_.is_patient && !asker_.is_capturing && !gpu::capture_gate().may_be_own_capture());
+         (asker_.is_patient && !asker_.is_capturing && !gpu::Gate::may_be_own_capture());
 }
 
 }  // namespace moorage::pool

@@ -63,8 +63,7 @@ void Mapping::unmap() noexcept {
 }
 
 bool Mapping::wait() const {
-  device_.prepare();
-  const gpu::Device::Scope scope{device_};
+  const auto scope = device_.enter();
   gpu::Fences fences{device_};
   const Epoch now = gpu::Fences::now();
   fences.finish(now);

@@ -1,6 +1,6 @@
 #include "runtime/native/routes.hpp"
 
-#include "driver/gpu/closing_gate.hpp"
+#include "driver/gpu/gate.hpp"
 #include "runtime/native/libraries.hpp"
 #include "runtime/native/mempools.hpp"
 #include "runtime/process/pools.hpp"
@@ -11,7 +11,7 @@ Route find_route(const Call& call) {
   Route route{.call = call, .edition = routes_edition};
   const bool is_in_order = call.stream != MOORAGE_STREAM_ANY;
   if (call.library == nullptr || !is_served(call.library, is_in_order)) return route;
-  const gpu::PrimaryPass pass;
+  const gpu::ContextPass pass;
   const std::optional<int> device = gpu::device_of(is_in_order ? call.stream : nullptr);
   // A closed primary context opens again under the same handle, so this answer is not remembered.
   if (!device) return {};

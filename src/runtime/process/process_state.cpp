@@ -8,7 +8,7 @@
 #include <cstdlib>
 
 #include "base/quiet_thread.hpp"
-#include "driver/gpu/closing_gate.hpp"
+#include "driver/gpu/gate.hpp"
 #include "driver/link/guard_link.hpp"
 #include "memory/paging/watcher.hpp"
 

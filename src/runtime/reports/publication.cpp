@@ -8,11 +8,11 @@
 #include <cstdio>
 #include <cstdlib>
 #include <map>
-#include <mutex>
 #include <thread>
 
 #include "base/bell.hpp"
 #include "base/files.hpp"
+#include "base/mutex.hpp"
 #include "base/quiet_thread.hpp"
 #include "driver/link/guard_link.hpp"
 #include "records/directory.hpp"
@@ -243,8 +243,9 @@ class Publication {
   }
 
   const Subjects subjects_;
-  status::Process self_;       ///< Constant but for its pools and CPUs, under `publishing_mutex_`.
-  std::mutex files_mutex_;     ///< For setting the run directory, and for writing a file of lines.
+  status::Process self_;  ///< Constant but for its pools and CPUs, under `publishing_mutex_`.
+  /// For setting the run directory, and for writing a file of lines.
+  Mutex<Rank::table> files_mutex_;
   std::string run_directory_;  ///< Constant once it is set.
   std::atomic<bool> expects_timeline_{false};
   std::string peak_folder_;
@@ -260,9 +261,8 @@ class Publication {
   std::atomic<bool> timeline_failed_{false};
   std::atomic<std::int64_t> shortage_second_{0};
 
-  /// Held from reading the figures to writing them, so that older ones never replace newer. It
-  /// comes before the pools' locks.
-  std::mutex publishing_mutex_;
+  /// Held from reading the figures to writing them, so that older ones never replace newer.
+  Mutex<Rank::job> publishing_mutex_;
   std::optional<status::Publisher> publisher_;
   std::map<std::uint64_t, std::string> uuids_;
   Clock::time_point compared_;  ///< When the record was last held against the figures.

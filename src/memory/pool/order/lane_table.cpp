@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "driver/gpu/capture_gate.hpp"
+#include "driver/gpu/gate.hpp"
 #include "memory/pool/order/lane_directory.hpp"
 
 namespace moorage::pool {
@@ -75,7 +75,7 @@ Lane& LaneTable::get(const LaneKey& key, gpu::Stream stream, std::shared_ptr<con
     by_kind_.remember(hash_of(key.kind), *lane);
     const auto* own = std::get_if<StreamLane>(&key.kind);
     const bool is_watched = own != nullptr && own->stream.kind == gpu::StreamId::Kind::created &&
-                            gpu::capture_gate().is_informed();
+                            gpu::Gate::sees_captures();
     const Held known = held(stream);
     const std::uint32_t holders =
         (known.kind == key.kind ? known.holders : 0) | (is_watched ? kHeldByGuard : 0);

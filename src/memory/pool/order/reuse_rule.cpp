@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "driver/gpu/allocations.hpp"
-#include "driver/gpu/capture_gate.hpp"
+#include "driver/gpu/gate.hpp"
 
 namespace moorage::pool {
 
@@ -40,8 +40,8 @@ bool ReuseRule::is_own_stream(const LaneKind& kind, gpu::Stream stream) const tr
   }
   if (gpu::is_default(stream)) return kind_for(stream) == kind;
   // Another thread may begin to capture it, and asking for its id would ruin that.
-  const gpu::CaptureGate::Pass pass = gpu::capture_gate().pass();
-  return pass && kind_for(stream) == kind;
+  const gpu::BetweenCaptures between;
+  return between && kind_for(stream) == kind;
 } catch (const CudaError&) {
   return false;
 }
@@ -103,7 +103,7 @@ void ReuseRule::mark(Lane& lane) const {
   if ((lane.holders() & kHeldByGuard) == 0) return;
   const Lane::Frees newest = lane.newest_frees();
   if (newest.all <= std::max({finished(), newest.for_fence, lane.stream_mark().epoch})) return;
-  if (const gpu::CaptureGate::Pass pass = gpu::capture_gate().pass(); pass && sees_all_captures()) {
+  if (const gpu::BetweenCaptures between; between && sees_all_captures()) {
     StreamMark mark = lane.stream() == nullptr ? StreamMark::when_legacy_is_idle(device_)
                                                : StreamMark::at_end_of(device_, lane.stream());
     mark.is_late = true;
@@ -115,10 +115,10 @@ Epoch ReuseRule::last_use(const Lane& lane, Epoch freed) {
   return lane.arena() != nullptr ? std::max(freed, lane.arena()->last_use()) : freed;
 }
 
-bool ReuseRule::sees_all_captures() { return gpu::capture_gate().is_informed(); }
+bool ReuseRule::sees_all_captures() { return gpu::Gate::sees_captures(); }
 
 bool ReuseRule::sees_no_capture() const {
-  if (!gpu::capture_gate().pass()) return false;
+  if (!gpu::BetweenCaptures{}) return false;
   return sees_all_captures() || std::ranges::none_of(lanes_.held_streams(), gpu::may_be_capturing);
 }
 

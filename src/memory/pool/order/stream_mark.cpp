@@ -1,6 +1,6 @@
 #include "memory/pool/order/stream_mark.hpp"
 
-#include "driver/gpu/capture_gate.hpp"
+#include "driver/gpu/gate.hpp"
 #include "driver/gpu/other_contexts.hpp"
 
 namespace moorage::pool {
@@ -18,8 +18,8 @@ std::shared_ptr<gpu::Context> context_for_events(const gpu::Device& device, gpu:
 
 bool is_legacy_idle(gpu::Context& context) {
   // The question would ruin the capture of a blocking stream.
-  const gpu::CaptureGate::Pass pass = gpu::capture_gate().pass();
-  if (!pass || context.is_closing()) return false;
+  const gpu::BetweenCaptures between;
+  if (!between || context.is_closing()) return false;
   const auto alive = context.lease();
   if (!alive) return true;
   const gpu::OwnCalls own;

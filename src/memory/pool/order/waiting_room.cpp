@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "driver/gpu/capture_gate.hpp"
+#include "driver/gpu/gate.hpp"
 
 namespace moorage::pool {
 
@@ -70,9 +70,10 @@ void WaitingRoom::unlist(Entries::iterator entry) {
 std::vector<std::shared_ptr<gpu::Event>> WaitingRoom::record(
     const std::vector<gpu::DeviceStream>& streams) try {
   std::vector<std::shared_ptr<gpu::Event>> events;
+  if (streams.empty()) return {};
   // An event that is recorded in a capture belongs to the graph, and cannot be queried.
-  const gpu::CaptureGate::Pass pass = streams.empty() ? nullptr : gpu::capture_gate().pass();
-  if (!pass) return {};
+  const gpu::BetweenCaptures between;
+  if (!between) return {};
   const bool must_ask = !ReuseRule::sees_all_captures();
   for (const auto [stream, device] : streams) {
     auto context =
