@@ -73,15 +73,15 @@ class PagingModel {
   /// Calls `visit(id, page, bytes of the extent in it)`. Its block has been placed.
   template <typename Visit>
   void each_page(paging::Extent extent, Visit visit) {
-    auto page = pages_.lower_bound(round_down(extent.start, page_bytes_));
-    for (; page != pages_.end() && page->first < extent.end; ++page) {
+    auto page = pages_.lower_bound(pages::page_at(extent.start, page_bytes_));
+    for (; page != pages_.end() && start_of(page->first) < extent.end; ++page) {
       const PageId id = page->first;
-      visit(id, page->second, std::min(extent.end, id + page_bytes_) - std::max(extent.start, id));
+      visit(id, page->second, extent.common(extent_of(id, page_bytes_)).size());
     }
   }
 
   void place(paging::Extent block) {
-    for (PageId id = round_down(block.start, page_bytes_); id < block.end; id += page_bytes_) {
+    for (const PageId id : pages::pages_in(block, page_bytes_)) {
       if (!pages_.try_emplace(id, Page{.is_on_host = room_ == 0}).second) continue;
       if (room_ > 0) {
         --room_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <vector>
@@ -14,6 +15,10 @@ struct Extent {
   [[nodiscard]] std::uint64_t size() const { return end - start; }
   [[nodiscard]] bool empty() const { return end <= start; }
   [[nodiscard]] bool overlaps(Extent other) const { return start < other.end && other.start < end; }
+  /// `other` must overlap this.
+  [[nodiscard]] Extent common(Extent other) const {
+    return {std::max(start, other.start), std::min(end, other.end)};
+  }
   friend bool operator==(const Extent&, const Extent&) = default;
 };
 

@@ -109,7 +109,7 @@ class Mover::Batch {
 
     const bool is_page = extent.size() == space_.page_bytes();
     std::optional<Memory> target;
-    if (to == Store::host && is_page) target = space_.take_spare(to, extent.start);
+    if (to == Store::host && is_page) target = space_.take_spare(to, PageId{extent.start});
     const bool is_clean = target.has_value();
     bool is_full = false;
     const bool is_lifted = attempt([&] {
@@ -160,7 +160,8 @@ class Mover::Batch {
     const Backing landed{from.extent, flight.to.handle, to, from.area};
     if (from.area->map(landed)) {
       space_.table().replace(from.extent, {&landed, 1});
-      space_.put(from.memory(), flight.copied ? from.extent.start : 0);
+      space_.put(from.memory(),
+                 flight.copied ? std::optional{PageId{from.extent.start}} : std::nullopt);
       // Any other size has gone back to the driver, which may have room again.
       if (flight.to.bytes != space_.page_bytes()) routes_[from.store].is_short = false;
       outcome_.bytes += flight.to.bytes;
@@ -170,7 +171,7 @@ class Mover::Batch {
       space_.put(flight.to);
       stop(Obstacle::driver);
     }
-    if (orders_.landed) orders_.landed(from.extent.start);
+    if (orders_.landed) orders_.landed(PageId{from.extent.start});
     if (orders_.gives_back) gpu::if_possible([this] { space_.release_spares(Store::device); });
     return true;
   }
@@ -223,8 +224,8 @@ void Mover::abandon(Flight flight) {
 
 bool Mover::split(PageId page, const std::vector<Extent>& kept) {
   const std::uint64_t bytes = space_.page_bytes();
-  const RangeLock::Mark mark = space_.marks().take_off({page, page + bytes});
-  const std::optional<Backing> whole = space_.table().find(page);
+  const RangeLock::Mark mark = space_.marks().take_off(extent_of(page, bytes));
+  const std::optional<Backing> whole = space_.table().find(start_of(page));
   if (!space_.table().is_whole(page) || whole->pins > 0) return false;
   const auto rebuild_in = [&](Store to) { return rebuild(space_, page, kept, to, streams_[to]); };
   const auto move_to = [&](Store to) {
@@ -262,8 +263,8 @@ double Mover::measure_link() {
   CUstream handle = stream.handle();  // A full GPU may refuse it, and then nothing must have begun.
   gpu::Event start{gpu::Device::Scope::context(), gpu::Event::Clock::with};
   auto end = std::make_unique<gpu::Event>(gpu::Device::Scope::context(), gpu::Event::Clock::with);
-  RangeLock::Mark mark = space_.marks().take_off({*page, *page + bytes});
-  const std::optional<Backing> from = table.find(*page);
+  RangeLock::Mark mark = space_.marks().take_off(extent_of(*page, bytes));
+  const std::optional<Backing> from = table.find(start_of(*page));
   const auto source = table.is_whole(*page) ? space_.second_address(from->memory()) : std::nullopt;
   const auto spare = source ? space_.take(Store::host, bytes) : std::nullopt;
   if (!spare) return 0;
@@ -277,7 +278,7 @@ double Mover::measure_link() {
     stream.copy(*target, *source, bytes);
     return true;
   });
-  insist(*page, [&] { end->record_on(handle); });
+  insist(start_of(*page), [&] { end->record_on(handle); });
   const auto deadline = std::chrono::steady_clock::now() + kPatienceWithCopies;
   while (!attempt([&] { return end->has_finished(); })) {
     if (std::chrono::steady_clock::now() > deadline) {

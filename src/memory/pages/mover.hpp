@@ -28,8 +28,8 @@ class Mover {
     bool is_all_unchanged = false;
     /// Device pages go back to the driver as they are emptied.
     bool gives_back = false;
-    /// Hears of each backing whose address is usable again.
-    std::function<void(std::uint64_t)> landed;
+    /// Hears of each page that is usable again. It is only for moves beside work.
+    std::function<void(PageId)> landed;
 
     /// Backings that are not whole pages move only then.
     [[nodiscard]] bool is_standstill() const { return finished == Epoch::all; }

@@ -64,7 +64,7 @@ std::optional<Backing> PageTable::find(std::uint64_t address) const {
 }
 
 bool PageTable::is_whole(PageId page) const {
-  const std::optional<Backing> backing = find(page);
+  const std::optional<Backing> backing = find(start_of(page));
   return backing && is_page(backing->extent);
 }
 
@@ -101,9 +101,10 @@ std::uint64_t PageTable::host_bytes() const {
 }
 
 std::vector<Backing> PageTable::movable(PageId page, Store store) const {
-  std::vector<Backing> all = backing_of({page, page + page_bytes_});
-  std::erase_if(
-      all, [&](const Backing& one) { return one.extent.start < page || !can_leave(one, store); });
+  std::vector<Backing> all = backing_of(extent_of(page, page_bytes_));
+  std::erase_if(all, [&](const Backing& one) {
+    return one.extent.start < start_of(page) || !can_leave(one, store);
+  });
   return all;
 }
 
@@ -117,7 +118,7 @@ std::vector<PageId> PageTable::unpinned(Store store) const {
   const std::lock_guard lock{mutex_};
   std::vector<PageId> all;
   for (const auto& [end, one] : by_end_) {
-    const PageId page = round_down(one.extent.start, page_bytes_);
+    const PageId page = page_at(one.extent.start, page_bytes_);
     if (can_leave(one, store) && (all.empty() || all.back() != page)) all.push_back(page);
   }
   return all;

@@ -80,19 +80,19 @@ std::optional<Memory> Space::take(Store store, std::uint64_t bytes) {
   return memory;
 }
 
-std::optional<Memory> Space::take_spare(Store store, PageId copy_of) {
+std::optional<Memory> Space::take_spare(Store store, std::optional<PageId> copy_of) {
   const std::lock_guard lock{mutex_};
   std::vector<Spare>& spares = spares_[store];
   const auto found =
-      copy_of != 0 ? std::ranges::find(spares.rbegin(), spares.rend(), copy_of, &Spare::copy_of)
-                   : spares.rbegin();
+      copy_of ? std::ranges::find(spares.rbegin(), spares.rend(), copy_of, &Spare::copy_of)
+              : spares.rbegin();
   if (found == spares.rend()) return std::nullopt;
   const Memory memory = std::exchange(*found, spares.back()).memory;
   spares.pop_back();
   return memory;
 }
 
-void Space::put(const Memory& memory, PageId copy_of) {
+void Space::put(const Memory& memory, std::optional<PageId> copy_of) {
   if (memory.bytes != page_bytes()) return discard(memory);
   const std::lock_guard lock{mutex_};
   spares_[memory.store].push_back({memory, copy_of});
@@ -146,7 +146,7 @@ void Space::release(const Memory& memory) {
 
 void Space::forget_copies() {
   const std::lock_guard lock{mutex_};
-  for (Spare& spare : spares_[Store::host]) spare.copy_of = 0;
+  for (Spare& spare : spares_[Store::host]) spare.copy_of.reset();
 }
 
 std::optional<std::uint64_t> Space::second_address(const Memory& memory) {

@@ -45,10 +45,10 @@ class Space {
   /// A spare, or else new memory, for which spares make way. Nothing if there is no room.
   [[nodiscard]] std::optional<Memory> take(Store store, std::uint64_t bytes);
   /// Never asks the driver. With `copy_of`, only a spare that has that page's data will do.
-  [[nodiscard]] std::optional<Memory> take_spare(Store store, PageId copy_of = 0);
+  [[nodiscard]] std::optional<Memory> take_spare(Store store, std::optional<PageId> copy_of = {});
   /// Makes a spare of a page's worth, and discards any other size. `copy_of` is the page whose data
   /// the memory still has.
-  void put(const Memory& memory, PageId copy_of = 0);
+  void put(const Memory& memory, std::optional<PageId> copy_of = {});
   /// Returns memory to the driver. If that fails, `release_spares` tries again.
   void discard(const Memory& memory);
 
@@ -95,7 +95,7 @@ class Space {
  private:
   struct Spare {
     Memory memory;
-    PageId copy_of = 0;
+    std::optional<PageId> copy_of;
   };
   struct SecondAddress {
     std::uint64_t address = 0;

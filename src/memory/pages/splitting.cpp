@@ -63,7 +63,7 @@ bool copy_to_parts(Extent page, const std::vector<Extent>& runs, std::vector<Bac
 
 bool rebuild(Space& space, PageId page, const std::vector<Extent>& runs, Store to,
              gpu::CopyStream& stream) {
-  const Extent extent{page, page + space.page_bytes()};
+  const Extent extent = extent_of(page, space.page_bytes());
   const std::vector<Backing> before = space.table().backing_of(extent);
   Area* const area = before.front().area;
   NewParts parts{space};
@@ -74,7 +74,7 @@ bool rebuild(Space& space, PageId page, const std::vector<Extent>& runs, Store t
 
   unmap_all(before);
   if (!map_all(parts.all, area->users())) {
-    insist(page, [&] { return map_all(before, area->users()); });
+    insist(extent.start, [&] { return map_all(before, area->users()); });
     return false;
   }
   space.table().replace(extent, parts.all);

@@ -80,9 +80,9 @@ std::vector<Extent> Forecast::wanted_of(const std::vector<Extent>& absent, std::
   }
   std::vector<Extent> wanted;
   for (const Extent& run : absent) {
-    for (PageId page = round_down(run.start, page_bytes_); page < run.end; page += page_bytes_) {
+    for (const PageId page : pages::pages_in(run, page_bytes_)) {
       if (!unhelped_.contains(page) && (room > 0 || ahead.is_worth_a_swap(page, horizon_))) {
-        wanted.push_back({page, page + page_bytes_});
+        wanted.push_back(extent_of(page, page_bytes_));
       }
     }
   }
@@ -92,7 +92,7 @@ std::vector<Extent> Forecast::wanted_of(const std::vector<Extent>& absent, std::
 void Forecast::note_fetched(const std::vector<Extent>& wanted) {
   const std::lock_guard lock{mutex_};
   for (const Extent& page : wanted) {
-    if (!pool_.table().on_host(page).empty()) unhelped_.insert(page.start);
+    if (!pool_.table().on_host(page).empty()) unhelped_.insert(PageId{page.start});
   }
 }
 

@@ -24,10 +24,8 @@ void History::add(Kind kind, std::span<const Touch> touches) {
   ++now_;
   for (const auto& [extent, times, is_lasting] : touches) {
     if (is_lasting) add_token(kind, extent.start);
-    for (PageId page = round_down(extent.start, page_bytes_); page < extent.end;
-         page += page_bytes_) {
-      const std::uint64_t bytes =
-          std::min(extent.end, page + page_bytes_) - std::max(extent.start, page);
+    for (const PageId page : pages::pages_in(extent, page_bytes_)) {
+      const std::uint64_t bytes = extent.common(extent_of(page, page_bytes_)).size();
       const float share =
           times *
           std::max(static_cast<float>(bytes) / static_cast<float>(page_bytes_), kLeastShare);

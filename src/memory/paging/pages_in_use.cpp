@@ -15,15 +15,14 @@ constexpr LaunchNumber kGraceLaunches = 8;
 
 void PagesInUse::claim(std::span<const Extent> extents, LaunchNumber number) {
   for (const Extent& extent : extents) {
-    for (PageId page = round_down(extent.start, page_bytes_); page < extent.end;
-         page += page_bytes_) {
+    for (const PageId page : pages::pages_in(extent, page_bytes_)) {
       claimed_by_[page] = number;
     }
   }
 }
 
 void PagesInUse::note_escape(Extent block) {
-  for (PageId page = round_down(block.start, page_bytes_); page < block.end; page += page_bytes_) {
+  for (const PageId page : pages::pages_in(block, page_bytes_)) {
     escaped_[page].insert(block.start);
   }
 }
@@ -48,8 +47,8 @@ void PagesInUse::take_off(const Moves& moves) {
 
 bool PagesInUse::is_any_in_flight(std::span<const Extent> extents) const {
   return std::ranges::any_of(extents, [this](const Extent& extent) {
-    const auto page = in_flight_.lower_bound(round_down(extent.start, page_bytes_));
-    return page != in_flight_.end() && *page < extent.end;
+    const auto page = in_flight_.lower_bound(pages::page_at(extent.start, page_bytes_));
+    return page != in_flight_.end() && start_of(*page) < extent.end;
   });
 }
 

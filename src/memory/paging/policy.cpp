@@ -68,7 +68,7 @@ void scatter_equals(const Outlook& outlook, std::vector<Ranked>& present) {
            outlook.cost_of_round(one.page, most) > most;
   };
   const auto equals = std::ranges::stable_partition(present.begin(), end, is_worse);
-  std::ranges::sort(equals, {}, [](Ranked one) { return mixed(0, one.page / 2_MiB); });
+  std::ranges::sort(equals, {}, [](Ranked one) { return mixed(0, start_of(one.page) / 2_MiB); });
   for (Ranked& one : equals) one.distance = last.distance;
 }
 

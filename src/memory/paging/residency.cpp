@@ -172,7 +172,9 @@ void Residency::pin_at_home(Extent pages, const std::function<void()>& pin) {
   const Moving moving = lock();
   if (is_engaged() && !space_.table().on_host(pages).empty()) {
     Moves moves{.in = space_.table().unpinned(Store::host)};
-    std::erase_if(moves.in, [&](PageId page) { return page < pages.start || page >= pages.end; });
+    std::erase_if(moves.in, [&](PageId page) {
+      return !pages.overlaps(extent_of(page, space_.page_bytes()));
+    });
     if (!moves.in.empty()) in_standstill(moving, [&] { return bring_home(moves, pages); });
   }
   pin();
@@ -181,7 +183,8 @@ void Residency::pin_at_home(Extent pages, const std::function<void()>& pin) {
 /// It does nothing if the GPU cannot hold all of `moves.in`.
 Outcome Residency::bring_home(Moves moves, Extent wanted) {
   moves.out = forecast_.coldest_first(Store::device);
-  std::erase_if(moves.out, [&](PageId page) { return wanted.start <= page && page < wanted.end; });
+  std::erase_if(moves.out,
+                [&](PageId page) { return wanted.overlaps(extent_of(page, space_.page_bytes())); });
   const std::uint64_t lacking =
       excess(bytes_in(space_.table(), Store::host, moves.in), space_.room(Store::device));
   if (!keep_at_least(space_.table(), Store::device, moves.out, lacking)) return {};

@@ -116,7 +116,7 @@ void Exports::cut_out(const Region& region, Cut cut, std::chrono::seconds patien
   if (pages_in_the_way(table_, region.extent, cut).empty()) return;
   provider_.split_pages(pool_, patience, [&](const Splitter& split) {
     for (const Backing& page : pages_in_the_way(table_, region.extent, cut)) {
-      split(page.extent.start, {page.extent});
+      split(pages::PageId{page.extent.start}, {page.extent});
     }
   });
 }

@@ -5,7 +5,7 @@
 #include <functional>
 #include <vector>
 
-#include "memory/fit/extent_set.hpp"
+#include "memory/pages/moves.hpp"
 
 namespace moorage::pool {
 
@@ -16,7 +16,7 @@ using PinId = std::uint64_t;
 /// How much others have given of the room that a pool asked for.
 enum class Lent : std::uint8_t { nothing, part, all };
 /// As `pages::Mover::split`.
-using Splitter = std::function<bool(std::uint64_t page, const std::vector<Extent>& kept)>;
+using Splitter = std::function<bool(pages::PageId page, const std::vector<Extent>& kept)>;
 
 /// What a pool asks of the pager and of other processes. Any thread may call it. Unless it says
 /// otherwise, a call may wait and may use the pool, and so is made with the pool's mutex let go.

@@ -49,7 +49,7 @@ std::map<std::uint64_t, std::uint64_t> stranded_by_page(LaneTable& lanes, const 
 ExtentSet pages_to_split(LaneTable& lanes, const PageTable& table, std::uint64_t bytes) {
   std::multimap<std::uint64_t, std::uint64_t, std::greater<>> by_bytes;
   for (const auto& [page, stranded] : stranded_by_page(lanes, table)) {
-    if (table.is_whole(page)) by_bytes.emplace(stranded, page);
+    if (table.is_whole(pages::PageId{page})) by_bytes.emplace(stranded, page);
   }
   ExtentSet pages;
   for (const auto& [stranded, page] : by_bytes) {
@@ -97,7 +97,7 @@ class Shedding {
       const std::uint64_t page = round_down(kept.front().start, page_bytes_);
       // Not afterwards: by then the addresses may be another lane's.
       for (const SetAside& one : by_page_[page]) lane_directory.clear(one.parts.extent);
-      if (const Unlocked unlocked{lock}; !split(page, kept)) return;
+      if (const Unlocked unlocked{lock}; !split(pages::PageId{page}, kept)) return;
       by_page_.erase(page);
     }
   }

@@ -14,6 +14,7 @@ inline constexpr Kind kOnePass = 0;
 inline constexpr Kind kManyPasses = 1;
 inline constexpr Kind kAlsoManyPasses = 2;
 
+inline PageId page_number(std::uint64_t number) { return PageId{number * kPage}; }
 inline Extent pages_from(std::uint64_t first, std::uint64_t count = 1) {
   return {first * kPage, (first + count) * kPage};
 }
@@ -26,7 +27,7 @@ class Model {
  public:
   Model(std::uint64_t pages, std::uint64_t capacity, Terms terms = {}) : terms_{std::move(terms)} {
     for (std::uint64_t page = 0; page < pages; ++page) {
-      (page < capacity ? on_device : on_host).insert(page * kPage);
+      (page < capacity ? on_device : on_host).insert(page_number(page));
     }
   }
 

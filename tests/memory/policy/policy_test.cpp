@@ -49,7 +49,7 @@ TEST(Policy, AHotPageTakesThePlaceOfOneThatIsReadOnce) {
       model.launch(kOnePass, {lasting(page), {pages_from(64)}});
     }
   });
-  EXPECT_TRUE(model.on_device.contains(64 * kPage));
+  EXPECT_TRUE(model.on_device.contains(page_number(64)));
   EXPECT_EQ(tally.swaps, 0U);
 }
 
@@ -69,7 +69,7 @@ TEST(Policy, PagesThatAreReadInPlaceDoNotAllComeLastInTheRound) {
     sweep(model, kManyPasses, 0, 96);
     for (int word = 0; word < 7; ++word) sweep(model, kOnePass, 0, 96);
   });
-  EXPECT_GE(std::distance(model.on_host.begin(), model.on_host.lower_bound(48 * kPage)), 12);
+  EXPECT_GE(std::distance(model.on_host.begin(), model.on_host.lower_bound(page_number(48))), 12);
 }
 
 TEST(Policy, VaryingKernelsAndTemporariesDoNotHideTheRound) {
@@ -113,7 +113,7 @@ TEST(Policy, WorkThatMovesOnIsFollowed) {
   std::mt19937 random{4};
   for (int i = 0; i < 1000; ++i) model.launch(kOnePass, {{pages_from(64 + random() % 24)}});
   for (std::uint64_t page = 64; page < 88; ++page)
-    EXPECT_TRUE(model.on_device.contains(page * kPage));
+    EXPECT_TRUE(model.on_device.contains(page_number(page)));
   EXPECT_EQ(model.tally.swaps, 24U);
 }
 
@@ -126,11 +126,11 @@ TEST(Policy, AGraphLargerThanTheGpuKeepsItsBusiestPagesThere) {
 }
 
 TEST(Policy, PagesThatMayNotMoveAreLeftOut) {
-  const auto is_even = [](PageId page) { return page / kPage % 2 == 0; };
+  const auto is_even = [](PageId page) { return start_of(page) / kPage % 2 == 0; };
   Model model{32, 16, {.batch = 8, .works_ahead = true, .may_move = is_even}};
   EXPECT_GT(model.warm(2, [&] { sweep(model, kManyPasses, 0, 32); }).swaps, 0U);
   for (std::uint64_t page = 1; page < 32; page += 2) {
-    EXPECT_EQ(model.on_device.contains(page * kPage), page < 16);
+    EXPECT_EQ(model.on_device.contains(page_number(page)), page < 16);
   }
 }
 
@@ -140,7 +140,7 @@ TEST(History, ForgetsOldUsesButNotTheRound) {
     const std::vector touches{lasting(step % 50), Touch{pages_from(100, 500)}};
     history.add(kOnePass, touches);
   }
-  EXPECT_LT(history.uses_of(100 * kPage).size(), 4200U);
+  EXPECT_LT(history.uses_of(page_number(100)).size(), 4200U);
   EXPECT_EQ(history.period(), 50U);
 }
 
