@@ -73,13 +73,13 @@ CUresult NodeOperands::refusal() const {
   return ask<&MemoryServer::check_operands>(server_to_ask(), &described_.work);
 }
 
-CUresult NodeOperands::edit(CUgraphExec executable, DriverCall call) const {
+CUresult NodeOperands::edit(CUgraphExec executable, CUgraphNode node, DriverCall call) const {
   if (const CUresult refused = refusal(); refused != kNotServed) return refused;
   CUresult result = call_as_lookup(call);
   const bool is_mismatch =
       result == CUDA_ERROR_INVALID_VALUE || result == CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE;
   if (is_mismatch && (described_.work.is_copy || child_ != nullptr) &&
-      retry_change({.ends = described_.work.spans, .graph = child_}, call)) {
+      retry_change({.ends = described_.work.spans, .graph = child_, .node = node}, call)) {
     result = CUDA_SUCCESS;
   }
   if (result == CUDA_SUCCESS) set_edited(executable, true);

@@ -30,7 +30,7 @@ class NodeOperands {
   /// What the driver would answer if the pool's blocks were its own; or else `kNotServed`.
   [[nodiscard]] CUresult refusal() const;
   /// Makes a call that gives them to a node of an executable graph.
-  [[nodiscard]] CUresult edit(CUgraphExec executable, DriverCall call) const;
+  [[nodiscard]] CUresult edit(CUgraphExec executable, CUgraphNode node, DriverCall call) const;
 
  private:
   template <typename Other>
@@ -104,7 +104,7 @@ template <typename... Rest>
 CUresult edit_graph(Real<CUgraphExec, CUgraphNode, Rest...> real, CUgraphExec executable,
                     CUgraphNode node, Rest... rest) {
   const auto call = [&] { return real(executable, node, rest...); };
-  return NodeOperands{rest...}.edit(executable, DriverCall::to(call));
+  return NodeOperands{rest...}.edit(executable, node, DriverCall::to(call));
 }
 
 inline CUresult destroy_graph(Real<CUgraphExec> real, CUgraphExec executable) {

@@ -79,7 +79,7 @@ class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):  # 
         while self._buffers:
             self._buffers.pop().free()
         if self.context is not None:
-            _core.pool_trim(self._device, 0)
+            _core.empty_cache("numba", self._device)
 
     @property
     def _device(self) -> int:

@@ -168,11 +168,10 @@ Context::~Context() {
 }
 
 Context::Lease Context::lease() {
-  if (!join()) return {};
-  Lease lease{lifetime_};
+  if (is_primary_) return {.is_alive = join()};
+  std::shared_lock lock{lifetime_};
   if (!is_gone_ && has_gone(witness_)) is_gone_ = true;
-  if (is_gone_) lease.unlock();
-  return lease;
+  return is_gone_ ? Lease{} : Lease{true, std::move(lock)};
 }
 
 bool Context::try_enter() {

@@ -44,7 +44,13 @@ class Context {
   Context& operator=(const Context&) = delete;
   ~Context();
 
-  using Lease = std::shared_lock<Mutex<Rank::context, std::shared_mutex>>;
+  struct Lease {
+    bool is_alive = false;
+    /// Against cuCtxDestroy, so a primary context needs none.
+    std::shared_lock<Mutex<Rank::context, std::shared_mutex>> lock;
+
+    explicit operator bool() const { return is_alive; }
+  };
   /// Delays the context's destruction. It is empty if the context has gone, and then neither the
   /// handle nor any event of it may be shown to the driver.
   [[nodiscard]] Lease lease();

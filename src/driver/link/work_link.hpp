@@ -72,6 +72,7 @@ struct GraphChange {
   CUgraph graph = nullptr;
   /// Where the call writes which node of `graph` it has refused. Null if it does not.
   const CUgraphNode* culprit = nullptr;
+  CUgraphNode node = nullptr;  ///< The one that gets `ends`, in the graph that was instantiated.
 };
 
 /// What the guard shows the pool of the program's work, on the program's own thread. It never shows

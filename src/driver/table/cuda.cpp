@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 
-#include <atomic>
 #include <memory>
 
 #include "base/shared_library.hpp"
@@ -22,27 +21,19 @@ Cuda load() {
   return table;
 }
 
-[[gnu::noinline]] const Cuda& load_into(std::atomic<const Cuda*>& table) {
+}  // namespace
+
+const Cuda& load_cuda(std::atomic<const Cuda*>& table) {
   auto fresh = std::make_unique<const Cuda>(load());
   const Cuda* first = nullptr;
   return table.compare_exchange_strong(first, fresh.get()) ? *fresh.release() : *first;
 }
-
-}  // namespace
 
 void Cuda::fail(CUresult result, std::string_view operation) const {
   const char* name = nullptr;
   if (cuGetErrorName(result, &name) != CUDA_SUCCESS) name = "unknown error";
   throw CudaError{result,
                   fmt::format("{} failed: {} ({})", operation, name, static_cast<int>(result))};
-}
-
-const Cuda& cuda() {
-  // A static's own lock would be held while the loader is asked. A library's constructor holds the
-  // loader's lock, and may be waiting here.
-  static constinit std::atomic<const Cuda*> table{nullptr};
-  const Cuda* current = table.load(std::memory_order_acquire);
-  return current != nullptr ? *current : load_into(table);
 }
 
 }  // namespace moorage

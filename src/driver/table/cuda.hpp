@@ -2,6 +2,7 @@
 
 #include <cuda.h>
 
+#include <atomic>
 #include <string_view>
 
 #include "base/error.hpp"
@@ -38,7 +39,16 @@ class CudaError : public Error {
   CUresult result_;
 };
 
+/// For `cuda` alone.
+[[nodiscard]] const Cuda& load_cuda(std::atomic<const Cuda*>& table);
+
 /// Loads libcuda.so.1 on first use, or throws `Error`. It does not call `cuInit`.
-[[nodiscard]] const Cuda& cuda();
+[[nodiscard]] inline const Cuda& cuda() {
+  // A static's own lock would be held while the loader is asked. A library's constructor holds the
+  // loader's lock, and may be waiting here.
+  static constinit std::atomic<const Cuda*> table{nullptr};
+  const Cuda* current = table.load(std::memory_order_acquire);
+  return current != nullptr ? *current : load_cuda(table);
+}
 
 }  // namespace moorage

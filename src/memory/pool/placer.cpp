@@ -16,6 +16,8 @@ constexpr std::size_t kNearFits = 16;
 constexpr std::uint64_t kSmallBlocksReserve = 64_MiB;
 /// Other threads may take what a wait has freed, or free more that needs another wait.
 constexpr int kMostWaits = 16;
+/// A library waits this many times as long as a driver call for what other libraries have freed.
+constexpr int kPatienceWithOthersFrees = 3;
 /// How long a full GPU is believed to stay full, as far as other programs are concerned.
 constexpr std::chrono::seconds kRoomIsFresh{1};
 /// A busy lender may have a little more to give each time, and never enough.
@@ -237,6 +239,7 @@ Grant Placer::persist(const std::function<Grant()>& attempt, Epoch wanted, Reach
       .size = size, .is_capturing = request.is_capturing, .is_patient = is_patient};
   const bool is_for_driver = request.order.tag != 0;
   const bool is_in_order = is_for_driver && std::holds_alternative<StreamLane>(request.kind);
+  std::optional<bool> would_wait;
   Vigil vigil{reclaimer_, asker, wanted};
   for (int waits = 0;;) {
     if (const Grant grant = attempt()) return grant;
@@ -245,15 +248,21 @@ Grant Placer::persist(const std::function<Grant()>& attempt, Epoch wanted, Reach
       Lane& lane = lane_for({request.kind}, request);
       if (const Grant grant = behind_other_streams(lane, request)) return grant;
     }
-    // A library's own allocator would now empty its cache, and so wait for the whole context. The
-    // driver never does, and the work in the way may be waiting for this thread.
-    const bool may_block = !is_for_driver && reclaimer_.awaits_any_users() &&
+    // A library's own allocator would now empty its cache, and so wait for the whole context. One
+    // with no cache to empty would not, nor does the driver, and the work in the way may be waiting
+    // for this thread.
+    if (!would_wait) {
+      would_wait =
+          !is_for_driver && accounts_.has_freed(request.order.account, lanes_.live_ranges());
+    }
+    const int patience = is_for_driver || *would_wait ? 1 : kPatienceWithOthersFrees;
+    const bool may_block = *would_wait && reclaimer_.awaits_any_users() &&
                            (!reclaimer_.awaits_marks() || vigil.age() >= Vigil::kBrief);
     const bool is_owed = is_for_driver && is_patient &&
                          reclaimer_.owes(excess(size, heap_.available({})), is_in_order);
-    const bool may_go_on = may_block
-                               ? reclaimer_.wait(asker, waits++ == 0, lock)
-                               : vigil.nap(is_owed ? Vigil::kOwed : reclaimer_.patience(), lock);
+    const bool may_go_on =
+        may_block ? reclaimer_.wait(asker, waits++ == 0, lock)
+                  : vigil.nap(is_owed ? Vigil::kOwed : patience * reclaimer_.patience(), lock);
     if (may_go_on) continue;
     reclaimer_.note_failed_wait(vigil.age());
     // While the mutex was let go, others may have freed memory or finished a fence.

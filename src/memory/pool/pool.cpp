@@ -107,26 +107,33 @@ bool Pool::start_afresh(const std::function<bool(Tag)>& survivors) {
   registrations().end_all();
   running_->placer.forget_stock();
   running_->space.keeps_host_pages = false;
+  const bool has_objects = maps_pages() && std::ranges::count(live, 0, &RangeView::tag) > 0;
+  const bool needs_fence =
+      has_objects && !has_survivors && running_->reclaimer.has_unfinished_frees();
   lock.unlock();
-  // An object of a library may outlive the reset, and free its block at any time. That is harmless
-  // only if no new block gets the address: its whole page is retired, or where a survivor may share
-  // the page, the block is kept.
-  for (const RangeView& block : live) {
-    const bool is_kept = has_survivors && (block.tag == 0 || survives(block.tag));
-    if (!is_kept) free_unused(block.extent.start);
-  }
   const gpu::OwnCalls own;
   const gpu::Relaxed relaxed;
+  // Another context's work may never end, and then no page can be retired.
+  const auto is_held_up = [&] {
+    const gpu::QueuedWork work = fences().await_all(Vigil::kLong);
+    return work == gpu::QueuedWork::unfinished || work == gpu::QueuedWork::behind_capture;
+  };
+  const bool keeps_objects = has_survivors || (needs_fence && is_held_up());
+  // An object of a library may outlive the reset, and free its block at any time. That is harmless
+  // only if no new block gets the address: its whole page is retired, or else the block is kept, as
+  // where a survivor may share the page.
+  for (const RangeView& block : live) {
+    const bool is_kept = block.tag == 0 ? keeps_objects : has_survivors && survives(block.tag);
+    if (!is_kept) free_unused(block.extent.start);
+  }
   if (const std::lock_guard only_for_this{mutex_}; !maps_pages()) exports().forget_lingering();
   exports().collect();
   lock.lock();
-  // Another context's work may never end. Only a page that is to be retired is worth a long wait.
   Reclaimer::Asker asker;
-  if (has_survivors || std::ranges::count(live, 0, &RangeView::tag) == 0)
-    asker.patience = Wait::kMoment;
+  if (keeps_objects || !has_objects) asker.patience = Wait::kMoment;
   running_->reclaimer.trim(0, 0, asker, lock);
   for (const RangeView& block : live) {
-    if (block.tag == 0 && !has_survivors) running_->heap.retire_address(block.extent.start);
+    if (block.tag == 0 && !keeps_objects) running_->heap.retire_address(block.extent.start);
   }
   return has_survivors;
 }
@@ -256,7 +263,7 @@ Grant Pool::place(const Client& client, std::uint64_t bytes, gpu::Stream stream,
       if (exports().lift_seals()) return true;
       return !request.is_capturing &&
              (stranded().make_room(bytes, Stranded::Need::not_to_fail, session.lock) ||
-              registrations().end_for(client, bytes));
+              registrations().end_idle(client));
     };
     do {
       if (const Grant grant = placer.place(request, session.lock)) return grant;
@@ -463,6 +470,17 @@ Released Pool::release(Amount amount, Wait wait) {
   }
   Session session{*this};
   return running_->releaser.release(amount, wait, session.lock);
+}
+
+void Pool::empty_cache(const Client& client, std::uint64_t keep_bytes) {
+  if (!has_started()) return;
+  if (keep_bytes == 0) registrations().empty_cache_of(client);
+  const std::vector<RangeView> live = live_ranges();
+  const bool would_wait =
+      client.cache != Cache::none && (keep_bytes == 0 ? accounts_.note_emptied(client.account, live)
+                                                      : accounts_.has_freed(client.account, live));
+  release(Amount::all_but(keep_bytes),
+          would_wait ? Wait::for_all_work() : Wait::at_most(Vigil::kLong));
 }
 
 moorage_stats Pool::stats() {

@@ -39,6 +39,7 @@ class Pool {
   [[nodiscard]] Observer& observer() { return *observer_; }
   [[nodiscard]] RoomProvider& provider() { return provider_; }
   [[nodiscard]] Client& client(std::string_view name) { return accounts_.clients.named(name); }
+  [[nodiscard]] Clients& clients() { return accounts_.clients; }
 
   // ---- Blocks
 
@@ -140,6 +141,8 @@ class Pool {
   [[nodiscard]] bool holds_nothing() const { return budget_.taken_in_all() == 0; }
   /// Returns free pages to the driver. A pool that holds nothing opens no context for that.
   Released release(Amount amount, Wait wait);
+  /// As a library empties its own cache, down to `keep_bytes` for the whole pool.
+  void empty_cache(const Client& client, std::uint64_t keep_bytes);
 
   // ---- Figures, in bytes. The first five never wait for an allocation in progress.
 

@@ -176,6 +176,12 @@ bool Reclaimer::wait(const Asker& asker, bool is_first, PoolLock& lock) {
   return has_streams || rule_.finished() > finished;
 }
 
+bool Reclaimer::has_unfinished_frees() {
+  return delayed_bytes() > 0 || std::ranges::any_of(lanes_.in_use(), [this](Lane* lane) {
+           return ReuseRule::last_use(*lane, lane->newest_frees().all) > rule_.finished();
+         });
+}
+
 bool Reclaimer::awaits_streams() const {
   return waiting_room_.bytes() > waiting_room_.bytes_for_device() || awaits_marks();
 }

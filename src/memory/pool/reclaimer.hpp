@@ -80,7 +80,9 @@ class Reclaimer final : public pages::Area {
   [[nodiscard]] Epoch newest_delayed() {
     return std::max(quarantine_.newest(), waiting_room_.newest());
   }
-  /// Whether some of them may come without a fence.
+  /// Whether any freed memory, also in the lanes, has yet to see its epoch finish.
+  [[nodiscard]] bool has_unfinished_frees();
+  /// Whether some delayed bytes may come without a fence.
   [[nodiscard]] bool awaits_streams() const;
   /// The same, among those that were freed in a stream's order.
   [[nodiscard]] bool awaits_marks() const;

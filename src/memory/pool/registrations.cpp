@@ -30,39 +30,25 @@ void Registrations::remove(RegistrationId id) {
   if (const auto entry = all_.extract(id)) let_go(entry.mapped());
 }
 
-void Registrations::empty_caches_of(std::uint32_t owners) {
+void Registrations::empty_cache_of(const Client& client) {
   const std::lock_guard lock{mutex_};
-  end_idle(owners);
+  end_idle(client);
 }
 
 /// A library keeps a whole segment while one of its blocks lives there.
-bool Registrations::end_idle(std::uint32_t owners) {
+bool Registrations::end_idle(const Client& client) {
   if (all_.empty()) return false;
   std::vector<RangeView> live = lanes_.live_ranges();
+  std::erase_if(live, [&](const RangeView& range) { return range.account != client.account; });
   const auto end_of = [](const RangeView& range) { return range.extent.end; };
   std::ranges::sort(live, {}, end_of);
-  const auto is_in_use = [&](const Registration& registration) {
-    for (auto block = std::ranges::upper_bound(live, registration.range.start, {}, end_of);
-         block != live.end() && block->extent.start < registration.range.end; ++block) {
-      const Client& client = accounts_.clients.of_account(block->account);
-      if ((client.bit() & registration.owners) != 0) return true;
-    }
-    return false;
-  };
-  return std::erase_if(all_, [&](const auto& entry) {
-           if ((entry.second.owners & owners) == 0 || is_in_use(entry.second)) return false;
-           let_go(entry.second);
-           return true;
-         }) > 0;
-}
-
-/// Alone, a library empties its cache before it fails. Another's cache would stay as it is, so that
-/// one goes last, and only for a request that could then fit.
-bool Registrations::end_for(const Client& client, std::uint64_t bytes) {
-  if (end_idle(client.bit())) return true;
-  return !all_.empty() &&
-         bytes <= excess(budget_.taken_in_all(), accounts_.live_bytes()) + heap_.room() &&
-         end_idle(kAnyOwner);
+  for (auto& [id, registration] : all_) {
+    const auto block = std::ranges::upper_bound(live, registration.range.start, {}, end_of);
+    if (block != live.end() && block->extent.start < registration.range.end) continue;
+    registration.owners &= ~client.bit();
+    if (registration.owners == 0) let_go(registration);
+  }
+  return std::erase_if(all_, [](const auto& entry) { return entry.second.owners == 0; }) > 0;
 }
 
 void Registrations::end_all() {

@@ -6,7 +6,6 @@
 
 namespace moorage::pool {
 
-inline constexpr std::uint32_t kAnyOwner = UINT32_MAX;
 /// Above all addresses, if its end can be seen. The others go by their start, and so do not pile
 /// up.
 using RegistrationId = std::uint64_t;
@@ -19,14 +18,15 @@ class Registrations : Part {
   explicit Registrations(const Part& part) : Part{part} {}
 
   // These three take the pool's mutex. The others need it.
-  /// Lasts until `remove`, or until an owner empties its cache with none of its blocks there.
+  /// Lasts until `remove`, or until each owner has emptied its cache with none of its blocks there.
   RegistrationId add(Extent range, std::uint32_t owners, bool has_visible_end);
   /// Ignores one that has ended, or is another pool's.
   void remove(RegistrationId id);
-  void empty_caches_of(std::uint32_t owners);
+  void empty_cache_of(const Client& client);
 
-  /// Ends those that would be gone, alone, before the client's request failed. False if none.
-  bool end_for(const Client& client, std::uint64_t bytes);
+  /// Ends those that would be gone, alone, once the client had emptied its cache, as it does before
+  /// it fails. False if none.
+  bool end_idle(const Client& client);
   void end_all();
   /// The free device memory that they keep.
   [[nodiscard]] std::uint64_t free_bytes();
@@ -38,7 +38,6 @@ class Registrations : Part {
     std::uint32_t owners = 0;
   };
 
-  bool end_idle(std::uint32_t owners);
   void let_go(const Registration& registration);
 
   std::map<RegistrationId, Registration> all_;

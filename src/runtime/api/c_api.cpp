@@ -2,6 +2,7 @@
 #include <cstring>
 #include <string>
 
+#include "driver/gpu/allocations.hpp"
 #include "driver/gpu/staging.hpp"
 #include "memory/pool/accounts/misuse.hpp"
 #include "memory/sharing/controls.hpp"
@@ -126,10 +127,16 @@ void copy_out(const T& value, T* out, std::size_t size) {
   std::memcpy(out, &value, std::min(size, sizeof value));
 }
 
-/// `clients` has the bits of those who ask.
-void trim(Pool& pool, std::uint32_t clients, std::uint64_t keep_bytes) {
-  if (keep_bytes == 0 && pool.has_started()) pool.registrations().empty_caches_of(clients);
-  pool.release(moorage::pool::Amount::all_but(keep_bytes), moorage::pool::Wait::for_all_work());
+/// After a signal has abandoned the pool, the driver serves the exit handlers. Their frees are
+/// ignored.
+moorage_status allocate_past_pool(std::size_t bytes, void** pointer) noexcept try {
+  const moorage::Shield shield;
+  required(pointer) = nullptr;
+  if (bytes == 0) return MOORAGE_OK;
+  *pointer = reinterpret_cast<void*>(moorage::gpu::allocate_plain(bytes));
+  return *pointer != nullptr ? MOORAGE_OK : fail(MOORAGE_OUT_OF_MEMORY, "the GPU is full");
+} catch (const std::exception& error) {
+  return fail(error);
 }
 
 }  // namespace
@@ -221,11 +228,14 @@ moorage_status moorage_client_get(moorage_pool* pool, const char* name,
 }
 
 moorage_status moorage_pool_trim(moorage_pool* pool, uint64_t keep_bytes) noexcept {
-  return unless_too_late([=] { trim(unwrap(pool), moorage::pool::kAnyOwner, keep_bytes); });
+  return unless_too_late([=] {
+    unwrap(pool).release(moorage::pool::Amount::all_but(keep_bytes),
+                         moorage::pool::Wait::for_all_work());
+  });
 }
 
 moorage_status moorage_client_trim(moorage_client* client, uint64_t keep_bytes) noexcept {
-  return unless_too_late([=] { trim(*unwrap(client).pool, unwrap(client).bit(), keep_bytes); });
+  return unless_too_late([=] { unwrap(client).pool->empty_cache(unwrap(client), keep_bytes); });
 }
 
 moorage_status moorage_pool_sleep(moorage_pool* pool) noexcept {
@@ -267,6 +277,7 @@ moorage_status moorage_arena_close(moorage_pool* pool, moorage_arena arena) noex
 // NOLINTNEXTLINE(bugprone-exception-escape): `allocate` runs only within to_status.
 moorage_status moorage_arena_allocate(moorage_client* client, moorage_arena arena, size_t bytes,
                                       moorage_stream stream, void** pointer) noexcept {
+  if (process_state() == ProcessState::abandoned) return allocate_past_pool(bytes, pointer);
   const auto allocate = [=] {
     required(pointer) = nullptr;
     if (has_driver_ended()) throw moorage::Error{"the CUDA driver has shut down"};

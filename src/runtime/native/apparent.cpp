@@ -15,13 +15,11 @@ const Origin::Source* source_of(const std::optional<pool::Region>& region) {
   return is_served ? &origins()[region->block->tag].source() : nullptr;
 }
 
-/// PyTorch's own handle would show the whole segment around it, and its format for a tensor needs
+/// Alone, its handle would show the whole segment around it. PyTorch's format for a tensor needs
 /// pages of one size.
 bool is_in_a_segment(const pool::Region& region) {
-  if (!region.block) return true;
-  const moorage_block block = pool::Pool::describe(region.extent.start);
-  return block.client != nullptr &&
-         reinterpret_cast<const pool::Client*>(block.client)->name == "torch";
+  return !region.block ||
+         region.pool->clients().of_account(region.block->account).cache == pool::Cache::segments;
 }
 
 }  // namespace

@@ -38,18 +38,6 @@ bool is_refused_in(pool::Lane& lane, Work::Span span) {
          are_direct(lane.pool(), 1U << block->account);
 }
 
-/// Free pages stay mapped for a while after they have left their lane.
-bool is_in_idle_page(std::uint64_t address) {
-  static const int gpus = gpu::Device::count();
-  for (int device = 0; device < gpus; ++device) {
-    pool::Pool* pool = runtime::find_shared_pool(device);
-    if (pool == nullptr || !pool->has_started() || !pool->table().holds(address)) continue;
-    const std::size_t clients = pool->client_stats().size();  // Their accounts count from one.
-    return are_direct(*pool, static_cast<std::uint32_t>((std::uint64_t{2} << clients) - 2));
-  }
-  return false;
-}
-
 bool is_refused(Work::Span span) {
   const std::uint64_t pointer = pointer_of(span);
   if (pool::Lane* lane = pool::lane_directory.find(pointer)) return is_refused_in(*lane, span);
@@ -59,7 +47,8 @@ bool is_refused(Work::Span span) {
       return runs_past(span.address, span.bytes, import->extent.end);
     }
   }
-  return is_in_idle_page(pointer);
+  pool::Pool* const idle_in = runtime::pool_with_memory_at(pointer);
+  return idle_in != nullptr && are_direct(*idle_in, UINT32_MAX);
 }
 
 }  // namespace

@@ -1,9 +1,12 @@
 #include "runtime/native/graph_edits.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <set>
 
+#include "base/files.hpp"
 #include "driver/gpu/graph_nodes.hpp"
 #include "memory/paging/watcher.hpp"
 #include "runtime/native/answer.hpp"
@@ -103,14 +106,36 @@ bool repeat_update(const std::vector<Pager*>& pagers, const GraphChange& change,
   return false;
 }
 
+/// To the driver the pool's pages are of another kind than its own allocations, and no page can be
+/// disguised as one of those.
+void explain_refused_edit(const GraphChange& change) {
+  static constinit std::atomic<bool> has_told{false};
+  if (change.ends.size() != 2 || has_told) return;
+  const auto changes_kind = [](gpu::CopyNode::End old, Work::Span fresh) {
+    return (runtime::pool_with_memory_at(old.address) == nullptr) !=
+           (runtime::pool_with_memory_at(fresh.address) == nullptr);
+  };
+  const auto is_mixed = [&](const gpu::CopyNode& node) {
+    return changes_kind(node.target(), change.ends.front()) ||
+           changes_kind(node.source(), change.ends.back());
+  };
+  if (std::ranges::none_of(gpu::copy_nodes_in(change.node), is_mixed)) return;
+  if (has_told.exchange(true)) return;
+  write_quietly(STDERR_FILENO,
+                "moorage: the driver cannot change a copy node of an executable graph between the "
+                "pool's memory and other memory; instantiate the graph again, or use --memory "
+                "plain\n");
+}
+
 }  // namespace
 
 CUresult repeat_graph_change(const GraphChange* change, DriverCall call) noexcept {
   return answer([&] {
     const std::vector<Pager*> pagers = pagers_that_have_worked();
-    if (pagers.empty()) return kNotServed;
-    const bool is_done = change->ends.empty() ? repeat_update(pagers, *change, call)
-                                              : repeat_edit(pagers, change->ends, call);
+    const bool is_done =
+        !pagers.empty() && (change->ends.empty() ? repeat_update(pagers, *change, call)
+                                                 : repeat_edit(pagers, change->ends, call));
+    if (!is_done) explain_refused_edit(*change);
     return is_done ? CUDA_SUCCESS : kNotServed;
   });
 }

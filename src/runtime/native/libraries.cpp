@@ -2,10 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <map>
-#include <set>
 
-#include "base/mutex.hpp"
 #include "base/site.hpp"
 #include "base/text.hpp"
 
@@ -13,7 +10,7 @@ namespace moorage::native {
 namespace {
 
 /// The rest of a pool's 31 names are left to the C API's clients.
-constexpr std::size_t kMostNames = 20;
+constexpr int kMostNames = 20;
 constexpr auto kOtherLibraries = "other-native-code";
 
 /// The framework that a library allocates for, or empty.
@@ -38,22 +35,9 @@ std::string plain_name(std::string_view library) {
   return name.empty() ? kOtherLibraries : name;
 }
 
-/// Never destroyed.
-struct Names {
-  Mutex<Rank::table> mutex;
-  std::map<const pool::Pool*, std::set<std::string, std::less<>>> by_pool;
-  /// A bit for the account of each of those, and of each that stands for a library with a cache.
-  std::map<const pool::Pool*, std::uint32_t> served;
-  std::map<const pool::Pool*, std::uint32_t> caching;
-};
-Names& names() {
-  static auto* const instance = new Names;
-  return *instance;
-}
-
-bool has_client(pool::Pool& pool, std::string_view name) {
-  return std::ranges::any_of(pool.client_stats(),
-                             [&](const auto& one) { return one.name == name; });
+/// JAX has a cache, and calls the driver for each buffer only because its adapter has told it to.
+pool::Cache cache_of(std::string_view library) {
+  return is_xla(library) ? pool::Cache::blocks : pool::Cache::none;
 }
 
 }  // namespace
@@ -75,34 +59,29 @@ bool is_served(std::string_view library, bool is_in_order) {
 }
 
 const pool::Client& client_for(pool::Pool& pool, std::string_view library) {
-  const std::lock_guard lock{names().mutex};
-  auto& ours = names().by_pool[&pool];
-  // An adapter takes all the blocks of its client for its own.
-  const auto is_free = [&](std::string_view name) {
-    return ours.contains(name) || !has_client(pool, name);
-  };
-  std::string name{framework_of(library)};
-  if (name.empty() || !is_free(name)) name = plain_name(library);
-  if (!is_free(name) || (!ours.contains(name) && ours.size() >= kMostNames)) name = kOtherLibraries;
-  const pool::Client& client = pool.client(name);
-  ours.insert(name);
-  names().served[&pool] |= client.bit();
-  // Their adapters have them allocate each buffer, where they would have cut it from a segment.
-  const std::string_view framework = framework_of(library);
-  if (framework == "jax" || framework == "tensorflow") names().caching[&pool] |= client.bit();
-  return client;
+  const std::span<const pool::Client> clients = pool.clients().all();
+  const pool::Cache cache = cache_of(library);
+  // The shared name stands for libraries without a cache.
+  const bool has_room = cache != pool::Cache::none ||
+                        std::ranges::count(clients, true, &pool::Client::is_native) < kMostNames;
+  for (const std::string& name : {std::string{framework_of(library)}, plain_name(library)}) {
+    const bool is_known = std::ranges::count(clients, name, &pool::Client::name) > 0;
+    if (name.empty() || (!is_known && !has_room)) continue;
+    // An adapter takes all the blocks of its client for its own.
+    const pool::Client& client = pool.clients().named(name, cache);
+    if (client.is_native) return client;
+  }
+  return pool.clients().named(kOtherLibraries, pool::Cache::none);
 }
 
 bool has_only_native_clients(pool::Pool& pool) {
-  const std::lock_guard lock{names().mutex};
-  return names().by_pool[&pool].size() == pool.client_stats().size();
+  return std::ranges::all_of(pool.clients().all(), &pool::Client::is_native);
 }
 
 bool are_direct(pool::Pool& pool, std::uint32_t clients) {
-  const std::lock_guard lock{names().mutex};
-  const auto served = names().served.find(&pool);
-  return served != names().served.end() &&
-         (clients & ~(served->second & ~names().caching[&pool])) == 0;
+  return std::ranges::all_of(pool.clients().all(), [&](const pool::Client& client) {
+    return (client.bit() & clients) == 0 || (client.is_native && client.cache == pool::Cache::none);
+  });
 }
 
 }  // namespace moorage::native

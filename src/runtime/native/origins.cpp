@@ -28,6 +28,7 @@ void Origin::open(Source source, std::uint64_t threshold) {
   threshold_ = threshold;
   recent_peak_ = recent_need_ = kept_ = habit_ = used_high_ = reserved_high_ = 0;
   returns_ = {};
+  surplus_left_ = 0;
 }
 
 void Origin::close() {
@@ -80,7 +81,7 @@ void Origin::keep_at_most(std::uint64_t bytes) {
   begin_return();
   kept_ = bytes;
   habit_ = std::min(habit_.load(), excess(bytes, used()));
-  returns_.surplus_left = surplus();
+  surplus_left_ = surplus();
 }
 
 std::uint64_t Origin::level() const {
@@ -93,11 +94,16 @@ std::uint64_t Origin::surplus() const {
 
 bool Origin::has_surplus() const { return surplus() >= kLeastSurplus; }
 
+bool Origin::needs_look() const {
+  const std::uint64_t bytes = surplus();
+  return bytes >= kLeastSurplus || bytes < surplus_left_;
+}
+
 bool Origin::has_new_surplus() {
   const std::uint64_t bytes = surplus();
-  returns_.surplus_left = std::min(returns_.surplus_left, bytes);
+  surplus_left_ = std::min(surplus_left_.load(), bytes);
   // What was left lay between live blocks, and the last few of those may free many pages.
-  return bytes >= returns_.surplus_left + kLeastSurplus ||
+  return bytes >= surplus_left_ + kLeastSurplus ||
          (bytes >= kLeastSurplus && 2 * used() < returns_.used_after);
 }
 
@@ -108,7 +114,7 @@ void Origin::begin_return() {
   const bool goes_on = now - std::exchange(returns_.time, now) < kSoon;
   returns_.level_before = std::max(level(), goes_on ? returns_.level_before : 0);
   returns_.used_after = used();
-  returns_.surplus_left = surplus();
+  surplus_left_ = surplus();
   returns_.has_more_later = false;
 }
 
@@ -118,13 +124,13 @@ void Origin::end_return(std::uint64_t returned_bytes, bool has_more_later) {
   kept_ -= std::min(kept_.load(), returned_bytes);
   // What its habit keeps has not been unused for a period.
   note_need(std::min(kept_.load(), used() + habit_));
-  returns_.surplus_left = surplus();
+  surplus_left_ = surplus();
   returns_.has_more_later = has_more_later;
   returns_.time = Clock::now();
 }
 
 void Origin::note_growth() {
-  returns_.surplus_left = std::min(returns_.surplus_left, surplus());
+  surplus_left_ = std::min(surplus_left_.load(), surplus());
   const std::uint64_t retaken =
       excess(std::min(used(), returns_.level_before), returns_.used_after);
   if (retaken <= habit_ || Clock::now() - returns_.time >= kSoon) return;

@@ -27,7 +27,7 @@ class alignas(64) Origin {
     bool operator==(const Source&) const = default;
   };
 
-  // These eight are for any thread.
+  // These nine are for any thread.
   [[nodiscard]] bool admits(std::uint64_t bytes) const {
     return bytes <= excess(cap_.load(std::memory_order_relaxed), used());
   }
@@ -45,6 +45,8 @@ class alignas(64) Origin {
   [[nodiscard]] std::uint64_t surplus() const;
   /// Whether that is worth returning.
   [[nodiscard]] bool has_surplus() const;
+  /// False if `has_new_surplus` and `has_late_surplus` would be false, and would change nothing.
+  [[nodiscard]] bool needs_look() const;
 
   // The rest need the mutex of `Origins`.
   void open(Source source, std::uint64_t threshold);
@@ -109,10 +111,10 @@ class alignas(64) Origin {
   struct Returns {
     std::uint64_t level_before = 0;
     std::uint64_t used_after = 0;
-    std::uint64_t surplus_left = 0;
     bool has_more_later = false;
     Clock::time_point time;
   } returns_;
+  std::atomic<std::uint64_t> surplus_left_{0};  ///< By the latest return.
 };
 
 /// All origins of the process. Never destroyed.
@@ -124,6 +126,9 @@ class Origins {
   /// For any thread. `tag` is not zero.
   [[nodiscard]] Origin& operator[](pool::Tag tag) { return all_[tag]; }
 
+  /// For any thread too: those that have ever been open.
+  [[nodiscard]] std::span<Origin> all() { return std::span{all_}.first(end_).subspan(1); }
+
   /// Guards the rest. No pool is called under it.
   Mutex<Rank::table> mutex;
 
@@ -131,11 +136,10 @@ class Origins {
   [[nodiscard]] pool::Tag find(const Origin::Source& source) const;
   /// Zero if there is no room.
   [[nodiscard]] pool::Tag open(const Origin::Source& source, std::uint64_t threshold);
-  [[nodiscard]] std::span<Origin> all() { return std::span{all_}.first(end_).subspan(1); }
 
  private:
   std::array<Origin, kMost> all_;
-  pool::Tag end_ = 1;
+  std::atomic<pool::Tag> end_{1};
 };
 
 [[nodiscard]] inline Origins& origins() {

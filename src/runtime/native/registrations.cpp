@@ -7,37 +7,25 @@
 namespace moorage::native {
 namespace {
 
-/// Also for idle pages, which are in no lane.
-pool::Pool* pool_with_memory_at(std::uint64_t address) {
-  if (const pool::Lane* lane = pool::lane_directory.find(address)) return &lane->pool();
-  for (pool::Pool* pool : runtime::shared_pools()) {
-    if (pool->has_started() && pool->table().holds(address)) return pool;
+/// The bits of the libraries that keep their freed memory when they run alone.
+std::uint32_t clients_that_cache(pool::Pool& pool) {
+  std::uint32_t bits = 0;
+  for (const pool::Client& client : pool.clients().all()) {
+    if (client.cache != pool::Cache::none) bits |= client.bit();
   }
-  return nullptr;
-}
-
-/// The library in whose cache a block would stay after its free, alone. Null for the others: what
-/// the driver would have freed, and an arena's run, which is pinned with its free memory.
-const pool::Client* library_that_caches(const pool::Region& region) {
-  if (!region.block) return nullptr;
-  const auto* client =
-      reinterpret_cast<const pool::Client*>(pool::Pool::describe(region.extent.start).client);
-  if (client == nullptr) return nullptr;
-  // Numba has no cache. JAX has one, and calls the driver for each block only under moorage.
-  const bool caches = region.block->tag == 0 ? client->name != "numba" : client->name == "jax";
-  return caches ? client : nullptr;
+  return bits;
 }
 
 }  // namespace
 
 void pin_range(std::uint64_t address, std::uint64_t bytes, std::uint64_t* registration) {
-  pool::Pool* const owner = pool_with_memory_at(address);
+  pool::Pool* const owner = runtime::pool_with_memory_at(address);
   if (owner == nullptr) return;
   std::uint32_t libraries = 0;
   bool has_blocks = false;
   // The caller may have widened its buffer to the host's pages, so other blocks may come first.
   std::uint64_t at = address;
-  while (at - address < bytes && pool_with_memory_at(at) == owner) {
+  while (at - address < bytes && runtime::pool_with_memory_at(at) == owner) {
     const std::optional<pool::Region> region = pool::Pool::region_around(at);
     if (!region) {
       const bool is_in_lane = pool::lane_directory.find(at) != nullptr;
@@ -45,14 +33,16 @@ void pin_range(std::uint64_t address, std::uint64_t bytes, std::uint64_t* regist
       continue;
     }
     has_blocks = true;
-    if (const pool::Client* library = library_that_caches(*region)) libraries |= library->bit();
+    // An arena's run has no block, and is pinned with its free memory.
+    if (region->block) libraries |= owner->clients().of_account(region->block->account).bit();
     if (const auto allocation = Apparent::around(at)) allocation->pin();
     at = round_up(region->extent.end, pool::RangeHeap::kUnit);
   }
-  if (at == address || (has_blocks && libraries == 0)) return;
-  const pool::RegistrationId id =
-      owner->registrations().add({address, address + std::min(bytes, at - address)},
-                                 has_blocks ? libraries : pool::kAnyOwner, registration != nullptr);
+  // Free memory may be a segment of any library that has a cache.
+  const std::uint32_t owners = clients_that_cache(*owner) & (has_blocks ? libraries : UINT32_MAX);
+  if (at == address || owners == 0) return;
+  const pool::RegistrationId id = owner->registrations().add(
+      {address, address + std::min(bytes, at - address)}, owners, registration != nullptr);
   if (registration != nullptr) *registration = id;
 }
 

@@ -36,7 +36,9 @@ inline constinit std::atomic<std::uint64_t> routes_edition{1};
   static constinit thread_local std::array<Route, 16> known{};
   const auto key =
       reinterpret_cast<std::uint64_t>(call.stream) ^ reinterpret_cast<std::uint64_t>(call.library);
-  Route& route = known[key * 0x9E3779B97F4A7C15U >> 60];
+  Route* entry = &known[key * 0x9E3779B97F4A7C15U >> 60];
+  asm("" : "+r"(entry));  // Or the compiler calls __tls_get_addr again for each use.
+  Route& route = *entry;
   if (route.edition != routes_edition.load(std::memory_order_acquire) || route.call != call)
       [[unlikely]] {
     route = find_route(call);

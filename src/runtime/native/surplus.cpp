@@ -71,6 +71,7 @@ void return_surplus(Origin& origin) noexcept {
 }
 
 CUresult synchronized() noexcept {
+  if (std::ranges::none_of(origins().all(), &Origin::needs_look)) return CUDA_SUCCESS;
   return answer_without_pass([] {
     std::vector<Return> plans;
     std::unique_lock lock{origins().mutex};

@@ -22,6 +22,8 @@ using pool::Pool;
 using gpu::kMostDevices;
 constexpr std::chrono::seconds kPatienceWithCaptures{10};
 constinit std::array<std::atomic<Pool*>, kMostDevices> shared_by_ordinal{};
+/// Above the ordinal of each of those.
+constinit std::atomic<int> shared_ordinals_end{0};
 
 /// Never destroyed. The mutex comes before any pool's.
 struct SeparatePools {
@@ -80,6 +82,9 @@ Pool& find_or_make_shared_pool(int device) {
   std::atomic<Pool*>& slot = shared_by_ordinal[static_cast<std::size_t>(device)];
   Pool* pool = slot.load();
   if (pool == nullptr) {
+    for (int end = 0;
+         end <= device && !shared_ordinals_end.compare_exchange_weak(end, device + 1);) {
+    }
     auto fresh = make_pool(settings_from_environment(device), Sharing::shared);
     if (slot.compare_exchange_strong(pool, fresh.get())) pool = fresh.release();
   } else if (!pool->has_started()) {
@@ -112,6 +117,15 @@ std::vector<Pool*> shared_pools() {
     if (pool.load() != nullptr) all.push_back(pool.load());
   }
   return all;
+}
+
+Pool* pool_with_memory_at(std::uint64_t address) {
+  if (const pool::Lane* lane = pool::lane_directory.find(address)) return &lane->pool();
+  for (int device = 0; device < shared_ordinals_end; ++device) {
+    Pool* pool = find_shared_pool(device);
+    if (pool != nullptr && pool->has_started() && pool->table().holds(address)) return pool;
+  }
+  return nullptr;
 }
 
 bool is_shared(const Pool& pool) { return find_shared_pool(pool.ordinal()) == &pool; }

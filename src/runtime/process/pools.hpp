@@ -13,6 +13,9 @@ namespace moorage::runtime {
 /// Null if nobody has asked for it yet.
 [[nodiscard]] pool::Pool* find_shared_pool(int device);
 [[nodiscard]] std::vector<pool::Pool*> shared_pools();
+/// Also for the idle pages of a shared pool, which stay mapped after they have left their lane.
+/// Null for any other memory.
+[[nodiscard]] pool::Pool* pool_with_memory_at(std::uint64_t address);
 [[nodiscard]] bool is_shared(const pool::Pool& pool);
 
 [[nodiscard]] std::unique_ptr<pool::Pool> create_separate_pool(const pool::Settings& settings);

@@ -36,6 +36,8 @@ PROGRAM = r"""
 #define CHECK(call) do { if (call) { fprintf(stderr, "%s failed\n", #call); _exit(1); } } while (0)
 static void* context;
 static long block, ordered;
+static void* client;
+static int (*allocate)();
 
 static void clean_up() {
   char byte = 0;
@@ -45,6 +47,7 @@ static void clean_up() {
   CHECK(cuMemsetD8Async(block, 7, 100L, 0L));
   CHECK(cuMemcpyDtoH_v2(&byte, block, 1L) || byte != 7);
   CHECK(cuMemFree_v2(block));
+  CHECK(client && (allocate(client, 100L, 0L, &block) || cuMemsetD8Async(block, 7, 100L, 0L)));
   _exit(0);
 }
 static void cancel(void) { pthread_cancel(pthread_self()), pthread_testcancel(); }
@@ -69,6 +72,13 @@ int main(int count, char** words) {
   signal(SIGTERM, exits);
   CHECK(cuInit(0) || cuDevicePrimaryCtxRetain(&context, 0) || cuCtxSetCurrent(context));
   CHECK(cuMemAlloc_v2(&block, 100L) || cuMemAllocAsync(&ordered, 100L, 0L));
+  void *library = dlopen("libmoorage.so", RTLD_NOW | RTLD_NOLOAD), *pool;
+  CHECK(!library != !getenv("MOORAGE_SHARE"));
+  if (library) {
+    CHECK(((int (*)())dlsym(library, "moorage_pool_get"))(0, &pool));
+    CHECK(((int (*)())dlsym(library, "moorage_client_get"))(pool, "library", &client));
+    allocate = dlsym(library, "moorage_allocate");
+  }
   atexit(clean_up);
   pthread_create(&thread, NULL, work, words[1]);
   pthread_join(thread, NULL);

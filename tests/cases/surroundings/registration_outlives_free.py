@@ -5,6 +5,8 @@ is registered whole. Right: the card's writes reach later blocks there, whatever
 meanwhile; and the memory goes once it is deregistered, or the library would have given it up.
 """
 
+import contextlib
+
 import moorage
 from common import U64, C, Cuda, MiB, Pointer, case, command, expect, library, run
 from moorage import _core
@@ -67,7 +69,7 @@ def pages_stay():
     # The second block ends within a page, which its registration splits.
     for name, size in (("torch", SIZE), ("rmm", SIZE + 2 * MiB)):
         address, region = job.register_and_free(size, name)
-        for value, disturb in enumerate((lambda: command("trim"), sleep, grow), 1):
+        for value, disturb in enumerate((lambda: command("trim"), moorage.trim, sleep, grow), 1):
             disturb()
             block = job.allocate(size, name)
             expect(block.ptr == address, "the registered pages did not serve a new block")
@@ -87,7 +89,7 @@ def segment_stays():
             first.free()
         region = job.register(address)
         if not is_wholly_free:
-            moorage.trim()  # A segment with a live block outlasts this.
+            _core.empty_cache("torch", 0)  # A segment with a live block outlasts this.
             first.free()
         job.expect_held(SIZE, "of a registered segment")
         later = job.allocate()
@@ -95,8 +97,8 @@ def segment_stays():
         command("wake")
         job.expect_write(region, later.ptr + SIZE, 5)
         later.free()
-        moorage.trim()
-        job.expect_held(0, "after the program's trim")
+        _core.empty_cache("torch", 0)
+        job.expect_held(0, "after the library has emptied its cache")
 
 
 def registrations_end():
@@ -137,12 +139,43 @@ def shortage_ends_them():
     job.allocate(2 * SIZE)
 
 
+def others_leave_them():
+    """Alone, a library that runs short or empties its cache cannot touch another's."""
+    job = Job()
+    blocks = [job.allocate() for _ in range(4)]
+    regions = {block.ptr: job.register(block.ptr) for block in blocks[::2]}
+    for block in blocks[::2]:
+        block.free()
+    with contextlib.suppress(MemoryError):
+        job.allocate(2 * SIZE, "cupy")
+        expect(False, "another library has taken the registered memory")
+    expect(job.cuda.raw.cuMemAlloc_v2(C.byref(U64()), U64(2 * SIZE)), "so has native code")
+    for value, block in enumerate([job.allocate(), job.allocate()], 1):
+        job.expect_write(regions[block.ptr], block.ptr + SIZE, value)
+
+
+def free_memory_waits_for_every_cache():
+    job = Job()
+    job.allocate(MiB, "cupy").free()
+    _core.empty_cache("cupy", 0)
+    block = job.allocate()
+    address = block.ptr
+    block.free()
+    job.register(address)
+    _core.empty_cache("cupy", 0)
+    job.expect_held(SIZE, "after one of two libraries has emptied its cache")
+    _core.empty_cache("torch", 0)
+    job.expect_held(0, "after both have")
+
+
 def main():
     library("libibverbs.so.1", VERBS)
     run(pages_stay, machine="azure-nd-h100-v5")
     run(segment_stays)
     run(registrations_end)
     run(shortage_ends_them, "--pool-limit", "256MiB")
+    run(others_leave_them, "--pool-limit", "256MiB")
+    run(free_memory_waits_for_every_cache)
 
 
 case(main)

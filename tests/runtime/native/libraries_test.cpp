@@ -1,6 +1,7 @@
 // Who is served, and as what. The guard knows this program by its name, so the cases change that.
 #include <cerrno>
 
+#include "driver/graphs.hpp"
 #include "runtime/native/fixture.hpp"
 
 namespace moorage::testing {
@@ -90,6 +91,26 @@ TEST_F(ServedLibraries, RmmsStreamOrderedResourceIsInThePoolAndKeepsWhatItFrees)
   EXPECT_EQ(bytes, 256_MiB);
   EXPECT_OK(cu.cuMemPoolDestroy(mempool));
   EXPECT_TRUE(comes_to_hold_at_most(64_MiB));
+}
+
+TEST_F(ServedLibraries, OnlyOneWithACacheMayCopyPastItsBlock) {
+  const auto copy_too_much = [&] {
+    const std::array<char, 1024> bytes{};
+    return cu.cuMemcpyHtoD(allocate(1000), bytes.data(), bytes.size());
+  };
+  as("libtensorflow_cc.so", [&] { EXPECT_EQ(copy_too_much(), CUDA_ERROR_INVALID_VALUE); });
+  as("xla_cuda_plugin.so", [&] { EXPECT_OK(copy_too_much()); });
+}
+
+TEST_F(ServedLibraries, ARefusedEditToTheDriversMemoryNamesTheRemedy) {
+  const CUdeviceptr served = allocate(8_KiB);
+  CUdeviceptr unserved = 0;
+  as("libnccl.so.2", [&] { unserved = allocate(4_KiB); });
+  OneNodeGraph graph{context, flat_copy(served, served + 4_KiB, 4_KiB)};
+  ::testing::internal::CaptureStderr();
+  const CUresult result = graph.edit(flat_copy(unserved, served, 4_KiB));
+  const std::string said = ::testing::internal::GetCapturedStderr();
+  EXPECT_EQ(said.find("--memory plain") != std::string::npos, result != CUDA_SUCCESS) << said;
 }
 
 TEST_F(ServedLibraries, XlaTakesNothingAheadAndIsHeldToItsFraction) {

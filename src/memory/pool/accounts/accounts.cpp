@@ -1,5 +1,7 @@
 #include "memory/pool/accounts/accounts.hpp"
 
+#include <algorithm>
+
 namespace moorage::pool {
 
 moorage_stats Accounts::stats(const pages::Budget& budget) {
@@ -27,6 +29,21 @@ std::vector<moorage_client_stats> Accounts::client_stats() {
                    .allocations = figures.allocations});
   }
   return all;
+}
+
+/// The common path counts no frees.
+std::uint64_t Accounts::frees_of(std::uint8_t account, std::span<const RangeView> live) {
+  const auto blocks = std::ranges::count(live, account, &RangeView::account);
+  return excess(meter.figures(account).allocations, static_cast<std::uint64_t>(blocks));
+}
+
+bool Accounts::has_freed(std::uint8_t account, std::span<const RangeView> live) {
+  return frees_of(account, live) != frees_when_emptied_[account];
+}
+
+bool Accounts::note_emptied(std::uint8_t account, std::span<const RangeView> live) {
+  const std::uint64_t frees = frees_of(account, live);
+  return frees_when_emptied_[account].exchange(frees) != frees;
 }
 
 moorage_block Accounts::block_of(const RangeView& range, int ordinal) {

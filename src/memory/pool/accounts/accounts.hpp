@@ -17,6 +17,11 @@ struct Accounts {
   [[nodiscard]] moorage_stats stats(const pages::Budget& budget);
   [[nodiscard]] std::vector<moorage_client_stats> client_stats();
   [[nodiscard]] std::uint64_t live_bytes() { return meter.figures(kAllClients).live; }
+  /// Whether a client has freed a block since it last emptied its cache, given all `live` blocks.
+  /// Alone, only such a one would call cudaFree, which waits for all the context's work.
+  [[nodiscard]] bool has_freed(std::uint8_t account, std::span<const RangeView> live);
+  /// The same, for a client that empties its cache now.
+  [[nodiscard]] bool note_emptied(std::uint8_t account, std::span<const RangeView> live);
   /// A range of the pool on the GPU `ordinal`, as the C API shows it.
   [[nodiscard]] moorage_block block_of(const RangeView& range, int ordinal);
 
@@ -24,6 +29,11 @@ struct Accounts {
   Meter meter;
   pages::PagingCounters paging;
   std::atomic<std::uint64_t> failures{0};
+
+ private:
+  [[nodiscard]] std::uint64_t frees_of(std::uint8_t account, std::span<const RangeView> live);
+
+  std::array<std::atomic<std::uint64_t>, kAccounts> frees_when_emptied_{};
 };
 
 }  // namespace moorage::pool

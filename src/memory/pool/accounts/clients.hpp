@@ -1,7 +1,9 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -14,12 +16,21 @@ namespace moorage::pool {
 
 class Pool;
 
-/// A library's identity in a pool. Constant once the pool has started.
+/// What a library does with a freed block when it runs without moorage.
+enum class Cache : std::uint8_t {
+  none,     ///< It gives the block back to the driver.
+  blocks,   ///< It keeps the block's memory for later ones.
+  segments  ///< The same, and it gives another process the whole segment around a block.
+};
+
+/// A library's identity in a pool. Constant.
 struct Client {
   Pool* pool = nullptr;
   std::uint8_t account = 0;
   std::uint32_t quick_bit = 0;  ///< Its `bit` and the guard's.
   std::string name;
+  Cache cache = Cache::none;
+  bool is_native = false;  ///< Its requests are driver calls that the guard has passed on.
 
   /// Among the holders of a stream.
   [[nodiscard]] std::uint32_t bit() const { return 1U << account; }
@@ -36,16 +47,20 @@ class Clients {
 
   explicit Clients(Pool& pool) : pool_{pool} {}
 
-  /// Adds it if it is new. Throws `Misuse`.
-  [[nodiscard]] Client& named(std::string_view name);
+  /// Adds it if it is new: as native code with `native_cache`, or else as a caller of the C API.
+  /// Throws `Misuse`.
+  [[nodiscard]] Client& named(std::string_view name, std::optional<Cache> native_cache = {});
   [[nodiscard]] Client& of_account(std::uint8_t account) { return clients_[account]; }
-  [[nodiscard]] std::span<const Client> all();
+  /// It takes no lock.
+  [[nodiscard]] std::span<const Client> all() const {
+    return std::span{clients_}.first(count_).subspan(1);
+  }
 
  private:
   Pool& pool_;
-  Mutex<Rank::leaf> mutex_;  ///< Guards the count.
+  Mutex<Rank::leaf> mutex_;  ///< For adding a client.
   std::array<Client, kAccounts> clients_;
-  std::size_t count_ = 1;  ///< Account zero is the sum.
+  std::atomic<std::size_t> count_{1};  ///< Account zero is the sum.
 };
 
 }  // namespace moorage::pool
