@@ -19,16 +19,12 @@ bool looks_like_an_address(std::uint64_t word) { return word >> 40 != 0 && word 
 
 }  // namespace
 
-void CallArguments::clear() {
+void CallArguments::take(const Work& work, bool is_captured) {
   is_opaque = false;
   function = scalars = 0;
   mentions.clear();
   spans.clear();
   escapes.clear();
-}
-
-void CallArguments::take(const Work& work, bool is_captured) {
-  clear();
   if (work.kind == Work::Kind::kernel) {
     take_kernel(work);
   } else if (work.kind == Work::Kind::transfer) {
@@ -38,16 +34,6 @@ void CallArguments::take(const Work& work, bool is_captured) {
     function = reinterpret_cast<std::uint64_t>(work.graph);
   }
   take_sources(work, is_captured);
-}
-
-void CallArguments::take_escapes(const Work& work) {
-  clear();
-  take_sources(work, false);
-}
-
-void CallArguments::take_escape(std::uint64_t address) {
-  clear();
-  escape(address);
 }
 
 void CallArguments::take_kernel(const Work& work) {
@@ -107,7 +93,6 @@ void CallArguments::take_source(const Work::Source& source) {
   }
 }
 
-/// False if it is no live block's address.
 bool CallArguments::escape(std::uint64_t address) {
   pool::Lane* lane = lane_directory.find(address);
   const auto block = lane != nullptr ? lane->mark(address, pool::kHasEscaped) : std::nullopt;

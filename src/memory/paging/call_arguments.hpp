@@ -21,9 +21,9 @@ struct CallArguments {
   /// `is_captured` if the work will run only as part of a graph.
   void take(const Work& work, bool is_captured = false);
   /// Only looks for addresses in the data that the call copies.
-  void take_escapes(const Work& work);
-  /// The program has given the address to something that keeps it.
-  void take_escape(std::uint64_t address);
+  void take_sources(const Work& work, bool is_captured);
+  /// The program has given the address to something that keeps it. False if it is no block's.
+  bool escape(std::uint64_t address);
 
   /// The call may use memory that its arguments do not show.
   bool is_opaque = false;
@@ -35,12 +35,9 @@ struct CallArguments {
   std::vector<In<Extent>> escapes;
 
  private:
-  void clear();
   void take_kernel(const Work& work);
   void take_spans(const Work& work);
-  void take_sources(const Work& work, bool is_captured);
   void take_source(const Work::Source& source);
-  bool escape(std::uint64_t address);
 
   std::vector<std::uint64_t> words_;
 };

@@ -64,10 +64,6 @@ void Pager::admit(const Work& work, const CallArguments& arguments, Launch& laun
   traffic_.admit(work, arguments, launch, mode() == Mode::paged);
 }
 
-void Pager::finish(gpu::Stream stream, bool was_queued, Launch& launch) const {
-  if (launch.marker) launch.marker->after_launch(pool().device().context(), stream, was_queued);
-}
-
 void Pager::note_escapes(const CallArguments& arguments) {
   if (mode() == Mode::paged) traffic_.note_escapes(arguments);
 }

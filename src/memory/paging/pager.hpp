@@ -14,13 +14,10 @@ class Pager final : public Residency {
   /// False only if the call is sure to leave the pool's pages alone.
   [[nodiscard]] bool is_reached_by(const Work& work, const CallArguments& arguments) const;
 
-  // One call of the program, in this order. The last two need its pass for work.
-
-  /// Records it, and brings in the pages that are worth it.
+  /// Records a call, and brings in the pages that are worth it.
   void prepare(const Work& work, const CallArguments& arguments, Launch& launch);
+  /// Then, with the call's pass for work: as `Traffic::admit`.
   void admit(const Work& work, const CallArguments& arguments, Launch& launch);
-  void finish(gpu::Stream stream, bool was_queued, Launch& launch) const;
-
   void note_escapes(const CallArguments& arguments);
 
  private:

@@ -9,31 +9,24 @@ constexpr std::size_t kMostUnfinishedMarkers = 8192;
 }  // namespace
 
 void Marker::before_launch(const std::shared_ptr<gpu::Context>& context, gpu::Stream stream) {
+  context_ = context;
+  stream_ = stream;
   if (!sample_) return;
-  try {
-    const gpu::Relaxed relaxed;
-    start_.emplace(context, gpu::Event::Clock::with).record_on(stream);
-  } catch (const std::exception&) {
-    start_.reset();
-  }
+  record(start_, gpu::Event::Clock::with);
   began_ = std::chrono::steady_clock::now();
 }
 
-void Marker::after_launch(const std::shared_ptr<gpu::Context>& context, gpu::Stream stream,
-                          bool was_queued) {
-  if (!was_queued) {
-    state_ = State::needless;
-    return;
-  }
+void Marker::after_launch(bool was_queued) {
   if (start_) queueing_ = std::chrono::steady_clock::now() - began_;
-  try {
-    const gpu::Relaxed relaxed;
-    end_.emplace(context, start_ ? gpu::Event::Clock::with : gpu::Event::Clock::without)
-        .record_on(stream);
-    state_ = State::recorded;
-  } catch (const std::exception&) {
-    state_ = State::failed;
-  }
+  if (was_queued) record(end_, start_ ? gpu::Event::Clock::with : gpu::Event::Clock::without);
+  state_ = end_ ? State::recorded : was_queued ? State::failed : State::needless;
+}
+
+void Marker::record(std::optional<gpu::Event>& event, gpu::Event::Clock clock) try {
+  const gpu::Relaxed relaxed;
+  event.emplace(context_, clock).record_on(stream_);
+} catch (const std::exception&) {
+  event.reset();
 }
 
 std::shared_ptr<Marker> Progress::open(std::uint64_t step, std::optional<Sample> sample) {

@@ -24,13 +24,16 @@ class Marker {
       : step_{step}, epoch_{gpu::Fences::end_epoch()}, sample_{sample} {}
 
   void before_launch(const std::shared_ptr<gpu::Context>& context, gpu::Stream stream);
-  void after_launch(const std::shared_ptr<gpu::Context>& context, gpu::Stream stream,
-                    bool was_queued);
+  void after_launch(bool was_queued);
 
  private:
   friend class Progress;
   enum class State : std::uint8_t { open, recorded, needless, failed };
+  /// Leaves it empty if the driver fails.
+  void record(std::optional<gpu::Event>& event, gpu::Event::Clock clock);
 
+  std::shared_ptr<gpu::Context> context_;
+  gpu::Stream stream_ = nullptr;
   std::uint64_t step_;
   Epoch epoch_;  ///< All its work has an earlier number.
   std::optional<Sample> sample_;

@@ -80,7 +80,7 @@ Outcome Residency::in_standstill(const Moving& /*moving*/, const std::function<O
     const gpu::Closing launches{gpu::Passes::work | gpu::Passes::lookup,
                                 gpu::only_gpu(pool_.ordinal())};
     // A call that was counted before this but is held at the gate adds to it when it goes on.
-    const auto work_so_far = [] { return calls_so_far() + gpu::Gate::work_so_far(); };
+    const auto work_so_far = [] { return guard_link()->calls_so_far() + gpu::Gate::work_so_far(); };
     const std::uint64_t at_last_standstill = std::exchange(work_at_standstill_, work_so_far());
     // False meanwhile, since the drain may throw.
     const bool was_unchanged = std::exchange(is_all_unchanged_, false);

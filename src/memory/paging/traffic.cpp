@@ -215,9 +215,10 @@ Obstacle Traffic::drain(const gpu::Closing& launches) {
   if (!gpu::Gate::rules_out_captures()) return Obstacle::capture;
   update_watch();  // Another thread may be half way through engaging the pager.
   const gpu::Relaxed relaxed;
-  if (!await([&] { return launches.wait() == gpu::Passes::none && !has_unwatched_calls(); })) {
-    return Obstacle::endless_work;
-  }
+  const auto is_clear = [&] {
+    return launches.wait() == gpu::Passes::none && guard_link()->unwatched_calls() == 0;
+  };
+  if (!await(is_clear)) return Obstacle::endless_work;
   if (const Obstacle work = wait_behind(pool_.fences()); work != Obstacle::none) return work;
   if (is_copied_elsewhere_) {
     gpu::Fences everywhere{pool_.device()};

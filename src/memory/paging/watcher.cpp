@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 
 #include "base/mutex.hpp"
 #include "driver/gpu/arguments.hpp"
@@ -21,14 +22,10 @@ class PerGpu {
     const std::lock_guard lock{watch_mutex};
     *std::ranges::find(slots_, nullptr, [](const auto& slot) { return slot.load(); }) = &member;
   }
-  [[nodiscard]] bool is_empty() const { return slots_.front().load() == nullptr; }
-
-  template <typename Action>
-  void for_each(Action action) const {
-    for (const std::atomic<Member*>& slot : slots_) {
-      if (slot.load() == nullptr) return;
-      action(*slot.load());
-    }
+  [[nodiscard]] auto all() const {
+    return slots_ |
+           std::views::take_while([](const auto& slot) { return slot.load() != nullptr; }) |
+           std::views::transform([](const auto& slot) -> Member& { return *slot.load(); });
   }
 
  private:
@@ -43,7 +40,6 @@ struct WatchedCall {
   std::optional<gpu::ContextPass> context;
   std::optional<gpu::Pass> pass;
   CallArguments arguments;
-  gpu::Stream stream = nullptr;
   std::vector<std::pair<Pager*, Launch>> calls;
   std::vector<WorkObserver::Afterwards> afterwards;
 
@@ -57,22 +53,9 @@ constinit thread_local WatchedCall* watched = nullptr;
 /// The one that ended last. Its vectors have the room that the next call needs.
 constinit std::atomic<WatchedCall*> spare_call{nullptr};
 
-std::unique_ptr<WatchedCall> take_call() {
-  std::unique_ptr<WatchedCall> spare{spare_call.exchange(nullptr)};
-  return spare ? std::move(spare) : std::make_unique<WatchedCall>();
-}
-
-void put_back(std::unique_ptr<WatchedCall> ended) {
-  ended->calls.clear();
-  ended->afterwards.clear();
-  ended->pass.reset();
-  ended->context.reset();
-  ended.reset(spare_call.exchange(ended.release()));
-}
-
 void note_escapes(const CallArguments& arguments) {
-  if (!arguments.escapes.empty())
-    pagers.for_each([&](Pager& pager) { pager.note_escapes(arguments); });
+  if (arguments.escapes.empty()) return;
+  for (Pager& pager : pagers.all()) pager.note_escapes(arguments);
 }
 
 /// Work that is captured does not run, so it need not pass the gate.
@@ -86,32 +69,26 @@ bool add_if_captured(const Work& work) {
   return true;
 }
 
-bool is_any_paged() {
-  bool is = false;
-  pagers.for_each([&](const Pager& pager) { is = is || pager.mode() == Mode::paged; });
-  return is;
-}
-
 // Host memory running out in these ends the process.
 // NOLINTBEGIN(bugprone-exception-escape)
 
 void before_work(const Work* work) noexcept {
   if (add_if_captured(*work)) return;
-  watched = take_call().release();
+  watched = spare_call.exchange(nullptr);
+  if (watched == nullptr) watched = new WatchedCall;
   watched->context.emplace();
-  watched->stream = work->stream;
   CallArguments& arguments = watched->arguments;
   arguments.take(*work);
   note_escapes(arguments);
   gpu::Gpus reached = gpu::all_gpus();
-  pagers.for_each([&](const Pager& pager) {
+  for (const Pager& pager : pagers.all()) {
     if (!pager.is_reached_by(*work, arguments)) reached &= ~gpu::only_gpu(pager.pool().ordinal());
-  });
+  }
   // A process that is asked for its memory all the time must still get its work done.
   for (int rounds = 0;; ++rounds) {
-    pagers.for_each([&](Pager& pager) {
+    for (Pager& pager : pagers.all()) {
       if (pager.is_engaged()) pager.prepare(*work, arguments, watched->call_for(pager));
-    });
+    }
     watched->pass.emplace(gpu::Passes::work, reached);
     // Pages may have been given up meanwhile.
     const auto must_wake = [](const auto& call) {
@@ -120,12 +97,12 @@ void before_work(const Work* work) noexcept {
     if (rounds > 0 || std::ranges::none_of(watched->calls, must_wake)) break;
     watched->pass.reset();
   }
-  pagers.for_each([&](Pager& pager) {
+  for (Pager& pager : pagers.all()) {
     if (pager.is_engaged()) pager.admit(*work, arguments, watched->call_for(pager));
-  });
-  observers.for_each([&](WorkObserver& observer) {
+  }
+  for (WorkObserver& observer : observers.all()) {
     if (auto then = observer.sees(*work, arguments)) watched->afterwards.push_back(std::move(then));
-  });
+  }
 }
 
 void after_work(CUresult result) noexcept {
@@ -135,22 +112,27 @@ void after_work(CUresult result) noexcept {
     for (const WorkObserver::Afterwards& then : ended->afterwards)
       gpu::if_possible(std::cref(then));
   }
-  for (auto& [pager, call] : ended->calls)
-    pager->finish(ended->stream, result == CUDA_SUCCESS, call);
-  put_back(std::move(ended));
+  for (const auto& [pager, launch] : ended->calls) {
+    if (launch.marker) launch.marker->after_launch(result == CUDA_SUCCESS);
+  }
+  ended->calls.clear();
+  ended->afterwards.clear();
+  ended->pass.reset();
+  ended->context.reset();
+  ended.reset(spare_call.exchange(ended.release()));
 }
 
 void glimpse_work(const Work* work) noexcept {
-  if (add_if_captured(*work) || !is_any_paged()) return;
+  const auto is_paged = [](const Pager& pager) { return pager.mode() == Mode::paged; };
+  if (add_if_captured(*work) || std::ranges::none_of(pagers.all(), is_paged)) return;
   CallArguments arguments;
-  arguments.take_escapes(*work);
+  arguments.take_sources(*work, false);
   note_escapes(arguments);
 }
 
 void note_kept(std::uint64_t address) noexcept {
   CallArguments arguments;
-  arguments.take_escape(address);
-  note_escapes(arguments);
+  if (arguments.escape(address)) note_escapes(arguments);
 }
 
 void look_up(DriverCall call) noexcept {
@@ -183,19 +165,16 @@ bool sees_all_work() {
 
 const char* engine_in_use() { return guard_link()->engine_in_use(); }
 
-bool has_unwatched_calls() { return guard_link()->unwatched_calls() > 0; }
-
-std::uint64_t calls_so_far() { return guard_link()->calls_so_far(); }
-
 void add_pager(pool::Pool& pool, Mode mode) {
   pagers.add(*std::make_unique<Pager>(pool, mode).release());
   update_watch();
 }
 
 Pager* pager_of(const pool::Pool& pool) {
-  Pager* found = nullptr;
-  pagers.for_each([&](Pager& pager) { found = &pager.pool() == &pool ? &pager : found; });
-  return found;
+  for (Pager& pager : pagers.all()) {
+    if (&pager.pool() == &pool) return &pager;
+  }
+  return nullptr;
 }
 
 void add_observer(WorkObserver& observer) {
@@ -205,30 +184,30 @@ void add_observer(WorkObserver& observer) {
 
 void update_watch() {
   const std::lock_guard lock{watch_mutex};
-  Watch what = observers.is_empty() ? Watch::nothing : Watch::all;
-  pagers.for_each([&](const Pager& pager) {
+  Watch what = std::ranges::distance(observers.all()) == 0 ? Watch::nothing : Watch::all;
+  for (const Pager& pager : pagers.all()) {
     if (pager.mode() != Mode::device) what = std::max(what, Watch::addresses);
     if (pager.is_engaged()) what = Watch::all;
-  });
+  }
   guard_link()->watch(&kWorkListener, what);
 }
 
 void wake_for_graphs() {
   if (!gpu::Gate::rules_out_captures()) return;
-  pagers.for_each([](Pager& pager) {
+  for (Pager& pager : pagers.all()) {
     const int ordinal = pager.pool().ordinal();
     if (pager.is_displaced() && gpu::device_of(nullptr).value_or(ordinal) == ordinal) pager.wake();
-  });
+  }
 }
 
 void bring_all_home() {
-  pagers.for_each([](Pager& pager) { pager.pin_at_home({0, UINT64_MAX}, [] {}); });
+  for (Pager& pager : pagers.all()) pager.pin_at_home({0, UINT64_MAX}, [] {});
 }
 
 void stop_pagers() {
   gpu::Gate::end();
-  pagers.for_each([](Pager& pager) { pager.check_for_fault(); });
-  observers.for_each([](WorkObserver& observer) { observer.process_ends(); });
+  for (Pager& pager : pagers.all()) pager.check_for_fault();
+  for (WorkObserver& observer : observers.all()) observer.process_ends();
 }
 
 }  // namespace moorage::paging

@@ -12,11 +12,6 @@ namespace moorage::paging {
 [[nodiscard]] bool sees_all_work();
 /// As `GuardLink::engine_in_use`. While there is one, no page moves. Needs a guard.
 [[nodiscard]] const char* engine_in_use();
-/// Whether a call that began before a pager was engaged is still on its way to the driver.
-[[nodiscard]] bool has_unwatched_calls();
-/// Grows with each call that queues work: before it reaches the gate, or if it passes unwatched, by
-/// the time that it is no longer on its way.
-[[nodiscard]] std::uint64_t calls_so_far();
 
 /// Gives a shared pool its pager, once it has started. Needs `can_page()` and mapped pages.
 void add_pager(pool::Pool& pool, Mode mode);
