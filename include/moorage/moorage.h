@@ -236,6 +236,8 @@ typedef struct moorage_stats {
   uint64_t paged_out_bytes; /* And from the GPU to the host. */
   uint64_t stalled_ns;      /* Time for which the program's work waited for those moves. */
   uint64_t asleep;          /* 1 while the pool sleeps, else 0. */
+  uint64_t lent_bytes;      /* Of its cache, what other programs have now. */
+  uint64_t borrowed_bytes;  /* Device memory that another program may recall. */
 } moorage_stats;
 
 typedef struct moorage_client_stats {
@@ -266,8 +268,8 @@ MOORAGE_API moorage_status moorage_pool_stats(moorage_pool* pool, moorage_stats*
                                               size_t struct_size) MOORAGE_NOEXCEPT;
 /* Makes every peak equal to the present value. */
 MOORAGE_API moorage_status moorage_pool_reset_peaks(moorage_pool* pool) MOORAGE_NOEXCEPT;
-/* The size of a block that device memory has room for now, with what the user's idle programs would
- * lend. This starts CUDA. */
+/* The size of a block that device memory has room for now, with what the pool can recall, and what
+ * other programs that page would give up. This starts CUDA. */
 MOORAGE_API moorage_status moorage_pool_available(moorage_pool* pool,
                                                   uint64_t* bytes) MOORAGE_NOEXCEPT;
 /* Describes the live block that starts at `pointer`. */

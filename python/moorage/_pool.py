@@ -34,6 +34,8 @@ class Stats(TypedDict):
     paged_out_bytes: int
     stalled_seconds: float
     asleep: bool
+    lent_bytes: int
+    borrowed_bytes: int
     libraries: dict[str, LibraryStats]
     outside: dict[str, int]
     lines: dict[str, int]

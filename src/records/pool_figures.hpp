@@ -39,6 +39,8 @@ struct PoolFigures {
   std::uint64_t failures = 0;
   Paging paging;
   bool asleep = false;
+  std::uint64_t lent_bytes = 0;
+  std::uint64_t borrowed_bytes = 0;
   std::vector<LibraryBytes> libraries;
   std::vector<LibraryBytes> outside;  ///< By native library, as far as the guard sees.
   std::vector<LibraryBytes> lines;    ///< With --lines, those that hold most, named "file:line".

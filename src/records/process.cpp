@@ -57,6 +57,8 @@ void each_field(Record& record, Field field) {
     field("paged_out_bytes", record.paging.out_bytes);
     field("stalled_ns", record.paging.stalled_ns);
     field("asleep", record.asleep);
+    field("lent_bytes", record.lent_bytes);
+    field("borrowed_bytes", record.borrowed_bytes);
     field("libraries", record.libraries);
     field("outside", record.outside);
     field("lines", record.lines);

@@ -28,6 +28,8 @@ SMALL = [
 ]
 #: They are sized for an empty GPU of 80 GB.
 LARGE = [
+    "busy_job_loses_pages",
+    "capture_without_guard",
     "endless_kernel",
     "free_during_capture",
     "free_then_hand_over",

@@ -23,6 +23,21 @@ def test_a_cache_that_fills_the_gpu_is_lent_even_for_a_context():
             notebook("use_and_free", wanted)
 
 
+def test_a_recall_moves_the_borrowers_model_and_its_graph_gives_the_same_answer():
+    with running(stranger(), server(), server()) as (probe, lender, borrower):
+        lender("use_and_free", GiB)  # Its kernel is loaded while there is room.
+        lender.command("trim")
+        probe("leave", 5 * GiB)
+        lender("use_and_free", 4 * GiB)
+        borrower("load", 2 * GiB)
+        digest = borrower("ask")["digest"]
+        assert borrower("figures")["borrowed_bytes"] >= GiB // 2
+        lender("use_and_free", 4 * GiB)
+        assert borrower("figures")["paged_out_bytes"] > 0
+        assert lender("figures")["host_bytes"] == 0
+        seconds_to_answer(borrower, digest)
+
+
 def test_a_sleeper_leaves_the_gpu_and_its_graph_gives_the_same_answer():
     with running(stranger(), server(), server("--sleep-after", "1")) as (probe, model, dozer):
         size = model("load", 2 * GiB)

@@ -364,7 +364,8 @@ bool try_request(std::string_view input) {
   const auto request = peers::decode_request(input);
   if (!request) return false;
   require(peers::encode(*request) == input, "a request has one spelling");
-  require(std::max(request->bytes, request->held) <= peers::kMostBytes, "sizes can be summed");
+  require(std::max({request->bytes, request->held, request->may_owe}) <= peers::kMostBytes,
+          "sizes can be summed");
   return true;
 }
 
@@ -380,7 +381,8 @@ bool try_card(std::string_view input) {
   const auto card = peers::decode_card(input);
   if (!card) return false;
   require(printable(card->name()) == card->name(), "a name cannot steer a terminal");
-  require(std::max(card->host_bytes, card->holdings.held) <= peers::kMostBytes,
+  require(std::max({card->host_claim(), card->holdings.held, card->loans.owed[0].bytes}) <=
+              peers::kMostBytes,
           "sizes can be summed");
   if (card->pid == 0 || card->pid_namespace != 0) return true;
   require(peers::find_targets({{.card = *card}}, std::to_string(card->pid)).size() == 1,

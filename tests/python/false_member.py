@@ -88,10 +88,15 @@ class FalseMember:
 
     def send(self, path, message):
         """Gives the answer's outcome, its bytes and its text."""
-        with packet_socket() as line:
-            line.connect(str(path))
-            line.send(message)
-            reply = line.recv(2000)
+
+        def call():
+            """A member that calls too often is hung up on."""
+            with packet_socket() as line, contextlib.suppress(ConnectionError):
+                line.connect(str(path))
+                line.send(message)
+                return line.recv(2000)
+
+        reply = eventually(call)
         _, outcome, _, size, _ = HEADING.unpack_from(reply)
         return outcome, size, reply[HEADING.size :]
 

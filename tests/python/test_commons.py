@@ -58,7 +58,7 @@ def test_a_member_sees_anothers_use_but_not_the_command_and_cannot_command_it(la
     ann = lab.start_as(ANN, env={"MOORAGE_JOB": "secret-job"})
     bob = lab.start_as(BOB)
     ann("take(200)")
-    eventually(lambda: lab.held_by(ANN) == 200)
+    eventually(lambda: [one["live_bytes"] for one in lab.top(BOB)["members"]] == [200 * MiB])
     seen = lab.top(BOB)
     (pool,) = seen["members"]
     assert (pool["user"], pool["pid"], pool["live_bytes"]) == (f"user {ANN}", ann.pid, 200 * MiB)

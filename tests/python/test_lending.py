@@ -1,6 +1,7 @@
 """Programs on one simulated GPU of 256 MiB lend each other their idle memory."""
 
 import contextlib
+import json
 import os
 import shutil
 import signal
@@ -12,14 +13,56 @@ from neighbour_support import MiB
 from waiting import eventually
 
 
-@pytest.mark.parametrize("flags", [[], ["--guard", "off"], ["--memory", "plain"]])
-def test_idle_memory_is_lent_and_comes_back(gpu, flags):
-    first, second = gpu.start(*flags), gpu.start()
+def test_idle_memory_is_lent_and_comes_back(gpu):
+    first, second = gpu.start(), gpu.start()
     first("take(10), cache(180)")
     second("(block := take(180))")
     assert first("held()") < 80 and second.stat("failures") == 0
     second("check(), free(block)")
     first("cache(180), check()")
+
+
+@pytest.mark.parametrize("flags", [["--guard", "off"], ["--memory", "plain"]])
+def test_a_program_whose_pages_cannot_move_neither_lends_nor_borrows(gpu, flags):
+    fixed, other = gpu.start(*flags), gpu.start()
+    fixed("cache(180)")
+    other.fails("cache(180)")
+    fixed("cache(180), moorage.trim()")
+    other("cache(180)")
+    fixed.fails("cache(180)")
+    assert other("held()") == 180
+
+
+@pytest.mark.parametrize("memory", ["device", "overflow", "paged"])
+def test_a_recall_moves_a_busy_borrowers_pages_with_one_notice(gpu, memory):
+    lender, borrower = gpu.start(), gpu.start("--memory", memory, "--headroom", "0")
+    lender("take(16), cache(240)")
+    borrower("take(100), keep_busy()")
+    assert lender.stat("lent_bytes") >= borrower.stat("borrowed_bytes") == 100 * MiB
+
+    def top(*flags):
+        return gpu.command("simulate", "wsl2", "--", "moorage", "top", *flags).stdout
+
+    eventually(lambda: "has lent 100M" in (shown := top()) and "has borrowed 100M" in shown)
+    pools = {one["pid"]: one["pool"] for one in json.loads(top("--json"))["workers"]}
+    assert pools[lender.pid]["lent_bytes"] == pools[borrower.pid]["borrowed_bytes"] == 100 * MiB
+    lender("(mine := [moorage.Buffer(size * MiB) for size in (180, 60)])")
+    eventually(lambda: lender("held()") == 256 and borrower.stat("borrowed_bytes") == 0)
+    assert borrower("rest(), check()")[1] == 100 * MiB
+    assert borrower.stderr().count("its lender has taken that back") == 1
+    lender("mine.clear()")
+    borrower("keep_busy()")
+    eventually(lambda: borrower("held()") >= 100)
+
+
+def test_a_lender_says_why_it_uses_the_host(gpu):
+    lender, borrower = gpu.start(), gpu.start()
+    lender("cache(256)")
+    borrower("take(100)")
+    os.kill(borrower.pid, signal.SIGSTOP)
+    assert lender("take(200), take(56), check()")[2] == 256 * MiB
+    (notice,) = lender.stderr().splitlines()
+    assert "cannot have it back yet" in notice and f"pid {borrower.pid}" in notice
 
 
 def test_only_what_is_lacking_is_lent(gpu):
@@ -39,17 +82,22 @@ def test_a_request_that_could_never_fit_disturbs_nobody(gpu):
 def test_the_pool_size_is_never_lent_and_the_message_names_its_holder(gpu):
     first, second = gpu.start("--pool-size", "128MiB"), gpu.start()
     first("take(16), cache(180)")
-    message = second.fails("cache(140)")
+    second("take(128)")
+    message = second.fails("cache(12)")
     assert first("held()") == 128
     assert f"pid {first.pid} (python" in message
     assert "holds 128.00 MiB, with 16.00 MiB in use" in message
     assert f"`moorage sleep {first.pid}`" in message and "--memory paged" in message
 
 
-def test_an_allocation_that_the_driver_makes_itself_borrows_too(gpu):
+def test_an_allocation_that_the_driver_makes_borrows_as_much_as_the_pool_could_repay(gpu):
     first, second = gpu.start(), gpu.start("--share", "torch")
     first("cache(200)")
-    assert second("take(180), check(), held()")[2] == 0
+    second.fails("take(100)")
+    second("(data := moorage.Buffer(56 * MiB))")
+    assert second("take(40), check(), held()")[2] == 56
+    first("take(200)")
+    assert first("held()") == 200 and second.stat("paged_out_bytes") >= 40 * MiB
 
 
 def test_a_context_borrows_before_its_process_has_a_pool(gpu, machine_file):
@@ -68,16 +116,34 @@ def test_a_context_borrows_when_it_opens_again_after_a_reset(gpu, machine_file, 
     first("call('cuDevicePrimaryCtxRetain', byref(context), 0), take(1), check()")
 
 
-def test_the_free_figure_counts_what_an_idle_program_would_lend_but_not_a_busy_one(gpu):
-    first, second, limited = gpu.start(), gpu.start(), gpu.start("--pool-limit", "100MiB")
+def test_the_free_figure_moves_neither_with_a_neighbours_cache_nor_with_a_loan(gpu):
+    first, second, limited = gpu.start(), gpu.start(), gpu.start("--pool-limit", "30MiB")
     first("take(16), cache(200)")
-    eventually(lambda: second("free_figure()") == 240)
-    assert limited("free_figure()") == 100
+    assert [one("free_figure()") for one in (first, second, limited)] == [240, 40, 30]
     first("keep_busy()")
-    eventually(lambda: second("free_figure()") == 40)
-    first("rest()")
-    eventually(lambda: second("free_figure()") == 240)
-    second("cache(240)")
+    assert second("free_figure()") == 40
+    first("rest(), (block := moorage.Buffer(200 * MiB))")
+    assert second("free_figure()") == 40
+    first("block.free()")
+    second("take(40)")
+    assert first("free_figure()") == 200
+    second("take(150)")
+    assert first("free_figure()") == 200
+    first("take(200)")
+
+
+@pytest.mark.parametrize("memory", ["overflow", "paged"])
+def test_what_other_programs_that_page_hold_counts_as_free_for_one_that_pages(gpu, memory):
+    flags = ("--memory", memory, "--headroom", "0")
+    first, second, fixed = gpu.start(*flags, "--pool-size", "8MiB"), gpu.start(*flags), gpu.start()
+    fixed("take(16)")
+    first("take(220)")
+    eventually(lambda: second("free_figure()") == 232)
+    assert fixed("free_figure()") == 20
+    assert second("take(200), free_figure()")[1] == 32
+    assert first("free_figure()") == 20
+    first("check(), moorage.sleep()")
+    assert second("free_figure()") >= 32
 
 
 def test_a_stopped_lender_is_given_up_and_does_not_obey_later(gpu):
@@ -128,7 +194,9 @@ def test_two_that_ask_each_other_at_once_both_get_through(gpu):
     ids=["pool", "driver"],
 )
 def test_a_loan_that_others_take_first_is_asked_for_again(gpu, flags, make, let_go):
-    lender, askers = gpu.start(), [gpu.start(*flags) for _ in range(4)]
+    # Only a program that pages gives memory which could not be recalled.
+    lender = gpu.start(*(["--memory", "overflow", "--headroom", "0"] if flags else []))
+    askers = [gpu.start(*flags) for _ in range(4)]
     for _ in range(15):
         lender("cache(256)")
         for one, size in zip(askers, [2, 2, 2, 20], strict=True):
@@ -182,7 +250,7 @@ def test_an_endless_kernel_holds_up_neither_a_lenders_errand_nor_its_pool(gpu, m
     second.fails("cache(200)")
     eventually(lambda: errand_threads(first) == 0)
     first("take(1), end_kernel()")
-    second("cache(200)")
+    assert second("attempt(cache, 200)") == (memory == "device")
 
 
 def test_a_long_state_directory_that_is_cleared_away_still_serves(gpu, tmp_path):

@@ -43,12 +43,12 @@ def test_a_graph_replays_after_a_sleep(gpu):
     assert one("held(), driver.moorage_sim_violations(), check()") == [40, 0, 40 * MiB]
 
 
-@pytest.mark.parametrize(("limit", "cached"), [(256, 0), (256, 200), (160, 0), (160, 200)])
+@pytest.mark.parametrize(("limit", "cached"), [(256, 0), (256, 120), (160, 0), (160, 120)])
 def test_a_sleeper_reads_the_free_figure_that_it_would_awake(gpu, limit, cached):
     one, other = gpu.start("--pool-limit", f"{limit}MiB"), gpu.start()
     one("take(100), (block := take(20)), moorage.sleep(), free(block)")
     other(f"cache({cached})")
-    eventually(lambda: one("free_figure()") == limit - 100)
+    eventually(lambda: one("free_figure()") == min(limit, 256 - cached) - 100)
     assert one.stat("asleep")
     one("take(free_figure()), check()")
 

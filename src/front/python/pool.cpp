@@ -62,6 +62,8 @@ nb::dict stats(int device) {
   result["paged_out_bytes"] = now.paged_out_bytes;
   result["stalled_seconds"] = static_cast<double>(now.stalled_ns) / 1e9;
   result["asleep"] = now.asleep != 0;
+  result["lent_bytes"] = now.lent_bytes;
+  result["borrowed_bytes"] = now.borrowed_bytes;
   result["libraries"] = libraries;
   result["outside"] = outside;
   result["lines"] = lines;

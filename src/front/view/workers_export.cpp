@@ -46,12 +46,13 @@ std::string pool_json(const PoolFigures& pool) {
   return fmt::format(
       R"({{"live_bytes": {}, "peak_bytes": {}, "held_bytes": {}, "host_bytes": {}, )"
       R"("limit_bytes": {}, "failures": {}, "paged_in_bytes": {}, "paged_out_bytes": {}, )"
-      R"("stalled_seconds": {}, "asleep": {}, "libraries": {{{}}}, "outside": {{{}}}, )"
-      R"("lines": {{{}}}}})",
+      R"("stalled_seconds": {}, "asleep": {}, "lent_bytes": {}, "borrowed_bytes": {}, )"
+      R"("libraries": {{{}}}, "outside": {{{}}}, "lines": {{{}}}}})",
       pool.live_bytes, pool.peak_bytes, pool.held_bytes, pool.host_bytes,
       number_or_null(pool.limit_bytes), pool.failures, pool.paging.in_bytes, pool.paging.out_bytes,
-      status::json_seconds(pool.paging.stalled_ns), pool.asleep, listed(pool.libraries, inside),
-      listed(pool.outside, outside), listed(pool.lines, outside));
+      status::json_seconds(pool.paging.stalled_ns), pool.asleep, pool.lent_bytes,
+      pool.borrowed_bytes, listed(pool.libraries, inside), listed(pool.outside, outside),
+      listed(pool.lines, outside));
 }
 
 std::string worker_json(const LiveWorker& worker) {
@@ -189,6 +190,10 @@ std::string as_prometheus(const Snapshot& snapshot) {
       "stalled_seconds_total", "Time for which work waited for those moves.",
       [](const PoolFigures& pool) { return status::json_seconds(pool.paging.stalled_ns); });
   metrics.of_pools("asleep", "1 while the pool sleeps.", &PoolFigures::asleep);
+  metrics.of_pools("lent_bytes", "Of its cache, what other programs have now.",
+                   &PoolFigures::lent_bytes);
+  metrics.of_pools("borrowed_bytes", "Device memory that another program may recall.",
+                   &PoolFigures::borrowed_bytes);
   metrics.of_gpus("gpu_total_bytes", "The device's memory.", &LiveGpu::total_bytes);
   metrics.of_gpus("gpu_free_bytes", "Device memory that nobody holds.", &LiveGpu::free_bytes);
   metrics.of_gpus("gpu_utilisation_percent", "The share of the time that a kernel ran.",

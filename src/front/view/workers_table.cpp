@@ -168,6 +168,7 @@ class Table {
       }
       previous = &process;
       add_worker(worker);
+      if (worker.pool) add_loans(*worker.pool);
       if (detail_ && worker.pool) add_details(*worker.pool);
     }
   }
@@ -217,6 +218,13 @@ class Table {
     }
     std::ranges::replace(cells, std::string{}, std::string{"-"});
     add(worker_row(cells), style);
+  }
+
+  void add_loans(const status::PoolFigures& pool) {
+    if (pool.lent_bytes > 0) add(fmt::format("{:13}has lent {}", "", brief(pool.lent_bytes)), dim);
+    if (pool.borrowed_bytes > 0) {
+      add(fmt::format("{:13}has borrowed {}", "", brief(pool.borrowed_bytes)), yellow);
+    }
   }
 
   void add_details(const status::PoolFigures& pool) {

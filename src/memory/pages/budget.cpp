@@ -57,6 +57,12 @@ std::uint64_t Budget::room_in(std::uint64_t free_bytes, std::uint64_t unit) cons
 void Budget::add(Store store, std::uint64_t bytes) {
   taken_[store] += bytes;
   peak_ = std::max(peak_.load(), taken(Store::device));
+  if (store == Store::device) on_device_change();
+}
+
+void Budget::subtract(Store store, std::uint64_t bytes) {
+  taken_[store] -= bytes;
+  if (store == Store::device) on_device_change();
 }
 
 }  // namespace moorage::pages

@@ -48,7 +48,7 @@ class Budget {
   [[nodiscard]] std::uint64_t room_in(std::uint64_t free_bytes, std::uint64_t unit) const;
 
   void add(Store store, std::uint64_t bytes);
-  void subtract(Store store, std::uint64_t bytes) { taken_[store] -= bytes; }
+  void subtract(Store store, std::uint64_t bytes);
   void reset_peak() { peak_ = taken(Store::device); }
 
   /// An account of host pages that other processes draw on too. `claim` may wait for them, and is
@@ -57,6 +57,8 @@ class Budget {
     std::function<bool(std::uint64_t)> claim;
     std::function<void(std::uint64_t)> release;
   } host_ledger;
+  /// Called after each change of what is taken on the device. It may take only a leaf lock.
+  std::function<void()> on_device_change = [] {};
   /// While it is set, the GPU's free memory is another process's, and there is no room on it.
   std::atomic<bool> stands_back{false};
 

@@ -117,7 +117,7 @@ Outcome Residency::send_out(std::uint64_t bytes, State then) {
     const auto returned = [&] { return excess(before, space_.budget().taken(Store::device)); };
     pool_.area().unmap_free(Store::host, UINT64_MAX);
     pool_.area().unmap_free(Store::device, bytes);
-    space_.release_spares(Store::device);
+    space_.release_spares(Store::device, excess(space_.spare_bytes(Store::device), bytes));
 
     Moves moves{.out = forecast_.coldest_first(Store::device)};
     const std::uint64_t lacking = excess(std::min(bytes, before), returned());

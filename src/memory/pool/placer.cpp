@@ -70,7 +70,7 @@ Shortage Placer::explain(const Request& request, const moorage_stats& now) {
 
 Grant Placer::place(const Request& request, PoolLock& lock) {
   const std::uint64_t size = request.order.size();
-  if (budget_.limit(Store::host) == 0) return place_on_device(request, lock);
+  if (budget_.limit(Store::host) == 0) return place_within_promise(request, lock);
   if (settings_.has_pager) return place_for_pager(request, lock);
 
   const LaneKey on_host{request.kind, Store::host};
@@ -89,6 +89,21 @@ Grant Placer::place(const Request& request, PoolLock& lock) {
     device_full_ = {size, device_bytes_in_use(), heap_.room(), Clock::now()};
   }
   return place_in(on_host, Reach::host, request, lock);
+}
+
+/// Host pages serve only if the GPU would have held the block, had the pool given nothing away.
+Grant Placer::place_within_promise(const Request& request, PoolLock& lock) {
+  const bool had_promise = provider_.promised_host_bytes() > 0;
+  if (const Grant grant = place_on_device(request, lock)) return grant;
+  // Other threads turn pages into promises and back, so the promise is read on both sides.
+  std::uint64_t promised = provider_.promised_host_bytes();
+  const std::uint64_t room = budget_.room(Store::device, heap_.page_bytes());
+  const std::uint64_t on_device = room + budget_.taken(Store::device);
+  promised = std::max(promised, provider_.promised_host_bytes());
+  const bool would_fit = accounts_.live_bytes() + request.order.size() <=
+                         std::min(on_device + promised, budget_.limit(Store::device));
+  if (!would_fit || (promised == 0 && !had_promise)) return {};
+  return place_in({request.kind}, Reach::host, request, lock);
 }
 
 Grant Placer::place_on_device(const Request& request, PoolLock& lock) {

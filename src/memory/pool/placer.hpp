@@ -52,6 +52,7 @@ class Placer : Part {
   /// If it is the GPU and not the limit that lacks room for `bytes` more, asks others for it with
   /// the mutex let go.
   Lent borrow(std::uint64_t bytes, PoolLock& lock, bool has_failed = false);
+  [[nodiscard]] Grant place_within_promise(const Request& request, PoolLock& lock);
   [[nodiscard]] Grant place_on_device(const Request& request, PoolLock& lock);
   [[nodiscard]] Grant place_for_pager(const Request& request, PoolLock& lock);
   [[nodiscard]] Grant place_in(const LaneKey& key, Reach reach, const Request& request,

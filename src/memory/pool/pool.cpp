@@ -43,6 +43,7 @@ Pool::Pool(const Settings& settings, std::unique_ptr<Observer> observer, RoomPro
     : ordinal_{settings.device}, observer_{std::move(observer)}, provider_{provider} {
   budget_.host_ledger = {[this](std::uint64_t bytes) { return provider_.claim_host(bytes); },
                          [this](std::uint64_t bytes) { provider_.release_host(bytes); }};
+  budget_.on_device_change = [this] { provider_.held_changed(); };
   configure(settings);
 }
 
@@ -197,9 +198,8 @@ Pool::Allocation Pool::allocate(const Client& client, std::uint64_t bytes, gpu::
   }
   provider_.will_place(*this);
   const Grant grant = place(client, bytes, stream, wishes);
-  if (budget_.taken(Store::host) > 0 && budget_.limit(Store::host) > 0 &&
-      (!running_->heap.remaps() || table().host_bytes() > 0)) {
-    if (!has_overflowed_.exchange(true)) {
+  if (running_->heap.remaps() ? table().host_bytes() > 0 : budget_.taken(Store::host) > 0) {
+    if (budget_.limit(Store::host) > 0 && !has_overflowed_.exchange(true)) {
       observer_->overflowed(budget_.taken(Store::device), budget_.limit(Store::host));
     }
     provider_.placed_beside_host_pages(*this);

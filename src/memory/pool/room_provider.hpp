@@ -46,6 +46,11 @@ class RoomProvider {
   /// As `borrow`, for a caller that can use a part at once and will ask again for the rest. True if
   /// it may have more room now, and false in the end.
   virtual bool borrow_in_parts(std::uint64_t bytes) = 0;
+  /// The host memory that new blocks may have in any mode, in place of device memory that the pool
+  /// has given to other processes. Does not wait.
+  [[nodiscard]] virtual std::uint64_t promised_host_bytes() = 0;
+  /// As `pages::Budget::on_device_change`.
+  virtual void held_changed() = 0;
   /// Before each host page is made. False if the processes that share the host have no room.
   virtual bool claim_host(std::uint64_t bytes) = 0;
   /// After each host page has gone. Does not wait.

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "driver/gpu/capture_gate.hpp"
+#include "driver/gpu/gate.hpp"
 #include "driver/link/work_link.hpp"
 
 namespace moorage::peers {
@@ -42,7 +42,7 @@ void Activity::note(void (Rhythm::*event)(Clock::time_point)) {
 }
 
 QueuedWork work_on(pool::Pool& pool, Clock::duration patience) {
-  if (!gpu::capture_gate().is_informed()) return QueuedWork::unknown;
+  if (!gpu::Gate::sees_captures()) return QueuedWork::unknown;
   pool.device().prepare();
   const gpu::Device::Scope scope{pool.device()};
   return pool.fences().await_all(patience);

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <mutex>
-
+#include "base/mutex.hpp"
 #include "memory/pool/pool.hpp"
 #include "memory/sharing/turns.hpp"
 
@@ -28,7 +27,7 @@ class Activity {
 
  private:
   pool::Pool& pool_;
-  std::mutex mutex_;
+  Mutex<Rank::card> mutex_;
   Rhythm rhythm_{Clock::now()};
   std::uint64_t steps_ = 0;
   std::uint64_t live_bytes_ = 0;

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "base/bytes.hpp"
+#include "memory/sharing/timeouts.hpp"
 #include "memory/sharing/turns.hpp"
 
 namespace moorage::peers {
@@ -13,10 +14,8 @@ namespace {
 using namespace std::chrono_literals;
 using Kind = PeerRequest::Kind;
 
-/// Idle pages wait only for the work that was queued before their free.
-constexpr auto kPatienceForIdle = 5s;
-/// Live ones may need new host pages, which take some 0.35 s for each GiB.
-constexpr auto kPatienceForLive = 120s;
+/// What a recall may take for each GiB, to make host pages and fill them.
+constexpr std::chrono::milliseconds kTimePerGiB{500};
 /// With a lender that is itself short: if the asker would fail, and if it would only be slower.
 constexpr auto kPatienceInNeed = 30s;
 constexpr auto kPatienceAtEase = 1s;
@@ -36,15 +35,10 @@ class Counted {
   std::atomic<unsigned>& count_;
 };
 
-std::uint64_t most_to_page_out(const Neighbour& lender) {
-  const Holdings& theirs = lender.card.holdings;
-  return theirs.can_page != 0 ? excess(theirs.held, theirs.kept) : 0;
-}
-
 Candidate candidate_of(const Neighbour& lender) {
   const Card& card = lender.card;
   const std::uint64_t ticks = std::min(card.holdings.worked_at, ticks_of(Clock::now()));
-  return {.most = most_to_page_out(lender),
+  return {.most = lender.card.most_to_page_out(),
           .on_host = card.host_bytes_in_use,
           .spare_on_host = card.spare_host_bytes(),
           .worked_at = Clock::time_point{Clock::duration{ticks}}};
@@ -52,11 +46,11 @@ Candidate candidate_of(const Neighbour& lender) {
 
 }  // namespace
 
-Borrower::Borrower(Neighbourhood neighbourhood, std::string uuid, std::uint64_t self,
+Borrower::Borrower(Neighbourhood neighbourhood, std::string uuid, OwnCard& card,
                    std::function<void()> on_clash)
     : neighbourhood_{std::move(neighbourhood)},
       uuid_{std::move(uuid)},
-      self_{self},
+      card_{card},
       on_clash_{std::move(on_clash)} {}
 
 std::uint64_t Borrower::borrow(const Need& need) {
@@ -67,21 +61,20 @@ std::uint64_t Borrower::borrow(const Need& need) {
     std::optional<Answer> answer;
     if (const std::uint64_t given = loan_ ? follow_loan(need, answer) : 0) return given;
   }
-  if (need.can_page && Clock::now() < rests_until_.load()) return 0;
+  std::uint64_t gained = recall(need.bytes + need.margin);
+  // Alone, the pool would have given that much of its cache to the driver.
+  if (!need.is_for_pool)
+    card_.change_loans([&](Loans& loans) { loans.forgo(excess(loans.promised(), gained)); });
+  if (gained >= need.bytes || (need.can_page && Clock::now() < rests_until_.load())) return gained;
 
-  std::uint64_t gained = 0;
   const auto rest = [&] { return need.bytes - gained + need.margin; };
-  // A card may be a moment old, so each is asked whatever it shows.
-  for (const Neighbour& lender : neighbourhood_.on(uuid_, self_)) {
-    Call call{lender, {Kind::lend_idle, need.can_page, rest(), need.held}, kPatienceForIdle};
-    gained += gain_from(call, call.wait(), rest());
-    if (gained >= need.bytes) return gained;
-  }
+  gained += take_idle_pages(need, need.bytes - gained);
+  if (gained >= need.bytes) return gained;
   if (!is_worth_asking(need, need.bytes - gained)) return gained;
   gained += take_from_idle(need, need.bytes - gained);
   if (gained >= need.bytes) return gained;
   for (const Neighbour& lender : neighbourhood_.on(uuid_, self_)) {
-    if (most_to_page_out(lender) == 0) continue;
+    if (lender.card.most_to_page_out() == 0) continue;
     Need now = need;
     now.held += gained;
     gained += take_live(now, rest(), lender);
@@ -91,12 +84,79 @@ std::uint64_t Borrower::borrow(const Need& need) {
   return gained;
 }
 
+PeerRequest Borrower::request_for(Kind kind, const Need& need, std::uint64_t bytes) const {
+  return {.kind = kind,
+          .can_page = need.can_page,
+          .bytes = bytes,
+          .held = need.held,
+          .asker = self_,
+          .takes_turns = need.takes_turns};
+}
+
+std::uint64_t Borrower::recall(std::uint64_t bytes) {
+  const Loans loans = card_.loans();
+  if (!loans.has_any()) return 0;
+  const Counted asking{askers_};
+  std::uint64_t gained = 0;
+  for (const Neighbour& borrower : neighbourhood_.on(uuid_, self_)) {
+    const Card& theirs = borrower.card;
+    const std::uint64_t due =
+        std::min({excess(bytes, gained), loans.lent_to(theirs.id), theirs.loans.owed_to(self_)});
+    if (due > 0) gained += recall_from(borrower, due);
+  }
+  return gained;
+}
+
+std::uint64_t Borrower::recall_from(const Neighbour& borrower, std::uint64_t bytes) {
+  const Clock::time_point deadline =
+      Clock::now() + timeouts.recall.load() + kTimePerGiB * (bytes / 1_GiB);
+  std::uint64_t gained = 0;
+  for (;; std::this_thread::sleep_for(10ms)) {
+    Call call{borrower, request_for(Kind::recall, {}, bytes - gained),
+              std::chrono::ceil<std::chrono::seconds>(deadline - Clock::now())};
+    const Answer answer = call.wait();
+    gained += gain_from(call, answer, bytes - gained);
+    const bool is_occupied = answer.outcome == Answer::Outcome::occupied;
+    if (!is_occupied || gained >= bytes || Clock::now() > deadline) break;
+  }
+  card_.change_loans([&](Loans& loans) { loans.was_repaid(borrower.card.id, gained); });
+  // It needs its cache, so a short pause is no longer a reason to lend that.
+  if (gained > 0 && on_clash_) on_clash_();
+  return gained;
+}
+
+/// A card may be a moment old, so each is asked whatever it shows.
+std::uint64_t Borrower::take_idle_pages(const Need& need, std::uint64_t bytes) {
+  const std::vector<Neighbour> lenders = neighbourhood_.on(uuid_, self_);
+  if (lenders.empty()) return 0;
+  std::uint64_t may_owe = need.may_owe;
+  if (need.host_room) may_owe = std::min(may_owe, need.host_room(bytes + need.margin));
+  // A loan that is too small would disturb its lender for a request that fails all the same.
+  if (may_owe < bytes && !is_worth_asking(need, bytes - may_owe)) may_owe = 0;
+  std::uint64_t gained = 0;
+  for (const Neighbour& lender : lenders) {
+    if (gained >= bytes) break;
+    const std::uint64_t id = lender.card.id;
+    PeerRequest request = request_for(Kind::lend_idle, need, bytes - gained + need.margin);
+    request.may_owe = card_.loans().can_borrow_from(id) ? may_owe : 0;
+    Call call{lender, request, timeouts.idle_pages};
+    const Answer answer = call.wait();
+    gained += gain_from(call, answer, request.bytes);
+    if (!answer.is_loan) continue;
+    const std::uint64_t owed = std::min(answer.bytes, request.may_owe);
+    card_.change_loans(
+        [&](Loans& loans) { loans.borrowed(id, owed, need.is_for_pool, Clock::now()); });
+    may_owe -= owed;
+  }
+  return gained;
+}
+
 /// Nobody's live pages move for a request that would fail all the same.
 bool Borrower::is_worth_asking(const Need& need, std::uint64_t bytes) const {
   if (need.can_page) return true;
   std::uint64_t offered = 0;
   for (const Neighbour& lender : neighbourhood_.on(uuid_, self_)) {
-    offered += most_to_page_out(lender);
+    offered += lender.card.most_to_page_out();
   }
   return offered >= bytes;
 }
@@ -118,8 +178,8 @@ std::uint64_t Borrower::take_from_idle(const Need& need, std::uint64_t bytes) {
     if (!loan) break;
     const Neighbour& lender = lenders[loan->lender];
     std::optional<Answer> answer;
-    const std::uint64_t given = ask_for_live(
-        need, {Kind::lend_live_if_idle, need.can_page, loan->bytes, need.held}, lender, answer);
+    const std::uint64_t given =
+        ask_for_live(need, request_for(Kind::lend_live_if_idle, need, loan->bytes), lender, answer);
     if (given < loan->bytes) left.erase(lender.card.id);
     gained += given;
   }
@@ -127,7 +187,7 @@ std::uint64_t Borrower::take_from_idle(const Need& need, std::uint64_t bytes) {
 }
 
 std::uint64_t Borrower::take_live(const Need& need, std::uint64_t bytes, const Neighbour& lender) {
-  const PeerRequest request{Kind::lend_live, need.can_page, bytes, need.held};
+  const PeerRequest request = request_for(Kind::lend_live, need, bytes);
   const auto deadline = Clock::now() + (need.can_page ? kPatienceAtEase : kPatienceInNeed);
   // Of two that are short at once, only the smaller insists.
   const bool insists = !need.can_page || need.held < lender.card.holdings.held;
@@ -142,10 +202,10 @@ std::uint64_t Borrower::take_live(const Need& need, std::uint64_t bytes, const N
 std::uint64_t Borrower::ask_for_live(const Need& need, const PeerRequest& request,
                                      const Neighbour& lender, std::optional<Answer>& answer) {
   if (need.has_a_part) {
-    loan_.emplace(lender, request, kPatienceForLive);
+    loan_.emplace(lender, request, timeouts.live_pages);
     return follow_loan(need, answer);
   }
-  Call call{lender, request, kPatienceForLive};
+  Call call{lender, request, timeouts.live_pages};
   return gain_from(call, answer.emplace(call.wait()), request.bytes);
 }
 
@@ -180,7 +240,7 @@ bool Borrower::borrow_on_host(std::uint64_t bytes) {
                     [](const Neighbour& one) { return one.card.spare_host_bytes(); });
   for (const Neighbour& lender : lenders) {
     if (gained >= bytes || lender.card.id == self_ || lender.card.host_bytes == 0) continue;
-    Call call{lender, {.kind = Kind::lend_host, .bytes = bytes - gained}, kPatienceForIdle};
+    Call call{lender, {.kind = Kind::lend_host, .bytes = bytes - gained}, timeouts.idle_pages};
     gained += call.wait().bytes;
   }
   return gained > 0;

@@ -2,18 +2,18 @@
 
 #include <atomic>
 #include <functional>
-#include <mutex>
 
+#include "base/mutex.hpp"
 #include "memory/sharing/calls.hpp"
+#include "memory/sharing/own_card.hpp"
 
 namespace moorage::peers {
 
 /// Asks the other pools on one GPU for memory. Thread-safe, and every wait is bounded.
 class Borrower {
  public:
-  /// `self` is the id of the asker's own card, if it has one. `on_clash` hears of a lender that
-  /// was working too.
-  Borrower(Neighbourhood neighbourhood, std::string uuid, std::uint64_t self = 0,
+  /// `on_clash` hears of a lender that was working too.
+  Borrower(Neighbourhood neighbourhood, std::string uuid, OwnCard& card,
            std::function<void()> on_clash = {});
 
   /// Sizes are in bytes.
@@ -22,16 +22,25 @@ class Borrower {
     /// Asked for beyond `bytes`, so that many small needs do not each make a call.
     std::uint64_t margin = 0;
     std::uint64_t held = 0;
+    // As in `PeerRequest`.
+    std::uint64_t may_owe = kMostBytes;
     bool can_page = false;
+    bool takes_turns = false;
+    bool is_for_pool = true;  ///< Otherwise the driver will take the memory, for some other use.
+    /// If set, lowers a loan to what the asker could move to the host.
+    std::function<std::uint64_t(std::uint64_t)> host_room;
     Clock::time_point absent_since;  ///< As `next_loan` takes it.
     /// If set, `borrow` returns as soon as this is true, and the lender goes on. The asker can then
     /// copy its pages in while the lender's are copied out. It calls again for the rest.
     std::function<bool()> has_a_part;
   };
 
-  /// First takes everyone's idle pages, then live ones from idle programs as `next_loan` says, and
-  /// then from busy ones. Gives the bytes by which the GPU may have more room now.
+  /// First recalls loans. Then takes everyone's idle pages, then live ones from idle programs as
+  /// `next_loan` says, and then from busy ones. Gives the bytes by which the GPU may have more room
+  /// now.
   std::uint64_t borrow(const Need& need);
+  /// Has borrowers give back up to `bytes`, and gives what they did. It gives up one that is late.
+  std::uint64_t recall(std::uint64_t bytes);
   /// Has the others release host pages that they keep for later. True if any did.
   bool borrow_on_host(std::uint64_t bytes);
 
@@ -42,6 +51,10 @@ class Borrower {
   [[nodiscard]] bool is_asking_on_host() const { return askers_on_host_ > 0; }
 
  private:
+  [[nodiscard]] PeerRequest request_for(PeerRequest::Kind kind, const Need& need,
+                                        std::uint64_t bytes) const;
+  std::uint64_t recall_from(const Neighbour& borrower, std::uint64_t bytes);
+  std::uint64_t take_idle_pages(const Need& need, std::uint64_t bytes);
   [[nodiscard]] bool is_worth_asking(const Need& need, std::uint64_t bytes) const;
   std::uint64_t take_from_idle(const Need& need, std::uint64_t bytes);
   std::uint64_t take_live(const Need& need, std::uint64_t bytes, const Neighbour& lender);
@@ -52,13 +65,14 @@ class Borrower {
 
   const Neighbourhood neighbourhood_;
   const std::string uuid_;
-  const std::uint64_t self_;
+  OwnCard& card_;
+  const std::uint64_t self_ = card_.id();
   const std::function<void()> on_clash_;
   std::atomic<unsigned> askers_{0};
   std::atomic<unsigned> askers_on_host_{0};
   std::atomic<Clock::time_point> rests_until_{};
 
-  std::mutex loan_mutex_;
+  Mutex<Rank::borrowing> loan_mutex_;
   std::optional<Call> loan_;  ///< One that was left under way.
 };
 

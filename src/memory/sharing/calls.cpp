@@ -11,6 +11,7 @@
 #include "base/socket.hpp"
 #include "driver/gpu/context.hpp"
 #include "memory/sharing/members.hpp"
+#include "memory/sharing/timeouts.hpp"
 
 namespace moorage::peers {
 namespace {
@@ -121,7 +122,7 @@ Answer Call::wait() {
 void take_call(int socket, const std::function<Answer(const PeerRequest&)>& perform) {
   const bool is_ours = admit(socket);
   // An asker that gave up, as when this process was stopped, no longer wants it done.
-  if (events_on(socket, Card::kLongestSilence) != POLLIN) return;
+  if (events_on(socket, timeouts.silence) != POLLIN) return;
   const std::optional<PeerRequest> request = decode_request(receive_message(socket).bytes);
   const Answer answer =
       !is_ours ? refusal("it belongs to another user; run the command as that user")

@@ -5,17 +5,39 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
+#include <span>
 
 #include "base/bytes.hpp"
 #include "base/text.hpp"
 #include "memory/sharing/requests.hpp"
+#include "memory/sharing/timeouts.hpp"
 
 namespace moorage::peers {
+namespace {
+
+std::uint64_t bytes_for(std::uint64_t peer, std::span<const LoanBook::Line> lines) {
+  std::uint64_t sum = 0;
+  for (const LoanBook::Line& line : lines) sum += line.peer == peer ? line.bytes : 0;
+  return sum;
+}
+
+}  // namespace
+
+std::uint64_t LoanBook::lent_to(std::uint64_t peer) const { return bytes_for(peer, lent); }
+
+std::uint64_t LoanBook::owed_to(std::uint64_t peer) const { return bytes_for(peer, owed); }
+
+std::uint64_t Card::host_claim() const { return std::max(host_bytes, loans.promised); }
 
 std::uint64_t Card::spare_host_bytes() const { return excess(host_bytes, host_bytes_in_use); }
 
+std::uint64_t Card::most_to_page_out() const {
+  return holdings.can_page != 0 ? excess(holdings.held, holdings.kept) : 0;
+}
+
 bool Card::is_silent(Clock::time_point now) const {
-  return excess(ticks_of(now), holdings.written_at) > ticks_of(Clock::time_point{kLongestSilence});
+  return excess(ticks_of(now), holdings.written_at) >
+         ticks_of(Clock::time_point{timeouts.silence.load()});
 }
 
 std::string Card::name() const {
@@ -35,8 +57,11 @@ std::optional<Card> decode_card(std::string_view bytes) {
   if (bytes.size() != sizeof card) return std::nullopt;
   std::memcpy(&card, bytes.data(), sizeof card);
   const Holdings& now = card.holdings;
-  const std::uint64_t largest = std::max({card.host_bytes, card.host_bytes_in_use, card.part_bytes,
-                                          now.held, now.live, now.kept, now.spare});
+  std::uint64_t largest = std::max({card.host_bytes, card.host_bytes_in_use, card.part_bytes,
+                                    now.held, now.live, now.kept, card.loans.promised});
+  for (const auto* lines : {&card.loans.lent, &card.loans.owed}) {
+    for (const LoanBook::Line& line : *lines) largest = std::max(largest, line.bytes);
+  }
   if (card.magic != Card::kMagic || largest > kMostBytes) return std::nullopt;
   return card;
 }

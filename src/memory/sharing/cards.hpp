@@ -20,15 +20,28 @@ struct Holdings {
   std::uint64_t held = 0;       ///< On the device.
   std::uint64_t live = 0;       ///< On the device or the host.
   std::uint64_t kept = 0;       ///< Its --pool-size, which it never lends.
-  std::uint64_t spare = 0;      ///< Idle device pages that it has not needed for a while.
   std::uint64_t can_page = 0;   ///< Not zero if its live pages may go to the host.
+};
+
+/// A pool's loans, as `Loans` describes them. Sizes are in bytes.
+struct LoanBook {
+  static constexpr std::size_t kMostLoans = 16;
+  struct Line {
+    std::uint64_t peer = 0;  ///< The id on the other pool's card.
+    std::uint64_t bytes = 0;
+  };
+
+  std::uint64_t promised = 0;  ///< Host memory that is set aside for it.
+  std::array<Line, kMostLoans> lent{};
+  std::array<Line, kMostLoans> owed{};
+
+  [[nodiscard]] std::uint64_t lent_to(std::uint64_t peer) const;
+  [[nodiscard]] std::uint64_t owed_to(std::uint64_t peer) const;
 };
 
 /// The whole of a card's file. A change to it takes a new magic number.
 struct Card {
-  static constexpr std::uint64_t kMagic = 0x3244'5241'4352'4F4D;  // "MORCARD2"
-  /// A process rewrites its card ten times a second, unless it is stopped.
-  static constexpr std::chrono::seconds kLongestSilence{3};
+  static constexpr std::uint64_t kMagic = 0x3344'5241'4352'4F4D;  // "MORCARD3"
 
   std::uint64_t magic = kMagic;
   std::uint64_t machine = 0;     ///< The state directory may be on a disk that several share.
@@ -36,6 +49,7 @@ struct Card {
   std::uint64_t host_bytes = 0;  ///< Claimed before each host page is made.
   std::uint64_t host_bytes_in_use = 0;  ///< The part of that which holds data.
   Holdings holdings;
+  LoanBook loans;
   std::uint64_t part_bytes = 0;  ///< What a size of 100% means to it.
   std::uint64_t id = 0;          ///< Unlike the process id, it is unique across containers.
   std::uint64_t pid = 0;
@@ -50,6 +64,10 @@ struct Card {
   std::array<std::uint64_t, 8> cgroups{};
 
   [[nodiscard]] std::uint64_t spare_host_bytes() const;
+  /// What it counts for against the host limit.
+  [[nodiscard]] std::uint64_t host_claim() const;
+  /// The device memory, idle or live, that it has agreed to give up.
+  [[nodiscard]] std::uint64_t most_to_page_out() const;
   [[nodiscard]] bool is_silent(Clock::time_point now) const;
   /// Such as "pid 4711 (python train.py)", once it is `renumbered`; safe to print.
   [[nodiscard]] std::string name() const;

@@ -8,6 +8,7 @@
 #include "memory/paging/watcher.hpp"
 #include "memory/sharing/activity.hpp"
 #include "memory/sharing/neighbours.hpp"
+#include "memory/sharing/own_card.hpp"
 #include "memory/sharing/requests.hpp"
 #include "records/identity.hpp"
 
@@ -69,8 +70,7 @@ std::string words_for(Obstacle obstacle, pool::Pool& pool) {
       return "the GPU has no room, so it runs from the host until there is some." +
              programs_on(pool.ordinal());
     case Obstacle::driver: {
-      const gpu::Device::Scope scope{pool.device()};
-      const std::string refusal = gpu::refusal_of_host_pages(pool.device());
+      const std::string refusal = refusal_of_host_pages(pool);
       if (refusal.empty()) return "the driver failed a call; try again.";
       return fmt::format(
           "the driver makes no host pages here ({}); in a container, allow the NUMA calls: for "
@@ -104,6 +104,7 @@ void require_mapped_pages(pool::Pool& pool) {
 }  // namespace
 
 std::string trim_pool(pool::Pool& pool) {
+  forgo_cache(pool, 0);
   if (pool.holds_nothing()) return "holds nothing";
   const std::uint64_t before = on_gpu(pool);
   const bool has_host_pages = pool.budget().taken(pages::Store::host) > 0;
@@ -123,6 +124,7 @@ std::string limit_pool(pool::Pool& pool, std::uint64_t bytes) {
   }
   if (on_gpu(pool) > bytes) require_work_to_end(pool);
   pool.set_limit(bytes);
+  forgo_cache(pool, bytes);
   Obstacle obstacle = Obstacle::none;
   if (on_gpu(pool) > bytes && can_page_out(pool)) {
     obstacle =
@@ -140,6 +142,7 @@ std::string sleep_pool(pool::Pool& pool) {
   if (is_dormant(pool)) return "holds nothing";
   require_mapped_pages(pool);
   paging::Pager* pager = paging::pager_of(pool);
+  forgo_cache(pool, 0);
   const Obstacle obstacle =
       pager != nullptr ? patiently([&] { return pager->sleep(); }) : Obstacle::no_guard;
   if (obstacle != Obstacle::none) fail_at(obstacle, pool);
@@ -161,13 +164,10 @@ std::string wake_pool(pool::Pool& pool) {
 }
 
 void allow_overflow(pool::Pool& pool) {
-  const gpu::Device& device = pool.device();
+  static_cast<void>(pool.device());
   if (pool.budget().limit(pages::Store::host) > 0) return;
   require_mapped_pages(pool);
-  device.prepare();
-  if (const gpu::Device::Scope scope{device}; !gpu::refusal_of_host_pages(device).empty()) {
-    throw Error{words_for(Obstacle::driver, pool)};
-  }
+  if (!refusal_of_host_pages(pool).empty()) throw Error{words_for(Obstacle::driver, pool)};
   if (paging::Pager* pager = paging::pager_of(pool)) {
     pager->allow_overflow();
   } else {
@@ -177,6 +177,40 @@ void allow_overflow(pool::Pool& pool) {
 
 std::uint64_t part_of(pool::Pool& pool) {
   return pool.device().total_bytes() / status::workers_per_gpu();
+}
+
+bool can_be_interrupted(const pool::Pool& pool) {
+  return paging::pager_of(pool) != nullptr && paging::sees_all_work();
+}
+
+bool can_move_pages(const pool::Pool& pool) {
+  return can_be_interrupted(pool) && paging::engine_in_use() == nullptr;
+}
+
+std::uint64_t host_allowance(const pool::Pool& pool) {
+  return pool.budget().taken(pages::Store::host) + pool.budget().allowed(pages::Store::host);
+}
+
+std::string refusal_of_host_pages(pool::Pool& pool) {
+  const auto scope = pool.enter();
+  return gpu::refusal_of_host_pages(pool.device());
+}
+
+void forgo_cache(pool::Pool& pool, std::uint64_t keep_bytes) {
+  if (paging::pager_of(pool) == nullptr) return;  // Only a pool with one is promised anything.
+  const std::uint64_t kept = std::max(excess(keep_bytes, on_gpu(pool)), pool.table().host_bytes());
+  own_card(pool.ordinal()).change_loans([&](Loans& loans) { loans.forgo(kept); });
+}
+
+void restock(pool::Pool& pool, std::uint64_t bytes) {
+  if (is_dormant(pool)) return;
+  const auto scope = pool.enter();
+  pages::Space& space = pool.space();
+  space.stock(pages::Store::device, space.spare_bytes(pages::Store::device) + bytes);
+}
+
+std::uint64_t make_room(pool::Pool& pool, std::uint64_t bytes) {
+  return paging::pager_of(pool)->make_room(bytes).bytes;
 }
 
 bool can_page_out(pool::Pool& pool) {

@@ -22,6 +22,20 @@ void allow_overflow(pool::Pool& pool);
 
 // For taking turns, of a started pool. An obstacle only leaves pages where they are.
 
+/// Whether all its work and captures are seen, so that a request can spoil none. It never waits.
+[[nodiscard]] bool can_be_interrupted(const pool::Pool& pool);
+/// Whether no engine keeps its live pages where they are either. It never waits.
+[[nodiscard]] bool can_move_pages(const pool::Pool& pool);
+/// The most host memory that it may have, by its own limit.
+[[nodiscard]] std::uint64_t host_allowance(const pool::Pool& pool);
+/// As `gpu::refusal_of_host_pages`. Opens the context.
+[[nodiscard]] std::string refusal_of_host_pages(pool::Pool& pool);
+/// The program is to keep no more than `keep_bytes` on the GPU, so it has no claim to more.
+void forgo_cache(pool::Pool& pool, std::uint64_t keep_bytes);
+/// Takes up to `bytes` of the GPU's free memory as idle pages.
+void restock(pool::Pool& pool, std::uint64_t bytes);
+/// Moves live pages to the host, for another use of this process. Gives the bytes.
+std::uint64_t make_room(pool::Pool& pool, std::uint64_t bytes);
 /// Whether the program has agreed to lose live pages, and they can be moved. It never waits.
 [[nodiscard]] bool can_page_out(pool::Pool& pool);
 /// Whether it has given up pages, to sleep or to a neighbour, and not yet come back for them.

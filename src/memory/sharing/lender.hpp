@@ -1,8 +1,8 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 
+#include "base/mutex.hpp"
 #include "memory/sharing/activity.hpp"
 #include "memory/sharing/borrower.hpp"
 
@@ -11,14 +11,21 @@ namespace moorage::peers {
 /// Gives a pool's memory to the neighbours that ask for it. Thread-safe.
 class Lender {
  public:
-  /// `borrower` is the same pool's.
-  Lender(pool::Pool& pool, Activity& activity, Borrower& borrower)
-      : pool_{pool}, activity_{activity}, borrower_{borrower} {}
+  /// The others are the same pool's.
+  Lender(pool::Pool& pool, OwnCard& card, Activity& activity, Borrower& borrower)
+      : pool_{pool}, card_{card}, activity_{activity}, borrower_{borrower} {}
 
   [[nodiscard]] Answer lend_idle(const PeerRequest& request);
   /// `own` are the pool's holdings now.
   [[nodiscard]] Answer lend_live(const PeerRequest& request, const Holdings& own);
   [[nodiscard]] Answer lend_host(const PeerRequest& request);
+  /// Gives back what the pool has borrowed from the asker: idle pages, and then live ones.
+  [[nodiscard]] Answer repay(const PeerRequest& request);
+
+  /// Whether data could go to the host and come back. If not, the pool neither lends nor borrows.
+  [[nodiscard]] bool can_use_host();
+  /// Tells the user, once for each cause, that a loan has put data on the host.
+  void tell_of_host_pages();
 
   /// A busy program would take back what it has lent before the asker could have it. So for a
   /// moment it takes no device pages. This ends that when it is time.
@@ -27,15 +34,24 @@ class Lender {
   [[nodiscard]] Clock::time_point lent_at() const { return lent_at_; }
 
  private:
+  class Giving;
+
+  [[nodiscard]] bool is_turn(const PeerRequest& request) const;
+  [[nodiscard]] std::uint64_t idle_bytes();
+  void tell_of_recall();
   std::uint64_t return_idle(std::uint64_t bytes);
   [[nodiscard]] std::uint64_t held() const { return pool_.budget().taken(pages::Store::device); }
 
   pool::Pool& pool_;
+  OwnCard& card_;
   Activity& activity_;
   Borrower& borrower_;
-  std::timed_mutex waiting_;  ///< So that work which never ends holds up one thread, not many.
-  std::mutex moving_;         ///< Held while live pages are being lent.
+  /// Held while device pages are given, so that each request is credited with its own.
+  Mutex<Rank::lending, std::timed_mutex> giving_;
   std::atomic<Clock::time_point> lent_at_{};
+  std::atomic<bool> has_host_pages_{false};  ///< The driver has been seen to make one.
+  std::atomic<bool> has_told_as_lender_{false};
+  std::atomic<bool> has_told_as_borrower_{false};
 };
 
 }  // namespace moorage::peers

@@ -17,6 +17,7 @@ Card public_card(const Card& card) {
   shown.host_bytes = card.host_bytes;
   shown.host_bytes_in_use = card.host_bytes_in_use;
   shown.holdings = card.holdings;
+  shown.loans = card.loans;
   shown.id = card.id;
   shown.pid = card.pid;
   shown.pid_namespace = card.pid_namespace;
@@ -38,16 +39,22 @@ std::optional<Card> decode_member_card(std::string_view bytes, std::string_view 
 std::optional<PeerRequest> member_request(const PeerRequest& request) {
   using enum PeerRequest::Kind;
   const PeerRequest::Kind kind = request.kind;
-  if (kind != lend_idle && kind != lend_live && kind != lend_live_if_idle) return std::nullopt;
-  return PeerRequest{
-      .kind = kind, .can_page = request.can_page, .bytes = request.bytes, .held = request.held};
+  if (kind != lend_idle && kind != lend_live && kind != lend_live_if_idle && kind != recall)
+    return std::nullopt;
+  return PeerRequest{.kind = kind,
+                     .can_page = request.can_page,
+                     .bytes = request.bytes,
+                     .held = request.held,
+                     .asker = request.asker,
+                     .may_owe = request.may_owe};
 }
 
 Answer member_answer(const Answer& answer, std::uint64_t wanted) {
   // A pool gives whole pages.
   constexpr std::uint64_t kLargestPage = 64_MiB;
   return {.outcome = answer.outcome,
-          .bytes = std::min(answer.bytes, std::min(wanted, kMostBytes) + kLargestPage)};
+          .bytes = std::min(answer.bytes, std::min(wanted, kMostBytes) + kLargestPage),
+          .is_loan = answer.is_loan};
 }
 
 }  // namespace moorage::peers

@@ -1,4 +1,5 @@
 #include "memory/sharing/membership.hpp"
+#include "driver/gpu/gate.hpp"
 
 #include <fcntl.h>
 #include <fmt/core.h>
@@ -17,7 +18,6 @@
 #include "base/text.hpp"
 #include "driver/gpu/context.hpp"
 #include "memory/sharing/members.hpp"
-#include "memory/sharing/request_pause.hpp"
 #include "records/commons_folder.hpp"
 #include "records/directory.hpp"
 
@@ -116,7 +116,7 @@ void Membership::run() noexcept {
   pthread_setname_np(pthread_self(), "moorage-commons");
   Clock::time_point next_card;
   Clock::time_point next_check;
-  while (!RequestPause::is_for_good() && !is_withdrawn_) {
+  while (!gpu::Gate::has_ended() && !is_withdrawn_) {
     gpu::if_possible([&] {
       const Clock::time_point now = Clock::now();
       if (now < next_card) return;

@@ -50,6 +50,17 @@ std::uint64_t inode_of(int descriptor) {
   return fstat(descriptor, &found) == 0 ? found.st_ino : 0;
 }
 
+/// Word by word, so that a reader finds each figure whole.
+template <typename Figures>
+void show_words(Figures& shown, const Figures& figures) {
+  using Words = std::array<std::uint64_t, sizeof(Figures) / sizeof(std::uint64_t)>;
+  auto* next = reinterpret_cast<std::uint64_t*>(&shown);
+  for (const std::uint64_t word : std::bit_cast<Words>(figures)) {
+    const std::atomic_ref place{*next++};
+    if (place.load(std::memory_order_relaxed) != word) place = word;
+  }
+}
+
 }  // namespace
 
 bool Neighbour::refresh() {
@@ -144,20 +155,6 @@ std::vector<Neighbour> Neighbourhood::on(std::string_view uuid, std::uint64_t se
   return found;
 }
 
-bool Neighbourhood::has_room_on_host(std::uint64_t self, std::uint64_t own_bytes,
-                                     const std::vector<HostBound>& bounds) const {
-  const std::vector<Neighbour> neighbours = all();
-  return std::ranges::all_of(bounds, [&](const HostBound& bound) {
-    std::uint64_t sum = own_bytes;
-    for (const auto& [stem, card, member] : neighbours) {
-      const bool is_within =
-          bound.cgroup == 0 || std::ranges::count(card.cgroups, bound.cgroup) > 0;
-      if (is_within && card.id != self) sum += card.host_bytes;
-    }
-    return sum <= bound.bytes;
-  });
-}
-
 Entry::Entry(const Neighbourhood& neighbourhood, Card card)
     : stem_{fmt::format("{}/{}-{:x}", status::private_folder(neighbourhood.state_, kFolderName),
                         card.pid, card.id)} {
@@ -196,17 +193,12 @@ bool Entry::is_intact() {
          access((stem_ + ".socket").c_str(), F_OK) == 0;
 }
 
-void Entry::show(const Holdings& holdings, std::uint64_t host_bytes_in_use) {
-  std::atomic_ref{card_->host_bytes_in_use}.store(host_bytes_in_use, std::memory_order_relaxed);
-  // Word by word, so that a reader finds each figure whole.
-  using Words = std::array<std::uint64_t, sizeof(Holdings) / sizeof(std::uint64_t)>;
-  auto* shown = reinterpret_cast<std::uint64_t*>(&card_->holdings);
-  for (const std::uint64_t word : std::bit_cast<Words>(holdings)) {
-    std::atomic_ref{*shown++}.store(word, std::memory_order_relaxed);
-  }
+void Entry::show(const Card& card) {
+  show_words(card_->host_bytes, card.host_bytes);
+  show_words(card_->host_bytes_in_use, card.host_bytes_in_use);
+  show_words(card_->holdings, card.holdings);
+  show_words(card_->loans, card.loans);
 }
-
-void Entry::show_host_bytes(std::uint64_t bytes) { std::atomic_ref{card_->host_bytes} = bytes; }
 
 void Entry::withdraw() const { remove_files(stem_); }
 

@@ -29,12 +29,6 @@ struct Neighbour {
   bool refresh();
 };
 
-/// The most host memory that some pools may have together.
-struct HostBound {
-  std::uint64_t cgroup = 0;  ///< As on their cards, or zero for all pools.
-  std::uint64_t bytes = 0;
-};
-
 /// The pools that share this process's GPUs, real or simulated: the user's own, and those in the
 /// commons if there is one.
 class Neighbourhood {
@@ -52,9 +46,6 @@ class Neighbourhood {
   [[nodiscard]] std::vector<Neighbour> members() const;
   /// Those on one GPU, members too, the longest idle first, but for the one whose id is `self`.
   [[nodiscard]] std::vector<Neighbour> on(std::string_view uuid, std::uint64_t self) const;
-  /// Whether the pool `self` may have `own_bytes` of host memory beside the others' claims.
-  [[nodiscard]] bool has_room_on_host(std::uint64_t self, std::uint64_t own_bytes,
-                                      const std::vector<HostBound>& bounds) const;
 
   /// Empty for none.
   [[nodiscard]] const std::string& commons() const { return commons_; }
@@ -86,8 +77,8 @@ class Entry {
   /// False once something has removed its files, or the program has closed the listener.
   [[nodiscard]] bool is_intact();
 
-  void show(const Holdings& holdings, std::uint64_t host_bytes_in_use);
-  void show_host_bytes(std::uint64_t bytes);
+  /// Writes the figures of `card` that change.
+  void show(const Card& card);
   void withdraw() const;
 
  private:

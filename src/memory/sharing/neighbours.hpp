@@ -11,9 +11,6 @@ namespace moorage::peers {
 /// As the environment named it at the first call.
 [[nodiscard]] const Neighbourhood& neighbourhood();
 
-/// The id on the card of this process's shared pool for a CUDA ordinal.
-[[nodiscard]] std::uint64_t own_card_id(int device);
-
 /// The other processes' pools that hold memory on a CUDA ordinal, the largest first.
 [[nodiscard]] std::vector<Card> neighbours_on(int device);
 /// A space and a sentence that names the user's other programs on a CUDA ordinal, or the other
@@ -21,12 +18,14 @@ namespace moorage::peers {
 [[nodiscard]] std::string programs_on(int device);
 [[nodiscard]] std::string programs_on_host(int device);
 
-/// The bytes that idle programs on a CUDA ordinal would lend.
+/// What the other programs on a CUDA ordinal would give to one that takes turns with them.
 [[nodiscard]] std::uint64_t spare_on(int device);
-/// The bytes that a shared `pool` could have on top of `Pool::available`, because idle programs
-/// would lend them. A busy program's idle pages do not count: whoever sizes itself by them would
-/// starve it.
+/// What a shared `pool` counts as free on top of `Pool::available`: the cache that it has given up
+/// and may have again, and if it takes turns, `spare_on`. Another program's cache never counts, so
+/// the figure does not move as that program works and rests.
 [[nodiscard]] std::uint64_t on_offer_to(pool::Pool& pool);
+/// Adds the loans to the statistics of a shared `pool`.
+[[nodiscard]] moorage_stats shared_stats(pool::Pool& pool);
 
 /// Whether another of the user's pools is on that GPU.
 [[nodiscard]] bool has_neighbours(int device);

@@ -8,7 +8,7 @@
 namespace moorage::peers {
 namespace {
 
-/// The start of both messages. An answer's text follows it.
+/// The start of both messages. A request's `Terms` follow it, or an answer's text.
 struct Heading {
   std::uint32_t magic;
   std::uint16_t kind;
@@ -17,7 +17,13 @@ struct Heading {
   std::uint64_t held;
 };
 
-constexpr std::uint32_t kRequestMagic = 0x3245'4F4D;  // "MOE2"
+struct Terms {
+  std::uint64_t asker;
+  std::uint64_t may_owe;
+  std::uint64_t takes_turns;
+};
+
+constexpr std::uint32_t kRequestMagic = 0x3345'4F4D;  // "MOE3"
 constexpr std::uint32_t kAnswerMagic = 0x3141'4F4D;   // "MOA1"
 
 std::string bytes_of(Heading heading) {
@@ -39,19 +45,31 @@ std::optional<Heading> heading_of(std::string_view bytes, std::uint32_t magic, K
 }  // namespace
 
 std::string encode(const PeerRequest& request) {
+  const Terms terms{request.asker, std::min(request.may_owe, kMostBytes),
+                    request.takes_turns ? 1U : 0U};
   return bytes_of({kRequestMagic, static_cast<std::uint16_t>(request.kind),
-                   static_cast<std::uint16_t>(request.can_page), request.bytes, request.held});
+                   static_cast<std::uint16_t>(request.can_page), request.bytes, request.held}) +
+         std::string{reinterpret_cast<const char*>(&terms), sizeof terms};
 }
 
 std::optional<PeerRequest> decode_request(std::string_view bytes) {
   const auto heading = heading_of(bytes, kRequestMagic, PeerRequest::Kind::wake);
-  if (!heading || bytes.size() != sizeof(Heading)) return std::nullopt;
-  return PeerRequest{static_cast<PeerRequest::Kind>(heading->kind), heading->flag != 0,
-                     heading->bytes, heading->held};
+  Terms terms{};
+  if (!heading || bytes.size() != sizeof(Heading) + sizeof terms) return std::nullopt;
+  std::memcpy(&terms, bytes.data() + sizeof(Heading), sizeof terms);
+  if (terms.may_owe > kMostBytes || terms.takes_turns > 1) return std::nullopt;
+  return PeerRequest{static_cast<PeerRequest::Kind>(heading->kind),
+                     heading->flag != 0,
+                     heading->bytes,
+                     heading->held,
+                     terms.asker,
+                     terms.may_owe,
+                     terms.takes_turns != 0};
 }
 
 std::string encode(const Answer& answer) {
-  return bytes_of({kAnswerMagic, static_cast<std::uint16_t>(answer.outcome), 0, answer.bytes, 0}) +
+  return bytes_of({kAnswerMagic, static_cast<std::uint16_t>(answer.outcome),
+                   static_cast<std::uint16_t>(answer.is_loan), answer.bytes, 0}) +
          answer.text.substr(0, Answer::kLongestText);
 }
 
@@ -59,7 +77,7 @@ std::optional<Answer> decode_answer(std::string_view bytes) {
   const auto heading = heading_of(bytes, kAnswerMagic, Answer::Outcome::refused);
   if (!heading || bytes.size() > sizeof(Heading) + Answer::kLongestText) return std::nullopt;
   return Answer{static_cast<Answer::Outcome>(heading->kind), heading->bytes,
-                printable(bytes.substr(sizeof(Heading)))};
+                printable(bytes.substr(sizeof(Heading))), heading->flag != 0};
 }
 
 }  // namespace moorage::peers

@@ -19,6 +19,7 @@ struct PeerRequest {
     lend_live,
     lend_live_if_idle,  ///< A program that is not idle gives nothing and is `occupied`.
     lend_host,
+    recall,  ///< What the asker has lent.
     // From the user.
     trim,
     limit,  ///< To `bytes`, which is `kMostBytes` for none.
@@ -30,7 +31,10 @@ struct PeerRequest {
   /// The asker can use host memory instead. With `limit`: the pool may do so from now on.
   bool can_page = false;
   std::uint64_t bytes = 0;
-  std::uint64_t held = 0;  ///< The asker's own device memory.
+  std::uint64_t held = 0;     ///< The asker's own device memory.
+  std::uint64_t asker = 0;    ///< The id on its card, which it may not have written yet.
+  std::uint64_t may_owe = 0;  ///< The most that it could give back, if it is a loan.
+  bool takes_turns = false;   ///< It gives up live pages itself, as under `overflow` and `paged`.
 
   bool operator==(const PeerRequest&) const = default;
 };
@@ -47,6 +51,7 @@ struct Answer {
   Outcome outcome = Outcome::done;
   std::uint64_t bytes = 0;  ///< Given up.
   std::string text;         ///< For the user. Once decoded, it is safe to print.
+  bool is_loan = false;     ///< The asker owes the bytes.
 
   bool operator==(const Answer&) const = default;
 };

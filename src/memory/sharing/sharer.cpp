@@ -11,7 +11,7 @@
 #include "driver/gpu/gate.hpp"
 #include "memory/sharing/controls.hpp"
 #include "memory/sharing/neighbours.hpp"
-#include "memory/sharing/request_pause.hpp"
+#include "memory/sharing/timeouts.hpp"
 #include "records/identity.hpp"
 
 namespace moorage::peers {
@@ -23,8 +23,6 @@ using pool::Lent;
 constexpr auto kTick = 100ms;
 /// Its files are looked for once in so many ticks: a cleaner of /tmp may have taken them.
 constexpr unsigned kTicksPerCheck = 5;
-/// After this long without work, its idle pages count as free in other programs' figures.
-constexpr auto kTimeToSpare = 1s;
 constexpr auto kTimeBetweenFetches = 1s;
 constexpr auto kTimeBetweenSleeps = 5s;  ///< If one fails.
 /// Each request has a thread, since one that waits must hold up neither the others nor the card.
@@ -36,8 +34,8 @@ constexpr std::uint64_t kUnknownNeed = 1_GiB;
 /// False if requests are paused. An error ends the request, and becomes `fault`.
 template <typename Action>
 bool as_request(Action action, std::string& fault) {
-  const RequestUnderWay under_way;
-  const bool may_begin = RequestUnderWay::may_begin();
+  const gpu::Pass pass{gpu::Passes::request};
+  const bool may_begin = static_cast<bool>(pass);
   try {
     if (may_begin) action();
   } catch (const std::exception& error) {
@@ -48,9 +46,9 @@ bool as_request(Action action, std::string& fault) {
 
 Card card_of(pool::Pool& pool, std::uint64_t pool_size, const SharingSettings& settings) {
   const status::Process self = status::identify_self();
-  Card card{.holdings = {.kept = pool_size},
+  const std::uint64_t now = ticks_of(Clock::now());
+  Card card{.holdings = {.written_at = now, .worked_at = now, .kept = pool_size},
             .part_bytes = part_of(pool),
-            .id = own_card_id(pool.ordinal()),
             .pid = self.pid,
             .pid_namespace = self.pid_namespace,
             .ordinal = static_cast<std::uint64_t>(pool.ordinal()),
@@ -72,27 +70,16 @@ Card card_of(pool::Pool& pool, std::uint64_t pool_size, const SharingSettings& s
 Sharer::Sharer(pool::Pool& pool, std::uint64_t pool_size, const SharingSettings& settings)
     : pool_{pool},
       settings_{settings},
-      card_{card_of(pool, pool_size, settings)},
-      borrower_{neighbourhood(), pool.device().uuid(), card_.id,
+      borrower_{neighbourhood(), pool.device().uuid(), card_,
                 [this] { activity_.note(&Rhythm::clashed); }} {
-  card_.holdings.written_at = card_.holdings.worked_at = ticks_of(Clock::now());
+  card_.open(card_of(pool, pool_size, settings), settings.host_bounds);
   static_cast<void>(neighbourhood().all());  // This clears away what killed processes have left.
-  static_cast<void>(keep_entry());
-  on_exit(
-      [](int /*status*/, void* self) {
-        auto& sharer = *static_cast<Sharer*>(self);
-        if (sharer.card_.pid != static_cast<std::uint64_t>(getpid())) return;  // A forked child.
-        // Exit may have been called from a signal handler, on a thread that has the mutex.
-        const std::unique_lock lock{sharer.mutex_, std::try_to_lock};
-        if (!lock) return;
-        sharer.is_withdrawn_ = true;
-        if (sharer.entry_) sharer.entry_->withdraw();
-      },
-      this);
+  static_cast<void>(card_.keep());
+  on_exit([](int /*status*/, void* card) { static_cast<OwnCard*>(card)->withdraw(); }, &card_);
   gpu::if_possible([this] { start_quiet_thread([this] { run(); }); });
   if (neighbourhood().commons().empty()) return;
   const Membership::Pool own{
-      .card = [this] { return copy_of_card(); },
+      .card = [this] { return card_.copy(); },
       .perform = [this](const PeerRequest& request) { return perform_for_member(request); }};
   gpu::if_possible([&] { membership_.emplace(neighbourhood(), own); });
 }
@@ -100,28 +87,21 @@ Sharer::Sharer(pool::Pool& pool, std::uint64_t pool_size, const SharingSettings&
 void Sharer::run() noexcept {
   pthread_setname_np(pthread_self(), "moorage-share");
   int listener = -1;
-  for (unsigned ticks = 0; !RequestPause::is_for_good(); ++ticks) {
+  for (unsigned ticks = 0; !gpu::Gate::has_ended(); ++ticks) {
     gpu::if_possible([&] {
+      card_.settle();
       start_chore_if_due(show());
       lender_.end_standing_back();
-      if (ticks % kTicksPerCheck == 0) listener = keep_entry();
+      if (ticks % kTicksPerCheck == 0) listener = card_.keep();
     });
     pollfd waiting{.fd = listener, .events = POLLIN};
     if (poll(&waiting, 1, static_cast<int>(kTick.count())) <= 0) continue;
     gpu::if_possible([&] {
-      listener = keep_entry();
+      listener = card_.keep();
       accept_calls(listener);
     });
   }
-}
-
-/// Gives the listener, or -1.
-int Sharer::keep_entry() {
-  const std::lock_guard lock{mutex_};
-  if (is_withdrawn_) return -1;
-  const auto make = [this] { entry_.emplace(neighbourhood(), card_); };
-  if (!entry_ || !entry_->is_intact()) gpu::if_possible(make);
-  return entry_ ? entry_->listener() : -1;
+  pool_.stand_back(false);
 }
 
 void Sharer::accept_calls(int listener) {
@@ -153,10 +133,10 @@ Answer Sharer::perform(const PeerRequest& request) {
 /// Whatever a member claims to need, a busy program gives only what its user has beyond a fair
 /// share.
 Answer Sharer::perform_for_member(PeerRequest request) {
-  // Without the guard, giving memory could ruin a capture that we cannot see.
-  if (!gpu::Gate::sees_captures()) return {};
+  if (!can_be_interrupted(pool_)) return {};
+  if (request.kind == PeerRequest::Kind::recall) return perform(request);
   const std::uint64_t most =
-      beyond_share(neighbourhood(), copy_of_card(), pool_.device().total_bytes());
+      beyond_share(neighbourhood(), card_.copy(), pool_.device().total_bytes());
   bool is_idle = false;
   std::string fault;
   if (request.bytes > most && request.kind != PeerRequest::Kind::lend_live_if_idle) {
@@ -165,16 +145,6 @@ Answer Sharer::perform_for_member(PeerRequest request) {
     if (!is_idle) request.bytes = most;
   }
   return perform(request);
-}
-
-Card Sharer::copy_of_card() {
-  const std::lock_guard lock{mutex_};
-  return card_;
-}
-
-void Sharer::note_growth() {
-  const std::uint64_t held = pool_.budget().taken(pages::Store::device);
-  member_waits().note_growth(excess(held, last_held_.exchange(held)));
 }
 
 Answer Sharer::obey(const PeerRequest& request) {
@@ -187,6 +157,8 @@ Answer Sharer::obey(const PeerRequest& request) {
       return lender_.lend_live(request, show());
     case Kind::lend_host:
       return lender_.lend_host(request);
+    case Kind::recall:
+      return lender_.repay(request);
     case Kind::trim:
       return {.text = trim_pool(pool_)};
     case Kind::limit:
@@ -203,34 +175,34 @@ Answer Sharer::obey(const PeerRequest& request) {
 
 /// Brings the card up to date. It never waits for the pool.
 Holdings Sharer::show() {
-  note_growth();
-  const Clock::time_point worked_at = activity_.look().worked_at();
-  std::unique_lock lock{mutex_};
   const moorage_stats stats = pool_.stats();
-  Holdings& now = card_.holdings;
-  now.written_at = ticks_of(Clock::now());
-  now.worked_at = ticks_of(worked_at);
-  now.held = stats.held_bytes;
-  now.live = stats.live_bytes;
-  now.kept = std::min(now.kept, stats.limit_bytes);
-  now.can_page = can_page_out(pool_) ? 1 : 0;
-  if (const std::pair state{now.worked_at, now.held}; state != spare_counted_at_) {
-    lock.unlock();  // The pool may ask its holder.
-    const auto idle = Clock::now() - worked_at >= kTimeToSpare ? pool_.idle_bytes() : std::nullopt;
-    lock.lock();
-    now.spare = std::min(idle.value_or(0), excess(now.held, now.kept));
-    spare_counted_at_ = idle ? std::optional{state} : std::nullopt;
-  }
-  card_.host_bytes_in_use = pool_.maps_pages() ? pool_.table().host_bytes() : 0;
-  if (entry_) entry_->show(now, card_.host_bytes_in_use);
-  return now;
+  return card_.show({.written_at = ticks_of(Clock::now()),
+                     .worked_at = ticks_of(activity_.look().worked_at()),
+                     .live = stats.live_bytes,
+                     .kept = stats.limit_bytes,
+                     .can_page = can_page_out(pool_) ? 1U : 0U},
+                    pool_.maps_pages() ? pool_.table().host_bytes() : 0);
+}
+
+std::uint64_t Sharer::unused_promise() {
+  return excess(promised_host_bytes(), pool_.table().host_bytes());
 }
 
 Lent Sharer::borrow(std::uint64_t bytes) {
-  const bool can_page = pool_.budget().limit(pages::Store::host) > 0;
+  const pages::Budget& budget = pool_.budget();
+  if (pool_.maps_pages()) bytes = excess(bytes, pool_.space().spare_bytes(pages::Store::device));
   const std::uint64_t most = excess(pool_.device().total_bytes(), pool_.stats().held_bytes);
-  if (pool_.budget().stands_back || (!can_page && bytes > most)) return Lent::nothing;
-  return ask({.bytes = lacking_for(pool_, std::min(bytes, most)), .can_page = can_page});
+  const std::uint64_t lacking =
+      std::max<std::uint64_t>(lacking_for(pool_, std::min(bytes, most)), 1);
+  const bool can_page = budget.limit(pages::Store::host) > 0 || unused_promise() >= lacking;
+  if (can_page ? budget.stands_back.load() : bytes > most) return Lent::nothing;
+  // It would fail without room, so it waits until its lender has taken what it was given back.
+  const Clock::time_point deadline = Clock::now() + timeouts.live_pages.load();
+  if (budget.stands_back) {
+    while (budget.stands_back && Clock::now() < deadline) std::this_thread::sleep_for(5ms);
+    return Lent::part;
+  }
+  return ask({.bytes = lacking, .can_page = can_page});
 }
 
 bool Sharer::borrow_in_parts(std::uint64_t bytes) {
@@ -239,30 +211,67 @@ bool Sharer::borrow_in_parts(std::uint64_t bytes) {
   const std::uint64_t part = std::max(std::min(bytes, margin_on(pool_.device())), page);
   // In any mode, a program can run with these pages where they are.
   const auto has_a_part = [this, part] { return lacking_for(pool_, part) == 0; };
-  return ask({.bytes = lacking_for(pool_, bytes), .can_page = true, .has_a_part = has_a_part}) !=
-         Lent::nothing;
+  return ask({.bytes = lacking_for(pool_, bytes), .can_page = true, .has_a_part = has_a_part},
+             true) != Lent::nothing;
 }
 
 bool Sharer::borrow_for_driver(Sharer* own, int device, std::uint64_t bytes) {
   if (own == nullptr || !gpu::is_primary_context_open(device)) {
     // The call may be the one that opens our context, so the GPU cannot be asked what it has free.
-    Borrower borrower{neighbourhood(), gpu::Device::uuid_of(device), own_card_id(device)};
-    return borrower.borrow({.bytes = bytes > 0 ? bytes : kUnknownNeed, .margin = 64_MiB}) > 0;
+    OwnCard& card = own_card(device);
+    card.settle();
+    Borrower borrower{neighbourhood(), gpu::Device::uuid_of(device), card};
+    // A context cannot move, but no program can start without one.
+    const bool may_be_context = !gpu::is_primary_context_open(device);
+    const std::uint64_t may_owe =
+        may_be_context ? excess(kUnknownNeed, card.loans().borrowed_bytes()) : 0;
+    if (bytes == 0) bytes = kUnknownNeed;
+    // The guard's figure for a context is generous, so a smaller loan may do.
+    if (bytes == kUnknownNeed && may_owe > 0) bytes = may_owe;
+    return borrower.borrow(
+               {.bytes = bytes, .margin = 64_MiB, .may_owe = may_owe, .is_for_pool = false}) > 0;
   }
-  const gpu::Device& gpu = own->pool_.device();
+  return own->borrow_for_driver(bytes);
+}
+
+bool Sharer::borrow_for_driver(std::uint64_t bytes) {
+  const gpu::Device& gpu = pool_.device();
   if (bytes > gpu.total_bytes()) return false;
   const std::uint64_t lacking =
       bytes > 0 ? excess(bytes, free_on(gpu)) : std::min(kUnknownNeed, gpu.total_bytes() / 16);
-  return own->ask({.bytes = lacking}) != Lent::nothing;
+  // Such memory cannot move, so a recall would be met with the pool's pages. Only the driver's own
+  // needs, such as a kernel's code, may go a little past that.
+  const std::uint64_t movable = can_move_pages(pool_) ? pool_.stats().held_bytes : 0;
+  const std::uint64_t most =
+      excess(movable + (bytes == 0 ? kUnknownNeed : 0), card_.loans().borrowed_bytes());
+  if (ask({.bytes = lacking, .may_owe = most, .is_for_pool = false}) != Lent::nothing) return true;
+  // Alone its cache would have made way. That has not come back, so its live pages do.
+  const std::uint64_t promised = unused_promise();
+  if (promised == 0 || (bytes > 0 && promised < lacking) || !can_move_pages(pool_)) return false;
+  if (make_room(pool_, std::min(promised, lacking + margin_on(gpu))) == 0) return false;
+  lender_.tell_of_host_pages();
+  return true;
 }
 
-Lent Sharer::ask(Borrower::Need need) {
-  note_growth();
+/// The part of a loan of `bytes` that the pool could move to the host.
+std::uint64_t Sharer::host_room_for(std::uint64_t bytes, bool is_coming_home) {
+  if (!lender_.can_use_host()) return 0;
+  const std::uint64_t kept = is_coming_home ? 0 : pool_.table().host_bytes();
+  const std::uint64_t own_room =
+      excess(host_allowance(pool_), kept + card_.loans().borrowed_bytes());
+  const std::uint64_t wanted = round_up(bytes, pool_.table().page_bytes());
+  return card_.host_room_for(std::min(wanted, own_room), kept);
+}
+
+Lent Sharer::ask(Borrower::Need need, bool is_coming_home) {
+  card_.settle();
   need.bytes = std::max<std::uint64_t>(need.bytes, 1);
   // Pages that come home are all that is needed, and every page more would take a host page.
   need.margin = need.has_a_part ? pool_.table().page_bytes() : margin_on(pool_.device());
   need.absent_since = activity_.look().many_turns_ago();
   need.held = pool_.budget().taken(pages::Store::device);
+  need.host_room = [=, this](std::uint64_t bytes) { return host_room_for(bytes, is_coming_home); };
+  need.takes_turns = can_page_out(pool_);
   activity_.note(&Rhythm::was_short);
   const std::uint64_t gained = borrower_.borrow(need);
   activity_.note(&Rhythm::was_short);
@@ -272,33 +281,30 @@ Lent Sharer::ask(Borrower::Need need) {
   return gained >= need.bytes ? Lent::all : Lent::part;
 }
 
+void Sharer::placed_on_host() {
+  const moorage_stats now = pool_.stats();
+  const std::uint64_t past_gpu = round_up(excess(now.live_bytes, now.held_bytes), now.page_bytes);
+  const std::uint64_t on_host = std::min(past_gpu, pool_.table().host_bytes());
+  card_.change_loans([&](Loans& loans) { loans.keep_promise_for(on_host); });
+  lender_.tell_of_host_pages();
+}
+
 bool Sharer::claim_host(std::uint64_t bytes) {
   // Another process may have had a claim on show that it then withdrew, or may take what was lent.
   constexpr int kMostTries = 4;
+  // New blocks must leave room to repay a loan in.
+  if (pool_.budget().limit(pages::Store::host) > 0) {
+    const Loans loans = card_.loans();
+    const std::uint64_t wanted = pool_.budget().taken(pages::Store::host) + bytes;
+    if (wanted > loans.promised() && wanted + loans.borrowed_bytes() > host_allowance(pool_))
+      return false;
+  }
   for (int tries = 0; tries < kMostTries; ++tries) {
-    if (try_claim_host(bytes)) return true;
+    if (card_.claim_host(bytes)) return true;
     // No more than that: a call costs far less than a page that must be made again.
     if (!borrower_.borrow_on_host(bytes) && tries > 0) break;
   }
   return false;
-}
-
-/// The claim is shown before the sum is taken. So of two processes that claim the last bytes at
-/// once, at least one sees the other, and no lock is needed.
-bool Sharer::try_claim_host(std::uint64_t bytes) {
-  std::unique_lock lock{mutex_};
-  const std::uint64_t own = card_.host_bytes += bytes;
-  if (entry_) entry_->show_host_bytes(own);
-  lock.unlock();
-  if (neighbourhood().has_room_on_host(card_.id, own, settings_.host_bounds)) return true;
-  release_host(bytes);
-  return false;
-}
-
-void Sharer::release_host(std::uint64_t bytes) {
-  const std::lock_guard lock{mutex_};
-  card_.host_bytes -= bytes;
-  if (entry_) entry_->show_host_bytes(card_.host_bytes);
 }
 
 void Sharer::start_chore_if_due(const Holdings& now) {
@@ -313,6 +319,12 @@ void Sharer::start_chore_if_due(const Holdings& now) {
   } else if (is_working && time >= next_fetch_.load() && !borrower_.is_asking() &&
              wanted_back(pool_) > 0) {
     chore = &Sharer::fetch_pages;
+  }
+  if (chore == nullptr && time >= next_take_back_) {
+    const Loans loans = card_.loans();
+    if (loans.repaid_bytes() > 0 || (loans.lent_bytes() > 0 && wanted_back(pool_) > 0)) {
+      chore = &Sharer::take_back;
+    }
   }
   if (chore == nullptr) return;
   has_chore_ = true;
@@ -336,6 +348,18 @@ void Sharer::sleep_if_idle() try {
                                            pool_.ordinal(), error.what()));
 }
 
+/// Takes back what borrowers have let go, before a stranger does, and recalls what is overdue.
+void Sharer::take_back() {
+  if (borrower_.is_asking() || pool_.budget().stands_back) return;
+  next_take_back_ = Clock::now() + kTimeBetweenFetches;
+  const std::uint64_t overdue = wanted_back(pool_);
+  if (overdue > 0) borrower_.recall(lacking_for(pool_, overdue));
+  const std::uint64_t before = pool_.stats().held_bytes;
+  restock(pool_, card_.loans().repaid_bytes());
+  if (overdue > 0 && pool_.stats().held_bytes > before) bring_home(pool_);
+  if (card_.loans().repaid_bytes() == 0 && wanted_back(pool_) == 0) next_take_back_ = {};
+}
+
 /// A working program whose pages are on the host gets them back once its neighbours can spare the
 /// room. Bringing them home drains its work, so that is not tried before there is some. Room that
 /// is simply free, its pager finds by itself.
@@ -343,7 +367,7 @@ void Sharer::fetch_pages() {
   next_fetch_ = Clock::now() + kTimeBetweenFetches;
   const std::uint64_t lacking = lacking_for(pool_, wanted_back(pool_));
   if (lacking == 0 || pool_.budget().stands_back) return;
-  if (ask({.bytes = lacking, .can_page = true}) != Lent::nothing) bring_home(pool_);
+  if (ask({.bytes = lacking, .can_page = true}, true) != Lent::nothing) bring_home(pool_);
 }
 
 }  // namespace moorage::peers

@@ -14,8 +14,8 @@ struct SharingSettings {
   void (*after_command)() = [] {};  ///< Called before a user's command is answered.
 };
 
-/// A started shared pool's dealings with other processes: its card, its claim on host memory, and
-/// the thread that takes requests for it. Thread-safe, and never destroyed.
+/// A started shared pool's dealings with other processes: what it asks of them, and the thread
+/// that keeps its card fresh and takes requests for it. Thread-safe, and never destroyed.
 class Sharer {
  public:
   /// `pool_size` is in bytes. A state directory that cannot be used only leaves it alone.
@@ -25,7 +25,11 @@ class Sharer {
   pool::Lent borrow(std::uint64_t bytes);
   bool borrow_in_parts(std::uint64_t bytes);
   bool claim_host(std::uint64_t bytes);
-  void release_host(std::uint64_t bytes);
+  void release_host(std::uint64_t bytes) { card_.release_host(bytes); }
+  [[nodiscard]] std::uint64_t promised_host_bytes() { return card_.loans().promised(); }
+  void held_changed() { card_.note_held(pool_.budget()); }
+  /// A pool that does not overflow has served a request while it has host pages.
+  void placed_on_host();
 
   /// The driver has failed a call for lack of `bytes`, which is zero if they are not known. Asks
   /// the neighbours for what the GPU still lacks. True if it may have more room now. `own` is null
@@ -34,41 +38,37 @@ class Sharer {
 
  private:
   void run() noexcept;
-  [[nodiscard]] int keep_entry();
   void accept_calls(int listener);
   [[nodiscard]] Answer perform(const PeerRequest& request);
   [[nodiscard]] Answer perform_for_member(PeerRequest request);
-  [[nodiscard]] Card copy_of_card();
-  void note_growth();
   [[nodiscard]] Answer obey(const PeerRequest& request);
   Holdings show();
-  pool::Lent ask(Borrower::Need need);
-  [[nodiscard]] bool try_claim_host(std::uint64_t bytes);
+  bool borrow_for_driver(std::uint64_t bytes);
+  /// If it `is_coming_home`, the room is for pages that will leave the host.
+  pool::Lent ask(Borrower::Need need, bool is_coming_home = false);
+  [[nodiscard]] std::uint64_t host_room_for(std::uint64_t bytes, bool is_coming_home);
+  [[nodiscard]] std::uint64_t unused_promise();
 
   void start_chore_if_due(const Holdings& now);
   void sleep_if_idle();
   void fetch_pages();
+  void take_back();
 
   pool::Pool& pool_;
   const SharingSettings settings_;
-  Card card_;  ///< Constant but for its figures, which are under the mutex.
+  OwnCard& card_ = own_card(pool_.ordinal());
   Activity activity_{pool_};
   Borrower borrower_;
-  Lender lender_{pool_, activity_, borrower_};
-
-  std::mutex mutex_;  ///< A pool's mutex may be held, so nothing waits under it.
-  std::optional<Entry> entry_;
-  bool is_withdrawn_ = false;
-  std::optional<std::pair<std::uint64_t, std::uint64_t>> spare_counted_at_;  ///< Work and bytes.
+  Lender lender_{pool_, card_, activity_, borrower_};
 
   std::atomic<unsigned> calls_{0};
   std::atomic<bool> has_chore_{false};
   std::atomic<Clock::time_point> next_fetch_{};
   // Only whoever has set `has_chore_` uses these.
   Clock::time_point next_sleep_;
+  Clock::time_point next_take_back_;
   bool has_told_of_sleep_ = false;
 
-  std::atomic<std::uint64_t> last_held_{0};
   std::optional<Membership> membership_;
 };
 

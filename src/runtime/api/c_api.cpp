@@ -231,6 +231,7 @@ moorage_status moorage_pool_trim(moorage_pool* pool, uint64_t keep_bytes) noexce
   return unless_too_late([=] {
     unwrap(pool).release(moorage::pool::Amount::all_but(keep_bytes),
                          moorage::pool::Wait::for_all_work());
+    peers::forgo_cache(unwrap(pool), keep_bytes);
   });
 }
 
@@ -333,8 +334,10 @@ moorage_status moorage_import_close(void* pointer) noexcept {
 
 moorage_status moorage_pool_stats(moorage_pool* pool, moorage_stats* stats,
                                   size_t struct_size) noexcept {
-  return to_status(
-      [=] { copy_out(between_forks([=] { return unwrap(pool).stats(); }), stats, struct_size); });
+  const auto read = [=] {
+    return is_shared(unwrap(pool)) ? peers::shared_stats(unwrap(pool)) : unwrap(pool).stats();
+  };
+  return to_status([=] { copy_out(between_forks(read), stats, struct_size); });
 }
 
 moorage_status moorage_pool_reset_peaks(moorage_pool* pool) noexcept {

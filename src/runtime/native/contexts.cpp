@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "memory/sharing/controls.hpp"
 #include "runtime/ipc/imports.hpp"
 #include "runtime/native/answer.hpp"
 #include "runtime/native/libraries.hpp"
@@ -58,6 +59,7 @@ void start_afresh(Pool& pool) {
   const bool maps_pages = pool.maps_pages();
   const bool has_survivors =
       pool.start_afresh([](pool::Tag tag) { return outlives_primary(origins()[tag]); });
+  peers::forgo_cache(pool, 0);
   std::unique_lock lock{origins().mutex};
   for (Origin& origin : origins().all()) {
     if (origin.source().device != pool.ordinal()) continue;

@@ -6,6 +6,7 @@
 
 #include "base/quiet_thread.hpp"
 #include "driver/gpu/capture_gate.hpp"
+#include "memory/sharing/neighbours.hpp"
 #include "runtime/ipc/exports.hpp"
 #include "runtime/process/guard_connection.hpp"
 #include "runtime/process/messages.hpp"
@@ -48,7 +49,7 @@ void flush_logs() {
 
 status::PoolFigures figures_of(Pool& pool) {
   const auto no_fork = hold_off_forks();
-  const moorage_stats stats = pool.stats();
+  const moorage_stats stats = peers::shared_stats(pool);
   status::PoolFigures figures{
       .ordinal = static_cast<std::uint64_t>(pool.ordinal()),
       .live_bytes = stats.live_bytes,
@@ -57,7 +58,9 @@ status::PoolFigures figures_of(Pool& pool) {
       .host_bytes = stats.host_bytes,
       .failures = stats.failures,
       .paging = {stats.paged_in_bytes, stats.paged_out_bytes, stats.stalled_ns},
-      .asleep = stats.asleep != 0};
+      .asleep = stats.asleep != 0,
+      .lent_bytes = stats.lent_bytes,
+      .borrowed_bytes = stats.borrowed_bytes};
   if (stats.limit_bytes != UINT64_MAX) figures.limit_bytes = stats.limit_bytes;
   for (const moorage_client_stats& client : pool.client_stats()) {
     if (client.allocations == 0) continue;

@@ -8,7 +8,6 @@
 #include "memory/fit/range_heap.hpp"
 #include "memory/paging/watcher.hpp"
 #include "memory/sharing/controls.hpp"
-#include "memory/sharing/request_pause.hpp"
 #include "records/identity.hpp"
 #include "runtime/ipc/exports.hpp"
 #include "runtime/process/messages.hpp"
@@ -92,6 +91,14 @@ void ProcessObserver::release_host(std::uint64_t bytes) {
   if (sharer() != nullptr) sharer()->release_host(bytes);
 }
 
+std::uint64_t ProcessObserver::promised_host_bytes() {
+  return sharer() != nullptr ? sharer()->promised_host_bytes() : 0;
+}
+
+void ProcessObserver::held_changed() {
+  if (sharer() != nullptr) sharer()->held_changed();
+}
+
 void ProcessObserver::allocated(const pool::Client& client, std::uint64_t address,
                                 std::uint64_t bytes, gpu::Stream stream) {
   const Shield shield;  // The common path comes here too.
@@ -142,6 +149,8 @@ void ProcessObserver::will_place(pool::Pool& pool) {
 
 void ProcessObserver::placed_beside_host_pages(pool::Pool& pool) {
   if (paging::Pager* pager = paging::pager_of(pool)) pager->engage();
+  if (sharer() != nullptr && pool.budget().limit(pages::Store::host) == 0)
+    sharer()->placed_on_host();
 }
 
 void ProcessObserver::refused(pool::Pool& pool, const pool::Shortage& shortage,

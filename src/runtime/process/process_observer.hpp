@@ -45,6 +45,8 @@ class ProcessObserver final : public pool::Observer, public pool::RoomProvider {
   bool borrow_in_parts(std::uint64_t bytes) override;
   bool claim_host(std::uint64_t bytes) override;
   void release_host(std::uint64_t bytes) override;
+  std::uint64_t promised_host_bytes() override;
+  void held_changed() override;
   [[nodiscard]] peers::Sharer* sharer() const { return sharer_; }
 
   void flush_log();

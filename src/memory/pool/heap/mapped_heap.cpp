@@ -215,10 +215,14 @@ void MappedHeap::remove_idle_parts(Extent bounds) {
 void MappedHeap::release(std::uint64_t keep_bytes, std::uint64_t /*least_bytes*/) {
   undo_failed_map();
   remove_idle_parts(kEverywhere);
-  space_.release_spares(Store::device);
+  const auto surplus = [&] { return excess(budget_.taken(Store::device), keep_bytes); };
+  const auto release_spares = [&] {
+    space_.release_spares(Store::device, excess(space_.spare_bytes(Store::device), surplus()));
+  };
+  release_spares();
   unmap_idle(Store::host, UINT64_MAX);
-  unmap_idle(Store::device, excess(budget_.taken(Store::device), keep_bytes));
-  space_.release_spares(Store::device);
+  unmap_idle(Store::device, surplus());
+  release_spares();
   if (!space_.keeps_host_pages) space_.release_spares(Store::host);
   addresses_.shrink(true);
 }
