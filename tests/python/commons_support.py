@@ -90,5 +90,10 @@ class Lab(Gpu):
         pools = [one for one in seen.get("members", []) if one["user"] == f"user {user}"]
         return sum(one["held_bytes"] for one in pools) // MiB
 
+    def id_of(self, user):
+        """That of the user's only card in the commons."""
+        (card,) = self.files_of(user, "card")
+        return int(card.stem, 16)
+
     def files_of(self, user, ending):
         return [path for path in self.commons.glob(f"*.{ending}") if path.lstat().st_uid == user]

@@ -11,9 +11,10 @@ from commons_support import CAT
 from waiting import eventually
 
 HEADING = struct.Struct("IHHQQ")  # Magic, kind or outcome, flag, bytes, held.
-LEND_IDLE, LEND_LIVE, LEND_HOST = 0, 1, 3
+LEND_IDLE, LEND_LIVE, LEND_HOST, RECALL = 0, 1, 3, 4
 DONE, OCCUPIED, REFUSED = 0, 2, 3
 WRITTEN_AT = 40  # Its place in a card. When it last worked follows, and then what it holds.
+LENT, OWED = 96, 352  # The places of the first line of each kind.
 
 
 def answer(outcome, size=0, flag=0):
@@ -59,13 +60,19 @@ class FalseMember:
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
         model("take(250)")
-        self._request = eventually(lambda: self.requests)[0].replace(*ids)
+        self._request = eventually(lambda: self.requests)[0]
         model.process.communicate()
         self.requests.clear()
 
     def show(self, card):
         self._file.truncate(len(card))
         os.pwrite(self._file.fileno(), card, 0)
+
+    def show_loans(self, peer, size):
+        """Says that it has lent that much to the card `peer`, and owes it as much."""
+        for place in LENT, OWED:
+            struct.pack_into("QQ", self.card, place, peer, size)
+        self.show(self.card)
 
     def _serve(self):
         with contextlib.ExitStack() as callers:
@@ -79,11 +86,9 @@ class FalseMember:
                     if (reply := self.reply()) is not None:
                         caller.send(reply)
 
-    def request(self, kind, size):
+    def request(self, kind, size, asker=ID):
         """From a program that says that it holds nothing, and would fail without the memory."""
-        rest = self._request[HEADING.size :]
-        if rest:
-            rest = rest[:8] + struct.pack("Q", size) + rest[16:]
+        rest = struct.pack("QQ", asker, size) + self._request[HEADING.size + 16 :]
         return HEADING.pack(HEADING.unpack_from(self._request)[0], kind, 0, size, 0) + rest
 
     def send(self, path, message):

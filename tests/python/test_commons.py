@@ -32,6 +32,18 @@ def test_idle_memory_is_lent_and_comes_back(lab):
     ann("cache(180), check()")
 
 
+@pytest.mark.parametrize("memory", ["device", "overflow"])
+def test_a_lender_recalls_its_loan_from_another_users_busy_program(lab, memory):
+    ann, bob = lab.start_as(ANN), lab.start_as(BOB, "--memory", memory, "--headroom", "0")
+    ann("take(16), cache(240), time.sleep(0.1)")
+    bob("take(100), keep_busy()")
+    assert ann.stat("lent_bytes") >= bob.stat("borrowed_bytes") == 100 * MiB
+    ann("(mine := moorage.Buffer(240 * MiB))")
+    eventually(lambda: ann("check(), held()")[1] == 256 and bob.stat("borrowed_bytes") == 0)
+    assert bob("rest(), check()")[1] == 100 * MiB
+    assert bob.stderr().count("its lender has taken that back") == 1
+
+
 @pytest.mark.parametrize("joiner", [ANN, BOB])
 def test_nothing_is_shared_unless_both_have_asked(lab, joiner):
     ann, bob = (lab.start_as(user, joins=user == joiner) for user in (ANN, BOB))

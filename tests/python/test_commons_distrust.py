@@ -14,6 +14,7 @@ from false_member import (
     LEND_IDLE,
     LEND_LIVE,
     OCCUPIED,
+    RECALL,
     REFUSED,
     FalseMember,
     answer,
@@ -70,6 +71,44 @@ def test_false_answers_end_and_the_program_goes_on(lab, false, reply):
     false.reply = lambda: reply
     assert ann("check(), take(20), check()")[2] == 120 * MiB
     assert false.requests
+
+
+@pytest.mark.parametrize("share", ["all", "torch"], ids=["for-its-pool", "for-the-driver"])
+@pytest.mark.parametrize("owes", [0, 2**40])
+def test_a_lender_lives_though_its_borrower_only_says_that_it_has_repaid(lab, false, share, owes):
+    ann, stranger = lab.start_as(ANN, "--share", share), lab.start_as(BOB, joins=False)
+    ann("(data := moorage.Buffer(128 * MiB)), cache(128)")
+    (path,) = lab.files_of(ANN, "socket")
+    false.show_loans(lab.id_of(ANN), 2**40)
+    false.reply = lambda: answer(DONE, 2**40)
+    eventually(lambda: false.send(path, false.request(LEND_IDLE, 2**40)) and ann("held()") == 128)
+    stranger("take(128)")  # It keeps the memory on the false member's behalf.
+    false.show_loans(lab.id_of(ANN), owes)
+    assert ann("take(100), check()")[1] == 100 * MiB and ann.stat("host_bytes") >= 100 * MiB
+
+
+def test_a_loan_that_was_never_made_is_not_owed(lab, false):
+    ann, stranger = lab.start_as(ANN), lab.start_as(BOB, joins=False)
+    ann("take(16)")
+    stranger("(block := take(240))")
+    false.show_loans(lab.id_of(ANN), 2**40)
+    false.reply = lambda: answer(DONE, 2**40, flag=1)
+    ann.fails("take(100)")
+    stranger("free(block), moorage.trim()")
+    ann("take(100)")
+    assert false.send(*lab.files_of(ANN, "socket"), false.request(RECALL, 2**40))[1] == 0
+    assert ann("held()") == 116
+
+
+@pytest.mark.parametrize("user", [ANN, BOB])
+def test_only_the_lender_can_recall(lab, false, user):
+    lender, borrower = lab.start_as(user, joins=user != ANN), lab.start_as(ANN)
+    lender("cache(256), time.sleep(0.1)")
+    borrower("take(100)")
+    (card,) = (lab.env_of(user)["MOORAGE_STATE_DIR"] / "neighbours").glob(f"{lender.pid}-*.card")
+    for asker in false.ID, int(card.stem.partition("-")[2], 16):
+        assert false.send(*lab.files_of(ANN, "socket"), false.request(RECALL, 2**40, asker))[1] == 0
+    assert borrower("held()") == 100 and borrower.stat("borrowed_bytes") == 100 * MiB
 
 
 def test_a_false_card_changes_neither_the_free_figure_nor_the_host_limit(lab, false):

@@ -47,11 +47,12 @@ Candidate candidate_of(const Neighbour& lender) {
 }  // namespace
 
 Borrower::Borrower(Neighbourhood neighbourhood, std::string uuid, OwnCard& card,
-                   std::function<void()> on_clash)
+                   std::function<void()> on_clash, Room room)
     : neighbourhood_{std::move(neighbourhood)},
       uuid_{std::move(uuid)},
       card_{card},
-      on_clash_{std::move(on_clash)} {}
+      on_clash_{std::move(on_clash)},
+      room_{std::move(room)} {}
 
 std::uint64_t Borrower::borrow(const Need& need) {
   const Counted asking{askers_};
@@ -93,6 +94,20 @@ PeerRequest Borrower::request_for(Kind kind, const Need& need, std::uint64_t byt
           .takes_turns = need.takes_turns};
 }
 
+/// The answer's bytes are those that count towards the request. A member of the commons is believed
+/// only as far as the driver agrees. Otherwise a false answer would leave the asker in debt, or
+/// keep it from asking others and from using the host.
+Answer Borrower::ask_and_wait(const Neighbour& other, const PeerRequest& request,
+                              std::chrono::seconds patience) {
+  const std::optional<std::uint64_t> before = other.member && room_ ? room_() : std::nullopt;
+  Call call{other, request, patience};
+  Answer answer = call.wait();
+  answer.bytes = gain_from(call, answer, request.bytes);
+  if (before && answer.bytes > 0)
+    answer.bytes = std::min(answer.bytes, excess(room_().value_or(0), *before));
+  return answer;
+}
+
 std::uint64_t Borrower::recall(std::uint64_t bytes) {
   const Loans loans = card_.loans();
   if (!loans.has_any()) return 0;
@@ -112,10 +127,10 @@ std::uint64_t Borrower::recall_from(const Neighbour& borrower, std::uint64_t byt
       Clock::now() + timeouts.recall.load() + kTimePerGiB * (bytes / 1_GiB);
   std::uint64_t gained = 0;
   for (;; std::this_thread::sleep_for(10ms)) {
-    Call call{borrower, request_for(Kind::recall, {}, bytes - gained),
-              std::chrono::ceil<std::chrono::seconds>(deadline - Clock::now())};
-    const Answer answer = call.wait();
-    gained += gain_from(call, answer, bytes - gained);
+    const Answer answer =
+        ask_and_wait(borrower, request_for(Kind::recall, {}, bytes - gained),
+                     std::chrono::ceil<std::chrono::seconds>(deadline - Clock::now()));
+    gained += answer.bytes;
     const bool is_occupied = answer.outcome == Answer::Outcome::occupied;
     if (!is_occupied || gained >= bytes || Clock::now() > deadline) break;
   }
@@ -139,9 +154,8 @@ std::uint64_t Borrower::take_idle_pages(const Need& need, std::uint64_t bytes) {
     const std::uint64_t id = lender.card.id;
     PeerRequest request = request_for(Kind::lend_idle, need, bytes - gained + need.margin);
     request.may_owe = card_.loans().can_borrow_from(id) ? may_owe : 0;
-    Call call{lender, request, timeouts.idle_pages};
-    const Answer answer = call.wait();
-    gained += gain_from(call, answer, request.bytes);
+    const Answer answer = ask_and_wait(lender, request, timeouts.idle_pages);
+    gained += answer.bytes;
     if (!answer.is_loan) continue;
     const std::uint64_t owed = std::min(answer.bytes, request.may_owe);
     card_.change_loans(
@@ -205,8 +219,7 @@ std::uint64_t Borrower::ask_for_live(const Need& need, const PeerRequest& reques
     loan_.emplace(lender, request, timeouts.live_pages);
     return follow_loan(need, answer);
   }
-  Call call{lender, request, timeouts.live_pages};
-  return gain_from(call, answer.emplace(call.wait()), request.bytes);
+  return answer.emplace(ask_and_wait(lender, request, timeouts.live_pages)).bytes;
 }
 
 /// Leaves `answer` empty if it returns before the lender has finished. Needs the loan's mutex.

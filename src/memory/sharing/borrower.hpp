@@ -12,9 +12,12 @@ namespace moorage::peers {
 /// Asks the other pools on one GPU for memory. Thread-safe, and every wait is bounded.
 class Borrower {
  public:
+  /// The GPU's free bytes and the pool's own together, if the driver can be asked now.
+  using Room = std::function<std::optional<std::uint64_t>()>;
+
   /// `on_clash` hears of a lender that was working too.
   Borrower(Neighbourhood neighbourhood, std::string uuid, OwnCard& card,
-           std::function<void()> on_clash = {});
+           std::function<void()> on_clash = {}, Room room = {});
 
   /// Sizes are in bytes.
   struct Need {
@@ -53,6 +56,8 @@ class Borrower {
  private:
   [[nodiscard]] PeerRequest request_for(PeerRequest::Kind kind, const Need& need,
                                         std::uint64_t bytes) const;
+  Answer ask_and_wait(const Neighbour& other, const PeerRequest& request,
+                      std::chrono::seconds patience);
   std::uint64_t recall_from(const Neighbour& borrower, std::uint64_t bytes);
   std::uint64_t take_idle_pages(const Need& need, std::uint64_t bytes);
   [[nodiscard]] bool is_worth_asking(const Need& need, std::uint64_t bytes) const;
@@ -68,6 +73,7 @@ class Borrower {
   OwnCard& card_;
   const std::uint64_t self_ = card_.id();
   const std::function<void()> on_clash_;
+  const Room room_;
   std::atomic<unsigned> askers_{0};
   std::atomic<unsigned> askers_on_host_{0};
   std::atomic<Clock::time_point> rests_until_{};

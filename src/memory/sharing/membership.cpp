@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "base/bytes.hpp"
@@ -197,18 +198,28 @@ void Membership::take_call(const MemberSocket& caller) {
   std::optional<PeerRequest> request = decode_request(caller.receive());
   if (request) request = member_request(*request);
   Answer answer{Answer::Outcome::refused};
-  if (request) {
-    answer = member_answer(pool_.perform(*request), request->bytes);
+  const uid_t member = caller.member().value();
+  if (request && may_speak_for(member, request->asker)) {
+    answer = member_answer(pool_.perform(*request, member), request->bytes);
     show();  // The asker may read the card next.
   }
   send_message(caller.get(), encode(answer));
 }
 
-std::uint64_t beyond_share(const Neighbourhood& neighbourhood, const Card& own,
+/// Ids are on show, so a member could otherwise recall what another has lent. A program that is
+/// opening its context has no card yet.
+bool Membership::may_speak_for(uid_t member, std::uint64_t id) const {
+  struct stat found{};
+  const bool has_card = lstat((neighbourhood_.stem_in_commons(id) + ".card").c_str(), &found) == 0;
+  if (has_card && found.st_uid != member) return false;
+  return std::ranges::none_of(neighbourhood_.all(),
+                              [&](const Neighbour& own) { return own.card.id == id; });
+}
+
+std::uint64_t beyond_share(const Neighbourhood& neighbourhood, const Card& own, uid_t asker,
                            std::uint64_t gpu_bytes) {
   std::uint64_t held = own.holdings.held;
-  // The asker is one, even if it has no card yet.
-  std::set<uid_t> others;
+  std::set<uid_t> others{asker};
   for (const Neighbour& one : neighbourhood.on(text_in(own.uuid), own.id)) {
     if (one.member) {
       others.insert(*one.member);
@@ -216,7 +227,7 @@ std::uint64_t beyond_share(const Neighbourhood& neighbourhood, const Card& own,
       held += one.card.holdings.held;
     }
   }
-  return excess(held, gpu_bytes / (1 + std::max<std::size_t>(others.size(), 1)));
+  return excess(held, gpu_bytes / (1 + others.size()));
 }
 
 }  // namespace moorage::peers

@@ -19,8 +19,8 @@ class Membership {
   /// Both are called on its own threads.
   struct Pool {
     std::function<Card()> card;  ///< As it is now.
-    /// Gets only what `member_request` allows.
-    std::function<Answer(const PeerRequest&)> perform;
+    /// Gets only what `member_request` allows, and none in the name of another's pool.
+    std::function<Answer(const PeerRequest&, uid_t member)> perform;
   };
 
   /// If it cannot join, it says why on standard error, and goes on trying.
@@ -35,6 +35,7 @@ class Membership {
   void show();
   void accept_call();
   void take_call(const MemberSocket& caller);
+  [[nodiscard]] bool may_speak_for(uid_t member, std::uint64_t id) const;
   [[nodiscard]] Card own_card_now() const;
 
   const Neighbourhood& neighbourhood_;
@@ -54,8 +55,8 @@ class Membership {
 };
 
 /// What the pool of the card `own` and the user's others hold on its GPU, beyond an equal share of
-/// `gpu_bytes` for each user who has a pool there.
+/// `gpu_bytes` for each user who has a pool there. The `asker` counts even if it has none yet.
 [[nodiscard]] std::uint64_t beyond_share(const Neighbourhood& neighbourhood, const Card& own,
-                                         std::uint64_t gpu_bytes);
+                                         uid_t asker, std::uint64_t gpu_bytes);
 
 }  // namespace moorage::peers

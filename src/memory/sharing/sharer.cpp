@@ -71,7 +71,7 @@ Sharer::Sharer(pool::Pool& pool, std::uint64_t pool_size, const SharingSettings&
     : pool_{pool},
       settings_{settings},
       borrower_{neighbourhood(), pool.device().uuid(), card_,
-                [this] { activity_.note(&Rhythm::clashed); }} {
+                [this] { activity_.note(&Rhythm::clashed); }, [this] { return room(); }} {
   card_.open(card_of(pool, pool_size, settings), settings.host_bounds);
   static_cast<void>(neighbourhood().all());  // This clears away what killed processes have left.
   static_cast<void>(card_.keep());
@@ -80,7 +80,8 @@ Sharer::Sharer(pool::Pool& pool, std::uint64_t pool_size, const SharingSettings&
   if (neighbourhood().commons().empty()) return;
   const Membership::Pool own{
       .card = [this] { return card_.copy(); },
-      .perform = [this](const PeerRequest& request) { return perform_for_member(request); }};
+      .perform = [this](const PeerRequest& request,
+                        uid_t member) { return perform_for_member(request, member); }};
   gpu::if_possible([&] { membership_.emplace(neighbourhood(), own); });
 }
 
@@ -132,19 +133,35 @@ Answer Sharer::perform(const PeerRequest& request) {
 
 /// Whatever a member claims to need, a busy program gives only what its user has beyond a fair
 /// share.
-Answer Sharer::perform_for_member(PeerRequest request) {
+Answer Sharer::perform_for_member(PeerRequest request, uid_t member) {
   if (!can_be_interrupted(pool_)) return {};
-  if (request.kind == PeerRequest::Kind::recall) return perform(request);
-  const std::uint64_t most =
-      beyond_share(neighbourhood(), card_.copy(), pool_.device().total_bytes());
-  bool is_idle = false;
-  std::string fault;
-  if (request.bytes > most && request.kind != PeerRequest::Kind::lend_live_if_idle) {
-    as_request([&] { is_idle = activity_.pauses() && activity_.look().is_idle(Clock::now()); },
-               fault);
-    if (!is_idle) request.bytes = most;
+  if (request.kind == PeerRequest::Kind::recall ||
+      request.kind == PeerRequest::Kind::lend_live_if_idle) {
+    return perform(request);
   }
-  return perform(request);
+  // Requests that come together must not each have that surplus.
+  const std::uint64_t asked = request.bytes;
+  const std::uint64_t under_way = asked_by_members_.fetch_add(asked);
+  Answer answer{Answer::Outcome::refused};
+  gpu::if_possible([&] {
+    const std::uint64_t surplus =
+        excess(beyond_share(neighbourhood(), card_.copy(), member, pool_.device().total_bytes()),
+               under_way);
+    bool is_idle = false;
+    if (asked > surplus) {
+      as_request([&] { is_idle = activity_.pauses() && activity_.look().is_idle(Clock::now()); },
+                 answer.text);
+      if (!is_idle) request.bytes = surplus;
+    }
+    answer = perform(request);
+  });
+  asked_by_members_ -= asked;
+  return answer;
+}
+
+std::optional<std::uint64_t> Sharer::room() {
+  if (!gpu::is_primary_context_open(pool_.ordinal())) return std::nullopt;
+  return free_on(pool_.device()) + pool_.budget().taken(pages::Store::device);
 }
 
 Answer Sharer::obey(const PeerRequest& request) {

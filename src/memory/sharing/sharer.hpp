@@ -40,7 +40,8 @@ class Sharer {
   void run() noexcept;
   void accept_calls(int listener);
   [[nodiscard]] Answer perform(const PeerRequest& request);
-  [[nodiscard]] Answer perform_for_member(PeerRequest request);
+  [[nodiscard]] Answer perform_for_member(PeerRequest request, uid_t member);
+  [[nodiscard]] std::optional<std::uint64_t> room();
   [[nodiscard]] Answer obey(const PeerRequest& request);
   Holdings show();
   bool borrow_for_driver(std::uint64_t bytes);
@@ -69,6 +70,7 @@ class Sharer {
   Clock::time_point next_take_back_;
   bool has_told_of_sleep_ = false;
 
+  std::atomic<std::uint64_t> asked_by_members_{0};  ///< The bytes of their requests under way.
   std::optional<Membership> membership_;
 };
 
