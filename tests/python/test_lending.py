@@ -65,6 +65,14 @@ def test_a_lender_says_why_it_uses_the_host(gpu):
     assert "cannot have it back yet" in notice and f"pid {borrower.pid}" in notice
 
 
+def test_what_cuda_free_has_freed_goes_even_to_a_program_that_cannot_borrow(gpu):
+    first, second = gpu.start(), gpu.start("--memory", "plain")
+    first("take(200), free(take(56))")  # Too little for the pool to return it unasked.
+    assert first("held()") == 256
+    second("cache(40)")
+    assert first.stat("lent_bytes") == 0
+
+
 def test_only_what_is_lacking_is_lent(gpu):
     first, second = gpu.start(), gpu.start()
     first("cache(200)")

@@ -83,7 +83,10 @@ std::uint64_t Lender::idle_bytes() {
 
 Answer Lender::lend_idle(const PeerRequest& request) {
   const bool is_loan = !is_turn(request);
-  if (held() == 0 || (is_loan && request.may_owe == 0) || !can_use_host()) return {};
+  if (held() == 0 || !can_be_interrupted(pool_)) return {};
+  const std::uint64_t cache = cache_gauge.load()(pool_);
+  const bool may_lend = (!is_loan || request.may_owe > 0) && can_use_host();
+  if (!may_lend && cache >= held()) return {};
   // The two would pass the same pages to and fro at every step.
   if (request.can_page && activity_.look().needs_its_cache() &&
       !(activity_.pauses() && (!is_loan || activity_.look().is_idle(Clock::now())))) {
@@ -94,14 +97,17 @@ Answer Lender::lend_idle(const PeerRequest& request) {
   // By the system clock, since waiting by the steady one needs glibc 2.34.
   const std::unique_lock lock{giving_, std::chrono::system_clock::now() +
                                            (request.can_page ? kStandingBack : kPatienceToLend)};
-  if (!lock || (is_loan && !card_.loans().can_lend_to(request.asker))) return {};
+  if (!lock) return {};
 
   Giving giving{*this};
-  std::uint64_t bytes = request.bytes;
+  std::uint64_t bytes = may_lend ? request.bytes : 0;
   if (is_loan) {
-    const std::uint64_t may_owe = round_down(request.may_owe, pool_.table().page_bytes());
+    const std::uint64_t may_owe = card_.loans().can_lend_to(request.asker)
+                                      ? round_down(request.may_owe, pool_.table().page_bytes())
+                                      : 0;
     bytes = giving.set_aside(std::min({bytes, may_owe, idle_bytes()}), request.asker);
   }
+  bytes = std::max(bytes, std::min(request.bytes, excess(pool_.idle_bytes().value_or(0), cache)));
   gpu::if_possible([&] {
     const std::uint64_t lacking = excess(bytes, return_idle(bytes));
     // A pool that is asking may have the pager's lock.

@@ -8,6 +8,12 @@
 
 namespace moorage::peers {
 
+/// How much of a pool's idle memory the program would hold without moorage too. The rest would be
+/// free for anyone, and so is given even where no loan can be made.
+using CacheGauge = std::uint64_t (*)(pool::Pool&);
+/// Until the layer that serves the driver's calls sets it, all idle memory is a cache.
+inline constinit std::atomic<CacheGauge> cache_gauge{[](pool::Pool&) { return kMostBytes; }};
+
 /// Gives a pool's memory to the neighbours that ask for it. Thread-safe.
 class Lender {
  public:

@@ -236,7 +236,16 @@ moorage_status moorage_pool_trim(moorage_pool* pool, uint64_t keep_bytes) noexce
 }
 
 moorage_status moorage_client_trim(moorage_client* client, uint64_t keep_bytes) noexcept {
-  return unless_too_late([=] { unwrap(client).pool->empty_cache(unwrap(client), keep_bytes); });
+  return unless_too_late([=] {
+    const Client& own = unwrap(client);
+    own.pool->empty_cache(own, keep_bytes);
+    // What the pool has lent may be another library's cache.
+    const auto keeps_none = [&](const Client& one) {
+      return &one == &own || one.cache == moorage::pool::Cache::none;
+    };
+    if (keep_bytes == 0 && std::ranges::all_of(own.pool->clients().all(), keeps_none))
+      peers::forgo_cache(*own.pool, 0);
+  });
 }
 
 moorage_status moorage_pool_sleep(moorage_pool* pool) noexcept {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "memory/sharing/lender.hpp"
 #include "runtime/native/answer.hpp"
 #include "runtime/native/libraries.hpp"
 #include "runtime/process/pools.hpp"
@@ -55,6 +56,20 @@ void carry_out(const Return& plan) {
   const std::lock_guard lock{origins().mutex};
   plan.origin->end_return(returned, has_more_later);
 }
+
+/// As `peers::CacheGauge`. The driver keeps nothing that cuMemFree has freed.
+std::uint64_t cache_in(pool::Pool& pool) {
+  if (!has_only_native_clients(pool)) return peers::kMostBytes;
+  std::uint64_t bytes = 0;
+  const std::lock_guard lock{origins().mutex};
+  for (const Origin& one : origins().all()) {
+    if (one.source().device == pool.ordinal() && one.source().mempool != nullptr)
+      bytes += one.cached();
+  }
+  return bytes;
+}
+
+[[gnu::constructor]] void offer_cache_gauge() { peers::cache_gauge = cache_in; }
 
 }  // namespace
 
