@@ -91,7 +91,7 @@ MOORAGE_API moorage_status moorage_client_get(moorage_pool* pool, const char* na
 MOORAGE_API moorage_status moorage_pool_trim(moorage_pool* pool,
                                              uint64_t keep_bytes) MOORAGE_NOEXCEPT;
 /* The same, for a library whose user empties its cache. Free memory that a network card holds goes
- * only if `keep_bytes` is zero: here that of this client, and above that of all. */
+ * only by this call, if it is this client's and `keep_bytes` is zero. */
 MOORAGE_API moorage_status moorage_client_trim(moorage_client* client,
                                                uint64_t keep_bytes) MOORAGE_NOEXCEPT;
 
