@@ -20,6 +20,7 @@ DETAILS = {
     "devices": "../guides/workers.md#free-gpus",
     "gpus-per-worker": "../guides/workers.md#several-gpus-for-one-worker",
     "share": "../guides/libraries.md",
+    "gpu-size": "../guides/paging.md#programs-that-size-themselves",
     "memory": "memory.md#modes",
     "host-limit": "../guides/sharing-a-gpu.md#host-memory",
     "sleep-after": "../guides/sharing-a-gpu.md#sleep",

@@ -268,6 +268,25 @@ MOORAGE_API moorage_status moorage_pool_stats(moorage_pool* pool, moorage_stats*
                                               size_t struct_size) MOORAGE_NOEXCEPT;
 /* Makes every peak equal to the present value. */
 MOORAGE_API moorage_status moorage_pool_reset_peaks(moorage_pool* pool) MOORAGE_NOEXCEPT;
+/* The figures for a program that sizes itself, as cuMemGetInfo gives them under the guard: without
+ * the caches that clients report, and within --gpu-size. This starts CUDA. */
+MOORAGE_API moorage_status moorage_pool_memory_info(moorage_pool* pool, uint64_t* free_bytes,
+                                                    uint64_t* total_bytes) MOORAGE_NOEXCEPT;
+
+/* What a library's own statistics call its cache, of the memory that the pool holds unused. */
+typedef enum moorage_cache {
+  MOORAGE_CACHE_NONE,  /* Nothing: what it frees is free. */
+  MOORAGE_CACHE_FREED, /* What it has freed since it last trimmed all. */
+  MOORAGE_CACHE_PAGES  /* That, and what no other client or the pool's size explains. */
+} moorage_cache;
+/* From now on that memory does not count as free, though any client can still have it. The cache
+ * also makes up what the client's live bytes lack of `least_bytes`. */
+MOORAGE_API moorage_status moorage_client_report_cache(moorage_client* client, moorage_cache kind,
+                                                       uint64_t least_bytes) MOORAGE_NOEXCEPT;
+/* The size of that cache now. No other client's has the same bytes. */
+MOORAGE_API moorage_status moorage_client_cached(moorage_client* client,
+                                                 uint64_t* bytes) MOORAGE_NOEXCEPT;
+
 /* The size of a block that device memory has room for now, with what the pool can recall, and what
  * other programs that page would give up. This starts CUDA. */
 MOORAGE_API moorage_status moorage_pool_available(moorage_pool* pool,

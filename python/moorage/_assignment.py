@@ -12,7 +12,10 @@ from moorage._options import as_flags
 from moorage._placement import attach
 
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-_SIZES = {name: f"MOORAGE_{name.upper()}" for name in ("pool_size", "pool_limit", "host_limit")}
+_SIZES = {
+    name: f"MOORAGE_{name.upper()}"
+    for name in ("pool_size", "pool_limit", "gpu_size", "host_limit")
+}
 
 
 def as_text(options: Mapping[str, object]) -> dict[str, str]:

@@ -21,6 +21,7 @@ class WorkerOptions(TypedDict, total=False):
     require_pool: bool | None
     pool_size: Size | None
     pool_limit: Size | None
+    gpu_size: Size | None
     memory: Literal["device", "plain", "overflow", "paged", "managed", "system", "auto"] | None
     headroom: Size | None
     host_limit: Size | None

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _POOL_SETTINGS = {
     b"MOORAGE_" + name
     for name in b"POOL_SIZE POOL_LIMIT HEADROOM HOST_LIMIT MEMORY RUN_DIR LINES".split()
-    + b"HOST_LIMIT_TOTAL SLEEP_AFTER COMMONS".split()
+    + b"GPU_SIZE HOST_LIMIT_TOTAL SLEEP_AFTER COMMONS".split()
 }
 _attaching = threading.RLock()
 

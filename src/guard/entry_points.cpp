@@ -6,6 +6,7 @@
 #include "driver/table/entry_points.hpp"
 #include "guard/allocation_hooks.hpp"
 #include "guard/behaviours.hpp"
+#include "guard/gpu_size.hpp"
 #include "guard/graphs.hpp"
 #include "guard/newer_calls.hpp"
 #include "guard/other_devices.hpp"

@@ -79,6 +79,12 @@ bool is_own_device(const Process& process, std::string_view uuid) {
                              [&](const std::string& own) { return same_device(uuid, own); });
 }
 
+std::string variable_for_device(const char* name, std::string_view digits) {
+  std::string own = std::string{name} + '_' + std::string{digits};
+  std::ranges::replace(own, '-', '_');
+  return !variable(own.c_str()).empty() && variable("MOORAGE_DEVICE_UUID").empty() ? own : name;
+}
+
 std::uint64_t workers_per_gpu() {
   return std::max<std::uint64_t>(1, first_number({"MOORAGE_WORKERS_PER_GPU"}).value_or(1));
 }

@@ -24,7 +24,10 @@ inline constexpr const char* wrap_variable = "MOORAGE_WRAP";
 [[nodiscard]] std::vector<std::string> assigned_devices();
 /// Whether moorage has given the process this device.
 [[nodiscard]] bool is_own_device(const Process& process, std::string_view uuid);
-/// Among how many moorage has divided each of them.
+/// The variable that holds a figure, such as MOORAGE_POOL_LIMIT, for the device whose UUID has
+/// these digits. Where GPUs differ, `moorage wrap` gives each its own. A placed worker has one set.
+[[nodiscard]] std::string variable_for_device(const char* name, std::string_view digits);
+/// Among how many moorage has divided each of its devices.
 [[nodiscard]] std::uint64_t workers_per_gpu();
 
 /// A record that says who this process is, from /proc and the environment as it is now.

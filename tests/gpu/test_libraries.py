@@ -38,7 +38,7 @@ def test_cupy_collects_garbage_then_raises_its_own_error():
     cycle.append(cycle)
     del cycle
     _kept = cupy.empty(800 * MiB, "u1")
-    message = r"^Out of memory allocating 2,147,483,648 bytes .*cupy 800.00 MiB"
+    message = r"(?s)^Out of memory allocating 2,147,483,648 bytes .*cupy 800.00 MiB"
     with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match=message):
         cupy.empty(2048 * MiB, "u1")
     assert int(cupy.ones(MiB, "u1").sum()) == MiB
@@ -185,7 +185,9 @@ def test_numba():
     assert live("numba") == 8192
     for _ in range(5):
         cuda.device_array(700 * MiB, "u1")
-    with pytest.raises(cuda.cudadrv.driver.CudaAPIError, match=r"CUDA_ERROR_OUT_OF_MEMORY.*numba"):
+    with pytest.raises(
+        cuda.cudadrv.driver.CudaAPIError, match=r"(?s)CUDA_ERROR_OUT_OF_MEMORY.*numba"
+    ):
         cuda.device_array(2048 * MiB, "u1")
     assert 900 * MiB < cuda.current_context().get_memory_info().free <= 1024 * MiB
 
@@ -269,7 +271,7 @@ def test_rmm():
     rmm.reinitialize(pool_allocator=True)
     buffer = rmm.DeviceBuffer.to_device(b"moorage")
     assert buffer.tobytes() == b"moorage" and live("rmm") == 512
-    with pytest.raises(MemoryError, match=r"out_of_memory: .*rmm 512 B"):
+    with pytest.raises(MemoryError, match=r"(?s)out_of_memory: .*rmm 512 B"):
         rmm.DeviceBuffer(size=2048 * MiB)
     assert rmm.DeviceBuffer(size=MiB, stream=rmm.pylibrmm.stream.Stream()).size == MiB
 

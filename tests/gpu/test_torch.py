@@ -85,7 +85,9 @@ def test_out_of_memory_is_torchs_own_and_can_be_recovered_from():
     torch.cuda.init()
     seen = []
     torch._C._cuda_attach_out_of_memory_observer(lambda *figures: seen.append(figures))
-    with pytest.raises(torch.OutOfMemoryError, match=r"^CUDA out of memory\. .*cupy 256.00 MiB"):
+    with pytest.raises(
+        torch.OutOfMemoryError, match=r"(?s)^CUDA out of memory\. .*cupy 256.00 MiB"
+    ):
         empty(2048 * MiB)
     assert [figures[:2] for figures in seen] == [(0, 2048 * MiB)]
     assert torch.cuda.memory_stats()["num_ooms"] == 1
@@ -362,3 +364,20 @@ def test_without_a_bridge_torchs_cache_is_emptied_for_others():
     assert cupy.empty(size, "u1").size == size
     assert live() < size
     assert empty(size).numel() == size
+
+
+@worker("--gpu-size", "2GiB", "--pool-limit", "1GiB")
+def test_the_runtime_nvml_and_nvidia_smi_show_a_gpu_size():
+    import subprocess
+
+    import torch
+
+    assert torch.cuda.get_device_properties(0).total_memory == 2048 * MiB
+    kept = empty(1536 * MiB).fill_(1)
+    assert torch.cuda.mem_get_info() == (512 * MiB, 2048 * MiB)
+    assert torch.cuda.device_memory_used() == 1536 * MiB  # It asks NVML.
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    assert set(subprocess.check_output(query, text=True).split()) == {"2048"}
+    with pytest.raises(torch.OutOfMemoryError, match="--gpu-size"):
+        empty(513 * MiB)
+    assert int(kept[-1]) == 1

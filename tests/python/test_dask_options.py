@@ -56,6 +56,7 @@ TAKEN = [
     ({"rmm_pool_size": GIB * 0.7}, {"POOL_SIZE": "751619276"}),
     ({"rmm_pool_size": "50GB", "rmm_managed_memory": True}, {"POOL_SIZE": None}),
     ({"jit_unspill": False, "shared_filesystem": True}, {"MEMORY": "device"}),
+    ({"gpu_size": "10GiB"}, {"GPU_SIZE": str(10 * GIB), "spills at": 8 * GIB}),
     ({"devices": "3-5"}, {"CUDA_VISIBLE_DEVICES": "4,5,3"}),
     ({"gpus_per_worker": 4, "visible": "own"}, {"CUDA_VISIBLE_DEVICES": "4,5,6,7"}),
     ({"devices": "4,6"}, {"CUDA_VISIBLE_DEVICES": "4,6"}),

@@ -124,6 +124,26 @@ def test_a_size_that_does_not_fit_names_its_option(cli):
     assert "Lower --pool-size." in done.stderr
 
 
+def test_running_out_gives_the_cause_and_the_remedy_first(cli):
+    code = """
+import moorage
+kept = moorage.Buffer(768 << 20, library="loader")
+try:
+    moorage.Buffer(512 << 20)
+except MemoryError as error:
+    print(error)
+"""
+    lines = cli.workers("dgx-1", code, *ONE, "--pool-limit", "1GiB").stdout.splitlines()
+    assert lines[:4] == [
+        "moorage could not allocate 512.00 MiB on cuda:0.",
+        "  Cause:  It would take the pool past its limit.",
+        "  Remedy: Free some data, raise --pool-limit, or let it move to the host with --memory "
+        "paged or --memory overflow.",
+        "  The pool holds 768.00 MiB of its limit of 1.00 GiB: loader 768.00 MiB.",
+    ]
+    assert len(lines) == 5 and lines[4].startswith("  The GPU has ")
+
+
 def test_errors_name_the_value(cli):
     code = """
 import moorage
@@ -139,7 +159,7 @@ for attempt in (
     try:
         attempt()
     except Exception as error:
-        print(type(error).__name__, error)
+        print(type(error).__name__, str(error).splitlines()[0])
 """
     lines = cli.workers("dgx-1", code, *ONE, "--pool-limit", "1GiB").stdout.splitlines()
     starts = [

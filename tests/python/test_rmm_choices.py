@@ -54,6 +54,23 @@ assert seems_untouched() and fits(MiB) and live() == 2 * MiB + 1024
     assert run(code).stdout.split() == [str(_core.ANY_STREAM), "0", str(8 << 20)]
 
 
+def test_what_a_pool_calls_its_size_is_not_also_free(run):
+    code = """
+def taken():
+    return at_first - moorage._core.memory_info(0)[0]
+at_first = moorage._core.memory_info(0)[0]
+rmm.reinitialize(True, initial_pool_size="512MiB")
+for size in 128 * MiB, 512 * MiB:
+    mr.get_current_device_resource().allocate(size)
+    assert taken() == mr.get_current_device_resource().pool_size() >= 512 * MiB
+rmm.reinitialize(True, initial_pool_size="2GiB")
+assert taken() == 2048 * MiB
+rmm.reinitialize()
+assert taken() == 640 * MiB
+"""
+    run(code)
+
+
 def test_a_mode_beyond_the_gpu_is_kept_unless_cudf_pandas_is_told_otherwise(run):
     code, flags = "print(seems_untouched())", ("--memory", "overflow")
     assert run(code, *flags).stdout == "False\n"

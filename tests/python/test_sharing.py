@@ -144,6 +144,25 @@ assert figures() == (0, 0, 0)
     cli.python("dgx-1", code)
 
 
+def test_cupys_cache_is_not_also_free(cli):
+    code = f"""DEVICES = 1{CUPY}
+MiB = 1 << 20
+def taken():
+    return at_first - moorage._core.memory_info(0)[0]
+at_first = moorage._core.memory_info(0)[0]
+kept = allocate(128 * MiB)
+allocate(512 * MiB)
+assert taken() == pool.total_bytes() == 640 * MiB
+theirs = moorage.Buffer(384 * MiB)
+assert taken() == pool.total_bytes() + 384 * MiB == 640 * MiB
+del theirs
+assert taken() == pool.total_bytes() == 256 * MiB
+pool.free_all_blocks()
+assert taken() == pool.total_bytes() == 128 * MiB
+"""
+    cli.python("dgx-1", code)
+
+
 def test_cupys_hooks_see_the_pool(cli):
     code = f"""DEVICES = 1{CUPY}
 import io

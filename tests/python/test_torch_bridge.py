@@ -45,9 +45,53 @@ def free():
 torch.cuda.synchronize()
 before = free()
 empty(64 * MiB)
+print(before - free() - torch.cuda.memory_reserved(), torch.cuda.memory_reserved() // MiB)
+torch.cuda.empty_cache()
 print(before - free())
 """
-    assert run(code) == ["0"]
+    assert run(code) == ["0", "64", "0"]
+
+
+ROOM = """
+def figures():
+    "In MiB: what has gone from the free figure, and PyTorch's cache."
+    cache = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    return (at_first - torch.cuda.mem_get_info()[0]) / MiB, cache / MiB
+at_first = torch.cuda.mem_get_info()[0]
+"""
+
+
+@pytest.mark.parametrize("flags", [(), ("--pool-size", "4GiB"), ("--gpu-size", "12GiB")], ids=str)
+def test_a_byte_is_either_free_or_in_pytorchs_cache(start, flags):
+    code = """
+kept = empty(256 * MiB)
+empty(512 * MiB)
+assert figures() == (768, 512), figures()
+theirs = moorage.Buffer(1024 * MiB)
+taken, cache = figures()
+assert taken == 256 + 1024 + cache, figures()
+del theirs
+assert figures() == (256 + cache, cache), figures()
+torch.cuda.empty_cache()
+assert figures() == (256, 0), figures()
+"""
+    start(ROOM + code, *flags)
+
+
+def test_pytorch_sizes_itself_to_a_gpu_size_and_a_sleep_moves_no_figure(start):
+    code = """
+assert at_first == torch.cuda.get_device_properties(0).total_memory == 1024 * MiB
+empty(512 * MiB)
+moorage.sleep()
+assert figures() == (512, 512), figures()
+all_of_it = empty(1024 * MiB)
+try:
+    empty(1)
+except torch.OutOfMemoryError as error:
+    print(error)
+"""
+    printed = start(ROOM + code, "--gpu-size", "1GiB").stdout
+    assert "GPU 0 has a total capacity of 1024.00 MiB. moorage could not allocate" in printed
 
 
 def test_raw_allocations_leave_the_pool_while_caching_is_off(run):

@@ -72,9 +72,7 @@ class SharedMemoryPool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         return _used_bytes()
 
     def free_bytes(self) -> int:
-        stats = _core.pool_stats(cupy.cuda.runtime.getDevice())
-        idle = max(0, stats["held_bytes"] - stats["live_bytes"])
-        return min(idle, _tally().peak_bytes - _used_bytes())
+        return _core.cached_bytes("cupy", cupy.cuda.runtime.getDevice())
 
     def n_free_blocks(self) -> int:
         return max(1, _tally().peak_blocks - _tally().blocks) if self.free_bytes() else 0

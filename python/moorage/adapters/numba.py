@@ -50,8 +50,7 @@ class MemoryManager(cuda.GetIpcHandleMixin, cuda.HostOnlyCUDAMemoryManager):  # 
         return cuda.MemoryPointer(weakref.proxy(self.context), pointer, size, finalizer=free)
 
     def get_memory_info(self) -> Any:
-        total = cuda.cudadrv.driver.driver.cuMemGetInfo()[1]
-        return cuda.MemoryInfo(free=_core.pool_available(self._device), total=total)
+        return cuda.MemoryInfo(*_core.memory_info(self._device))
 
     def get_ipc_handle(self, memory: Any) -> Any:
         try:

@@ -4,10 +4,13 @@ Code such as cudf.pandas and cuml.accel looks at the current resource's class to
 program has chosen. So each resource here answers `isinstance` as the one that it stands in for.
 """
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
 import sys
+import weakref
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,6 +23,8 @@ rmm: Any = sys.modules["rmm"]
 #: Makes a resource from a device's ordinal and whether frees are in stream order. RMM's pools free
 #: so. Its first resource calls `cudaFree`, which waits for every stream.
 Maker = Callable[[int, bool], Any]
+#: By device, the initial sizes of the pools that the program has now.
+_reserved: Counter[int] = Counter()
 
 
 def _package_folder(name: str) -> Path:
@@ -52,6 +57,7 @@ class NativeResource(rmm.mr.DeviceMemoryResource):  # type: ignore[misc]
     """The shared pool of one device."""
 
     __class__ = _seeming("CudaMemoryResource")
+    device: int
     #: Gives the same resource, counted under CuPy's name.
     for_cupy: Callable[[], Any]
 
@@ -60,6 +66,7 @@ class CallbackResource(rmm.mr.CallbackMemoryResource):  # type: ignore[misc]
     """The same through Python, where there is no bridge."""
 
     __class__ = _seeming("CudaMemoryResource")
+    device: int
 
 
 def native_maker() -> Maker:
@@ -77,6 +84,7 @@ def native_maker() -> Maker:
         resource = NativeResource()
         if reason := bind(id(resource) + offset, size, library, device, is_ordered):
             raise _core.Error(reason.decode())
+        resource.device = device
         resource.for_cupy = functools.partial(make, device, is_ordered, b"cupy")
         return resource
 
@@ -99,7 +107,9 @@ def callback_resource(device: int, is_ordered: bool) -> Any:
         if buffer is not None and (handle := name_of(stream)) != buffer.stream:
             buffer.record_stream(handle)
 
-    return CallbackResource(allocate, deallocate)
+    resource = CallbackResource(allocate, deallocate)
+    resource.device = device
+    return resource
 
 
 @functools.cache
@@ -116,9 +126,19 @@ def _pool_class() -> Any:
     return PoolResource
 
 
+def _reserve(device: int, change: int) -> None:
+    """`pool_size()` calls a pool's initial size reserved, so the free figure leaves that out."""
+    _reserved[device] += change
+    with contextlib.suppress(_core.Error):  # A forked child has no figures.
+        _core.report_reserved("rmm", device, _reserved[device])
+
+
 def pool_on(upstream: Any, initial_bytes: int | None = None, most_bytes: int | None = None) -> Any:
     resource = _pool_class()(upstream, sys.maxsize if most_bytes is None else most_bytes)
-    resource.initial_bytes = initial_bytes or 0
+    if initial_bytes:
+        resource.initial_bytes = initial_bytes
+        _reserve(upstream.device, initial_bytes)
+        weakref.finalize(resource, _reserve, upstream.device, -initial_bytes)
     # Under a cap, CuPy's arrays must pass through it.
     if most_bytes is None and hasattr(upstream, "for_cupy"):
         resource.for_cupy = upstream.for_cupy

@@ -224,6 +224,8 @@ class Settings:
         whole = seat.memory_bytes if seat.has_cuda else None
         pool = seat.worker["pool"]
         room = whole and min(whole - (pool["headroom_bytes"] or 0), pool["limit_bytes"] or whole)
+        if room and "gpu_size_bytes" in pool:
+            room = min(room, pool["gpu_size_bytes"])
         if limit in ("default", "auto"):
             return room and (room if limit == "auto" else int(room * DEFAULT_SPILL_SHARE))
         if whole is None and size_text(limit, "device_memory_limit"):

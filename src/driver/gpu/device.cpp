@@ -50,7 +50,10 @@ Device::Device(int ordinal) {
   CUdevice handle = 0;
   driver.check(driver.cuInit(0), "starting CUDA");
   driver.check(driver.cuDeviceGet(&handle, ordinal), fmt::format("finding GPU {}", ordinal));
-  driver.check(driver.cuDeviceTotalMem(&total_bytes_, handle), "reading the GPU's size");
+  {
+    const OwnCalls own;  // The guard would give the program's --gpu-size.
+    driver.check(driver.cuDeviceTotalMem(&total_bytes_, handle), "reading the GPU's size");
+  }
   abilities_ = abilities_of(handle);
   context_ = Context::primary(ordinal);
 }

@@ -33,6 +33,9 @@ struct MemoryServer {
   CUresult (*free)(CUdeviceptr address) noexcept;
   CUresult (*free_in_order)(CUdeviceptr address, CUstream stream) noexcept;
   CUresult (*get_info)(std::size_t* free, std::size_t* total) noexcept;
+  /// What `get_info` would not call free of --gpu-size, on the GPU with that UUID. Needs no
+  /// context.
+  CUresult (*get_use)(const char* uuid, std::uint64_t* bytes) noexcept;
 
   CUresult (*create_mempool)(CUmemoryPool* mempool, const CUmemPoolProps* properties) noexcept;
   CUresult (*destroy_mempool)(CUmemoryPool mempool) noexcept;

@@ -1,5 +1,6 @@
 #include "driver/table/nvml.hpp"
 
+#include <dlfcn.h>
 #include <unistd.h>
 
 #include <string>
@@ -32,6 +33,16 @@ void find_or_stub(const SharedLibrary& library, const char* symbol,
   if (function == nullptr) function = [](Arguments...) { return NVML_ERROR_FUNCTION_NOT_FOUND; };
 }
 
+/// Under --gpu-size the guard stands in for this query, but moorage must see the real card.
+void bypass_guard(decltype(&::nvmlDeviceGetMemoryInfo)& query) {
+  using Unwrap = void* (*)(void*);
+  if (const auto real = reinterpret_cast<Unwrap>(dlsym(RTLD_DEFAULT, "moorage_real_query"))) {
+    query = reinterpret_cast<decltype(&::nvmlDeviceGetMemoryInfo)>(
+        real(reinterpret_cast<void*>(query)));
+  }
+  dlerror();
+}
+
 Nvml load() {
   const SharedLibrary library = open_library();
   Nvml table;
@@ -41,6 +52,7 @@ Nvml load() {
   MOORAGE_NVML_OPTIONAL(MOORAGE_FIND)
 #undef MOORAGE_FIND
 #undef MOORAGE_REQUIRE
+  bypass_guard(table.nvmlDeviceGetMemoryInfo);
   return table;
 }
 

@@ -29,6 +29,7 @@ Row describe(const Worker& worker) {
           cuda ? std::string{name_of(worker.pool.memory)} : "",
           bytes(worker.pool.size_bytes),
           bytes(worker.pool.limit_bytes),
+          bytes(worker.pool.gpu_size_bytes),
           bytes(worker.pool.headroom_bytes),
           bytes(worker.pool.host_limit_bytes),
           *worker.env.at(cuda ? "CUDA_VISIBLE_DEVICES" : "ROCR_VISIBLE_DEVICES")};
@@ -44,7 +45,7 @@ int show_plan(const Arguments& arguments) {
   }
   warn(plan.warnings);
   std::vector<Row> rows{{"RANK", "DP/PP/TP", "GPU", "CPUS", "NODES", "NICS", "MEMORY", "POOL",
-                         "LIMIT", "HEADROOM", "HOST", "SEES"}};
+                         "LIMIT", "GPU SIZE", "HEADROOM", "HOST", "SEES"}};
   for (const Worker& worker : plan.workers) rows.push_back(describe(worker));
   fmt::print("{}{}: {} worker{}\n{}", plan.machine, plan.simulated ? " (simulated)" : "",
              plan.workers.size(), plan.workers.size() == 1 ? "" : "s", format_table(rows));

@@ -122,6 +122,9 @@ EnvironmentChanges named_by(const OptionValues& options, const EnvironmentChange
       {"lines", "MOORAGE_LINES"},
       {"pool-size", "MOORAGE_POOL_SIZE"},
       {"pool-limit", "MOORAGE_POOL_LIMIT"},
+      {"gpu-size", "MOORAGE_GPU_SIZE"},
+      {"gpu-size", "MOORAGE_MEMORY"},
+      {"gpu-size", "MOORAGE_HOST_LIMIT"},
       {"headroom", "MOORAGE_HEADROOM"},
       {"memory", "MOORAGE_MEMORY"},
       {"memory", "MOORAGE_HOST_LIMIT"},
@@ -182,7 +185,15 @@ Attachment attach(const std::optional<std::string>& device, OptionValues options
   const Environment now = current_environment();
   const Supervision logging = take_logging(options);
   Request request = parse_request(options, Scope::worker);
-  if (request.memory == Memory::paged) {
+  if (request.gpu_size) {
+    if (guard_link() == nullptr) {
+      throw RequestError{fmt::format(
+          "--gpu-size needs the guard, which only a new process can load; start the program with "
+          "`moorage wrap --gpu-size {}`",
+          quote(request.gpu_size->text()))};
+    }
+    options.try_emplace("share", "all");
+  } else if (request.memory == Memory::paged) {
     if (guard_link() == nullptr) {
       throw RequestError{
           "--memory paged needs the guard, which only a new process can load; start the program "
@@ -211,10 +222,10 @@ Attachment attach(const std::optional<std::string>& device, OptionValues options
     wanted = sized(by_default ? Devices{usable.front()} : wanted, usable, request);
   const bool stays = !own.empty() && wanted == own;
   if (stays) {
-    // Shares and the host limit depend on these two, so they are carried over.
+    // Shares and the host limit depend on these, so they are carried over.
     OptionValues carried = options;
     carried.try_emplace("workers-per-gpu", lookup(now, "MOORAGE_WORKERS_PER_GPU").value_or("1"));
-    carried.try_emplace("memory", lookup(now, "MOORAGE_MEMORY").value_or("device"));
+    carry_over_memory(carried, now);
     request = parse_request(carried, Scope::worker);
   }
 

@@ -19,13 +19,9 @@ void check_status(moorage_status status);
 struct Tally {
   std::size_t bytes = 0;
   std::size_t blocks = 0;
-  std::size_t peak_bytes = 0;
   std::size_t peak_blocks = 0;
 
-  void reset_peaks() {
-    peak_bytes = bytes;
-    peak_blocks = blocks;
-  }
+  void reset_peaks() { peak_blocks = blocks; }
 };
 
 /// A block of the pool, owned by a Python object. Every call needs the GIL.
@@ -42,7 +38,7 @@ class Buffer {
   void count_in(Tally& tally) noexcept {
     if (pointer_ == nullptr) return;
     tally_ = &tally;
-    tally.peak_bytes = std::max(tally.peak_bytes, tally.bytes += rounded_bytes());
+    tally.bytes += rounded_bytes();
     tally.peak_blocks = std::max(tally.peak_blocks, ++tally.blocks);
   }
   void free() noexcept;

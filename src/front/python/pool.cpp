@@ -1,5 +1,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 
 #include <map>
 #include <utility>
@@ -110,12 +111,23 @@ void set_limit(int device, const nb::bytes& size, bool overflows) {
   check_status(moorage_pool_set_limit(pool, bytes));
 }
 
-std::uint64_t available(int device) {
+std::pair<std::uint64_t, std::uint64_t> memory_info(int device) {
   moorage_pool* pool = pool_of(device);
   const WithoutGil unlocked;
+  std::uint64_t free = 0;
+  std::uint64_t total = 0;
+  check_status(moorage_pool_memory_info(pool, &free, &total));
+  return {free, total};
+}
+
+std::uint64_t cached_bytes(const char* library, int device) {
   std::uint64_t bytes = 0;
-  check_status(moorage_pool_available(pool, &bytes));
+  check_status(moorage_client_cached(client_of(library, device), &bytes));
   return bytes;
+}
+
+void report_reserved(const char* library, int device, std::uint64_t bytes) {
+  check_status(moorage_client_report_cache(client_of(library, device), MOORAGE_CACHE_NONE, bytes));
 }
 
 bool has_started(int device) {
@@ -201,6 +213,7 @@ class CupyAllocator {
     if (account.client == nullptr) {
       const auto ordinal = static_cast<int>(device);
       account = {client_of("cupy", ordinal), &cupy_tally(ordinal)};
+      check_status(moorage_client_report_cache(account.client, MOORAGE_CACHE_FREED, 0));
     }
     return account;
   }
@@ -265,7 +278,6 @@ void bind_pool(nb::module_& module) {
   nb::class_<Tally>(module, "Tally")
       .def_ro("bytes", &Tally::bytes)
       .def_ro("blocks", &Tally::blocks)
-      .def_ro("peak_bytes", &Tally::peak_bytes)
       .def_ro("peak_blocks", &Tally::peak_blocks)
       .def("reset_peaks", &Tally::reset_peaks);
   module.def("cupy_tally", cupy_tally, nb::rv_policy::reference);
@@ -276,7 +288,9 @@ void bind_pool(nb::module_& module) {
   module.def("pool_sleep", on_pools<moorage_pool_sleep>, "device"_a.none());
   module.def("pool_wake", on_pools<moorage_pool_wake>, "device"_a.none());
   module.def("pool_set_limit", set_limit);
-  module.def("pool_available", available);
+  module.def("memory_info", memory_info);
+  module.def("cached_bytes", cached_bytes);
+  module.def("report_reserved", report_reserved);
   module.def("pool_has_started", has_started);
   module.def("on_shortage", on_shortage);
 }

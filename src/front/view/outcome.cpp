@@ -53,9 +53,11 @@ std::string failure_text(const Run& run) {
               "alarm");
   if (end < word.size()) html += element("pre", escaped(word.substr(end + 1)));
   const Shortage* shortage = fatal_shortage(run);
-  if (shortage != nullptr &&
-      (shortage->message.empty() || word.find(shortage->message) == std::string::npos)) {
-    html += shortage_callout(*shortage);
+  if (shortage != nullptr) {
+    // The last output is indented, so only single lines of the message are found there.
+    const std::string opening = shortage->message.substr(0, shortage->message.find('\n'));
+    if (opening.empty() || word.find(opening) == std::string::npos)
+      html += shortage_callout(*shortage);
   }
   if (run.cause.find("guard") != std::string::npos && !run.findings.empty()) {
     html += element("pre", escaped(run.findings.back().text), "callout");

@@ -11,6 +11,7 @@
 
 #include "driver/table/entry_points.hpp"
 #include "guard/entry_points.hpp"
+#include "guard/gpu_size.hpp"
 #include "guard/lifetime.hpp"
 #include "guard/loader.hpp"
 #include "guard/other_devices.hpp"
@@ -101,6 +102,16 @@ void* find_registration_by_version(void* handle, const char* name, const char* v
                               __builtin_return_address(0));
 }
 
+void* find_sized_query(void* handle, const char* name, const void* caller) {
+  void* found = next_dlsym()(handle, name);
+  void* const answer = ask_scopes([&](const Scopes& scopes) {
+    if (found == nullptr && handle == RTLD_DEFAULT) found = scopes.definition_for(caller, name);
+    return around_query(scopes, name, found);
+  });
+  if (found != nullptr) dlerror();
+  return answer != nullptr ? answer : found;
+}
+
 /// As dlsym, with the caller's address as well.
 using Finder = void* (*)(void* handle, const char* name, const void* caller);
 
@@ -134,6 +145,7 @@ Finder finder_of(void* handle, const char* name, const void* caller) {
     };
     return ask_scopes(would_find_guard) ? find_next_registration : nullptr;
   }
+  if (handle != RTLD_NEXT && is_sized_query(name)) return find_sized_query;
   if (starts_engine(name) && next_dlsym()(handle, name) != nullptr) note_engine_entry(name);
   if (!is_named_like_driver(name) || is_harmless(name)) return nullptr;
   if (handle == RTLD_NEXT) {

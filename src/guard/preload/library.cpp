@@ -2,6 +2,7 @@
 
 #include "guard/allocation_hooks.hpp"
 #include "guard/behaviours.hpp"
+#include "guard/gpu_size.hpp"
 #include "guard/other_devices.hpp"
 #include "guard/work_feed.hpp"
 
@@ -37,6 +38,11 @@ const moorage::GuardLink moorage_guard_link{
     .engine_in_use = moorage::guard::engine_in_use,
     .is_allocation_hooked = moorage::guard::is_allocation_hooked,
     .ask_allocation_hook = moorage::guard::ask_allocation_hook};
+
+/// Apart from the link, since the `moorage` command of any build may run inside a job.
+[[gnu::visibility("default")]] void* moorage_real_query(void* query) {
+  return moorage::guard::real_query(query);
+}
 
 /// AddressSanitizer refuses to run after any preloaded library, in case that replaces malloc.
 /// A program's own default options take the place of these.

@@ -14,6 +14,7 @@
 #include "driver/table/entry_points.hpp"
 #include "guard/entry_points.hpp"
 #include "guard/first_lookup.hpp"
+#include "guard/gpu_size.hpp"
 #include "guard/lifetime.hpp"
 #include "guard/loader.hpp"
 #include "guard/loader_lock.hpp"
@@ -38,7 +39,8 @@ Name name_of(const Reference& reference) {
 }
 
 bool matters(const char* name) {
-  return is_registration(name) || (is_named_like_driver(name) && !is_harmless(name));
+  return is_registration(name) || is_sized_query(name) ||
+         (is_named_like_driver(name) && !is_harmless(name));
 }
 
 bool is_lookup(const char* name) {
@@ -170,6 +172,9 @@ class Rebinder {
 
     const bool is_unbound = reference.kind == Reference::Kind::call && owner == &file_ &&
                             bound != file_.definition(reference.name, reference.version);
+    if (is_sized_query(reference.name)) {
+      return in_place_of_nvml(reference, is_unbound ? first_definition(reference, global) : bound);
+    }
     if (is_lookup(reference.name)) {
       const bool is_libcs = owner != nullptr && owner->holds(reinterpret_cast<void*>(libc_dlsym()));
       return is_unbound || is_libcs ? guards_lookup(reference) : std::nullopt;
@@ -200,6 +205,19 @@ class Rebinder {
     }
     if (reference.is_weak && reference.kind == Reference::Kind::address) return nullptr;
     return {};
+  }
+
+  /// What the loader would bind the reference to, for a name that the guard does not export.
+  [[nodiscard]] void* first_definition(const Reference& reference, void* global) const {
+    void* const early = scopes_.definition_before_guard(scopes_.files().data(), reference.name);
+    if (early != nullptr) return early;
+    return global != nullptr ? global : scopes_.local_definition(file_, reference.name);
+  }
+
+  [[nodiscard]] std::optional<void*> in_place_of_nvml(const Reference& reference,
+                                                      void* real) const {
+    void* const stand_in = around_query(scopes_, reference.name, real);
+    return stand_in != real ? std::optional{stand_in} : std::nullopt;
   }
 
   /// With the C library's, a file would give the pool's memory straight to the driver.
@@ -241,14 +259,18 @@ bool try_rebinding() {
     counts = {loader.dlpi_adds, loader.dlpi_subs};
     unsigned long long loads = loader.dlpi_adds - loads_done;
     if (loads == 0) return;
-    // A call that an older file has not made yet may now be one to the driver.
+    // A call that an older file has not made yet may now be one to the driver, or to NVML.
     bool has_new_driver = false;
-    for_last_files(loads, [&](const LoadedFile& file) { has_new_driver |= file.is_driver(); });
-    if (has_new_driver) loads = loader.dlpi_adds;
+    bool has_new_nvml = false;
+    for_last_files(loads, [&](const LoadedFile& file) {
+      has_new_driver |= file.is_driver();
+      has_new_nvml |= is_sized_library(file);
+    });
+    if (has_new_driver || has_new_nvml) loads = loader.dlpi_adds;
     show_names_only_with_driver(has_new_driver);
     const auto wanted = loads_done == 0 ? matters : matters_when_opened;
     for_last_files(loads, [&](const LoadedFile& file) {
-      if (file.is_driver()) return;
+      if (file.is_driver() || is_sized_library(file)) return;
       std::vector<Reference> references = file.references(wanted);
       for (const Reference& reference : references) globals[name_of(reference)] = nullptr;
       if (!references.empty()) files.emplace_back(file, std::move(references));

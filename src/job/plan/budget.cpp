@@ -121,7 +121,41 @@ PoolPlan size_pool(const Request& request, Memory memory, const Device& device, 
   return pool;
 }
 
+/// `whole` is the device's memory, however many workers share it.
+std::uint64_t size_to_show(const Request& request, const PoolPlan& pool, const Device& device,
+                           Bytes whole) {
+  const auto refuse = [&](std::string_view fault) {
+    return RequestError{fmt::format("--gpu-size: {} {}", quote(request.gpu_size->text()), fault)};
+  };
+  const Bytes bytes = request.gpu_size->of(whole);
+  if (!bytes) {
+    throw refuse(fmt::format(
+        "is a share, but GPU {} reports no memory size; give bytes such as 8GiB", device.label()));
+  }
+  if (bytes < 2_MiB)
+    throw refuse("is less than one page of 2 MiB; give a unit, as in 24GiB or 80%");
+  if (pool.size_bytes > bytes) {
+    throw refuse(fmt::format("is less than --pool-size {}; raise one or lower the other",
+                             quote(request.pool_size->text())));
+  }
+  return *bytes;
+}
+
 }  // namespace
+
+std::optional<std::string> shortfall_of(const PoolPlan& pool, const Device& device) {
+  const Bytes card = device.memory_bytes();
+  if (!pool.gpu_size_bytes || !pool.host_limit_bytes || !(card || pool.limit_bytes)) return {};
+  const std::uint64_t on_gpu =
+      std::min(pool.limit_bytes.value_or(UINT64_MAX), card.value_or(UINT64_MAX));
+  if (*pool.gpu_size_bytes <= on_gpu + *pool.host_limit_bytes) return {};
+  return fmt::format(
+      "--gpu-size: {} is more than the pool may have, which is {} on GPU {} and {} on the host; "
+      "lower it, or raise {}",
+      format_bytes(*pool.gpu_size_bytes), format_bytes(on_gpu), device.label(),
+      format_bytes(*pool.host_limit_bytes),
+      device.gpu.shares_host_memory() ? "the limits" : "--host-limit");
+}
 
 PoolPlan budget_pool(const std::vector<Device>& devices, const Plan& plan, const Survey& survey,
                      const Request& request, unsigned node_workers) {
@@ -129,11 +163,12 @@ PoolPlan budget_pool(const std::vector<Device>& devices, const Plan& plan, const
   const Device& device = *std::ranges::min_element(devices, {}, &Device::memory_bytes);
   const bool integrated = device.gpu.shares_host_memory();
   const unsigned sharers = request.workers_per_gpu * memory_sharers(device, plan);
-  Bytes part =
+  const Bytes whole =
       integrated ? usable_host_memory(survey.inventory, survey.constraints) : device.memory_bytes();
-  if (part) *part /= sharers;
+  const Bytes part = whole ? Bytes{*whole / sharers} : std::nullopt;
   PoolPlan pool =
       size_pool(request, resolve_memory(request.memory, devices), device, part, sharers > 1);
+  if (request.gpu_size) pool.gpu_size_bytes = size_to_show(request, pool, device, whole);
 
   const Bytes host = host_budget(survey.inventory, survey.constraints, request);
   if (request.host_limit) pool.total_host_limit_bytes = host;
@@ -141,11 +176,16 @@ PoolPlan budget_pool(const std::vector<Device>& devices, const Plan& plan, const
   if (host) pool.host_limit_bytes = *host / node_workers / devices.size();
   if (integrated) {
     // Device and host memory are the same pages: there is one cap, and nothing beyond it.
-    if (pool.host_limit_bytes && (request.host_limit || !request.pool_limit)) {
+    if (pool.host_limit_bytes &&
+        (request.host_limit || !(request.pool_limit || request.gpu_size))) {
       const std::uint64_t cap = std::max(*pool.host_limit_bytes, pool.size_bytes.value_or(0));
       pool.limit_bytes = std::min(cap, pool.limit_bytes.value_or(UINT64_MAX));
     }
     pool.host_limit_bytes = 0;
+  }
+  // Under the default limit it is only a warning, since few programs fill their GPU.
+  if (const auto fault = shortfall_of(pool, device); fault && request.host_limit) {
+    throw RequestError{*fault};
   }
   return pool;
 }

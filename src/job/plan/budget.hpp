@@ -9,5 +9,7 @@ namespace moorage {
 [[nodiscard]] PoolPlan budget_pool(const std::vector<Device>& devices, const Plan& plan,
                                    const Survey& survey, const Request& request,
                                    unsigned node_workers);
+/// A message, if the limits of `pool` leave it less than its --gpu-size.
+[[nodiscard]] std::optional<std::string> shortfall_of(const PoolPlan& pool, const Device& device);
 
 }  // namespace moorage

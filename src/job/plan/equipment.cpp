@@ -60,6 +60,7 @@ void set_runtime_variables(Worker& worker, const Request& request) {
   env["MOORAGE_MEMORY"] = name_of(worker.pool.memory);
   env["MOORAGE_POOL_SIZE"] = as_text(worker.pool.size_bytes);
   env["MOORAGE_POOL_LIMIT"] = as_text(worker.pool.limit_bytes);
+  env["MOORAGE_GPU_SIZE"] = as_text(worker.pool.gpu_size_bytes);
   env["MOORAGE_HEADROOM"] = as_text(worker.pool.headroom_bytes);
   env["MOORAGE_HOST_LIMIT"] = as_text(worker.pool.host_limit_bytes);
   env["MOORAGE_HOST_LIMIT_TOTAL"] = as_text(worker.pool.total_host_limit_bytes);
@@ -100,6 +101,12 @@ void equip_workers(Plan& plan, const Survey& survey, const Request& request, con
       }
     }
     set_runtime_variables(worker, request);
+  }
+  for (const Worker& worker : plan.workers) {
+    if (const auto fault = shortfall_of(worker.pool, worker.device)) {
+      plan.warnings.push_back(*fault);
+      break;
+    }
   }
 }
 

@@ -17,6 +17,7 @@ struct PoolPlan {
   Memory memory = Memory::device;  ///< Never `automatic`.
   std::optional<std::uint64_t> size_bytes;
   std::optional<std::uint64_t> limit_bytes;
+  std::optional<std::uint64_t> gpu_size_bytes;
   std::optional<std::uint64_t> headroom_bytes;
   std::optional<std::uint64_t> host_limit_bytes;
   /// Except this one: --host-limit undivided, if it was given, for all of the user's pools.

@@ -43,6 +43,7 @@ Json write_worker(const Worker& worker) {
                   {"limit_bytes", or_null(worker.pool.limit_bytes)},
                   {"headroom_bytes", or_null(worker.pool.headroom_bytes)},
                   {"host_limit_bytes", or_null(worker.pool.host_limit_bytes)}};
+  if (worker.pool.gpu_size_bytes) json["pool"]["gpu_size_bytes"] = *worker.pool.gpu_size_bytes;
   for (const auto& [name, value] : worker.env) json["env"][name] = or_null(value);
   return json;
 }

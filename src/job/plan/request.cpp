@@ -111,6 +111,29 @@ void check_sleep(const Request& request) {
   }
 }
 
+/// Gives the request what --gpu-size implies, or refuses what stands against it.
+void follow_gpu_size(Request& request, const OptionValues& values) {
+  if (request.guard == Guard::off) {
+    throw RequestError{"--gpu-size is shown to the program by the guard, so leave out --guard off"};
+  }
+  if (!values.contains("memory") || request.memory == Memory::automatic) {
+    request.memory = Memory::overflow;
+  }
+  if (request.memory != Memory::overflow && request.memory != Memory::paged) {
+    throw RequestError{fmt::format(
+        "--gpu-size keeps on the host what the GPU has no room for, which --memory {} does not; "
+        "use overflow or paged, or leave --memory out",
+        name_of(request.memory))};
+  }
+  if (!values.contains("share")) request.share = everything_to_share();
+  if (std::ranges::count(request.share, "native") == 0) {
+    throw RequestError{fmt::format(
+        "--gpu-size must count all the program's memory, which --share {} does not; add native, or "
+        "leave --share out",
+        quote(values.find("share")->second))};
+  }
+}
+
 using Text = std::string_view;
 
 constexpr Option options[] = {
@@ -160,6 +183,8 @@ constexpr Option options[] = {
      Scope::worker, [](Request& to, Text text) { to.pool_size = Size::parse(text); }},
     {"pool-limit", "SIZE", "Cap on each pool's device memory", Scope::worker,
      [](Request& to, Text text) { to.pool_limit = Size::parse(text); }},
+    {"gpu-size", "SIZE", "Show the program a GPU of this size that is all its own", Scope::worker,
+     [](Request& to, Text text) { to.gpu_size = Size::parse(text); }},
     {"memory", "MODE", "Pages: device, plain, overflow, paged, managed, system or auto [device]",
      Scope::worker, [](Request& to, Text text) { to.memory = choice<Memory>(text, memory_names); }},
     {"headroom", "SIZE", "Device memory that the pool leaves to others", Scope::worker,
@@ -200,6 +225,15 @@ std::vector<std::string> everything_to_share() {
 
 std::span<const Option> request_options() { return options; }
 
+void carry_over_memory(OptionValues& values, const Environment& environment) {
+  const auto mode = lookup(environment, "MOORAGE_MEMORY");
+  // A new size brings its own mode.
+  if (mode && (mode == "paged" || !values.contains("gpu-size")))
+    values.try_emplace("memory", *mode);
+  if (const auto size = lookup(environment, "MOORAGE_GPU_SIZE"))
+    values.try_emplace("gpu-size", *size);
+}
+
 Request parse_request(const OptionValues& values, Scope scope) {
   Request request;
   for (const auto& [name, text] : values) {
@@ -226,6 +260,7 @@ Request parse_request(const OptionValues& values, Scope scope) {
       std::ranges::count(split_list(lower(share->second)), "native") > 0) {
     throw RequestError{"--share native is served by the guard, so leave out --guard off or native"};
   }
+  if (request.gpu_size) follow_gpu_size(request, values);
   if (request.memory == Memory::paged) {
     if (request.guard == Guard::off) {
       throw RequestError{

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/environment.hpp"
 #include "base/id_set.hpp"
 #include "base/size.hpp"
 
@@ -66,6 +67,7 @@ struct Request {
   bool require_pool = false;
   std::optional<Size> pool_size;
   std::optional<Size> pool_limit;
+  std::optional<Size> gpu_size;
   std::optional<Size> headroom;
   std::optional<Size> host_limit;
   Memory memory = Memory::device;
@@ -99,6 +101,9 @@ struct Option {
 using OptionValues = std::map<std::string, std::string, std::less<>>;
 
 [[nodiscard]] std::span<const Option> request_options();
+/// Adds the memory mode and the --gpu-size of a worker with `environment`, where `values` leaves
+/// them open. Its other sizes depend on those.
+void carry_over_memory(OptionValues& values, const Environment& environment);
 /// Throws `RequestError` for a bad value, or a name that is unknown in `scope`.
 [[nodiscard]] Request parse_request(const OptionValues& values, Scope scope = Scope::job);
 

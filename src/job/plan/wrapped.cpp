@@ -18,8 +18,8 @@ namespace {
 constexpr std::array<std::string_view, 4> placing_options{"workers-per-gpu", "gpus-per-worker",
                                                           "bind", "cpus"};
 /// Each may be followed by a device's UUID, with underscores, to hold for that device alone.
-constexpr std::array<std::string_view, 3> figures_by_device{
-    "MOORAGE_POOL_SIZE", "MOORAGE_POOL_LIMIT", "MOORAGE_HEADROOM"};
+constexpr std::array<std::string_view, 4> figures_by_device{
+    "MOORAGE_POOL_SIZE", "MOORAGE_POOL_LIMIT", "MOORAGE_GPU_SIZE", "MOORAGE_HEADROOM"};
 
 bool is_in_worker(const Environment& inherited) {
   return inherited.contains("MOORAGE_DEVICE_UUID");
@@ -59,6 +59,7 @@ PoolPlan pool_without_device(const Request& request) {
   return {.memory = request.memory == Memory::automatic ? Memory::overflow : request.memory,
           .size_bytes = bytes(request.pool_size),
           .limit_bytes = bytes(request.pool_limit),
+          .gpu_size_bytes = bytes(request.gpu_size),
           .headroom_bytes = bytes(request.headroom),
           .host_limit_bytes = bytes(request.host_limit),
           .total_host_limit_bytes = bytes(request.host_limit)};
@@ -89,8 +90,9 @@ void add_figures_by_device(Worker& worker, const Survey& survey, const Request& 
 /// Whether `given` has a say in a variable of a worker.
 bool is_named_by(const OptionValues& given, std::string_view variable) {
   const std::string option = option_behind(variable);
+  const bool sets_mode = given.contains("memory") || given.contains("gpu-size");
   return option == "share" || given.contains(option) ||
-         (variable == "MOORAGE_HOST_LIMIT" && given.contains("memory"));
+         (sets_mode && (variable == "MOORAGE_MEMORY" || variable == "MOORAGE_HOST_LIMIT"));
 }
 
 }  // namespace
@@ -108,7 +110,8 @@ bool needs_machine(const Request& request) {
 Request wrapped_request(OptionValues given, const Environment& inherited) {
   given.try_emplace("share", "all");
   if (is_in_worker(inherited)) {
-    for (const char* name : {"MOORAGE_WORKERS_PER_GPU", "MOORAGE_MEMORY", "MOORAGE_GUARD"}) {
+    carry_over_memory(given, inherited);
+    for (const char* name : {"MOORAGE_WORKERS_PER_GPU", "MOORAGE_GUARD"}) {
       if (const auto value = lookup(inherited, name))
         given.try_emplace(option_behind(name), *value);
     }
@@ -133,6 +136,7 @@ Plan plan_wrapped(const Survey& survey, const Request& request, const OptionValu
   worker.pool =
       budgeted.empty() ? pool_without_device(request) : pool_on(budgeted, survey, request, workers);
   warn_of_idle_options(plan, request);
+  if (const auto fault = shortfall_of(worker.pool, worker.device)) plan.warnings.push_back(*fault);
 
   set_runtime_variables(worker, request);
   std::erase_if(worker.env, [&](const auto& variable) {

@@ -13,6 +13,8 @@ struct Settings {
   moorage_memory memory = MOORAGE_MEMORY_DEVICE;
   std::uint64_t size = 0;
   std::uint64_t limit = UINT64_MAX;
+  /// The most that the process may use on the GPU, wherever its pages are.
+  std::optional<std::uint64_t> gpu_size;
   std::optional<std::uint64_t> headroom;
   std::optional<std::uint64_t> host_limit;
   /// A pager will move live pages to where they are needed, so a block may be given either kind.

@@ -77,6 +77,7 @@ Pool::Running& Pool::start_cuda() {
     if (has_started()) return *running_;
     observer_->starting(settings_, device);
     watches_blocks_ = observer_->watches_blocks();
+    first_settings_ = settings_;
     {
       const gpu::Device::Scope scope{device};
       running_.emplace(device, *this);
@@ -198,6 +199,7 @@ Pool::Allocation Pool::allocate(const Client& client, std::uint64_t bytes, gpu::
   }
   provider_.will_place(*this);
   const Grant grant = place(client, bytes, stream, wishes);
+  if (gpu_size()) gpu::if_possible([this] { stay_within_gpu_size(); });
   if (running_->heap.remaps() ? table().host_bytes() > 0 : budget_.taken(Store::host) > 0) {
     if (budget_.limit(Store::host) > 0 && !has_overflowed_.exchange(true)) {
       observer_->overflowed(budget_.taken(Store::device), budget_.limit(Store::host));
@@ -205,6 +207,14 @@ Pool::Allocation Pool::allocate(const Client& client, std::uint64_t bytes, gpu::
     provider_.placed_beside_host_pages(*this);
   }
   return {announce(grant, client, bytes, stream), true};
+}
+
+/// The common path does not look at the size, so the lanes must not have more than that to give.
+void Pool::stay_within_gpu_size() {
+  const std::uint64_t page = table().page_bytes();
+  const std::uint64_t surplus = excess(budget_.taken(Store::device) + table().host_bytes(),
+                                       round_up(*gpu_size(), page) + page);
+  if (surplus > 0) release(Amount::up_to(surplus), Wait::a_moment());
 }
 
 Grant Pool::try_host_pages(const Client& client, std::uint64_t bytes, gpu::Stream stream,
@@ -253,7 +263,8 @@ Grant Pool::place(const Client& client, std::uint64_t bytes, gpu::Stream stream,
   }
 
   Placer& placer = running_->placer;
-  if (placer.stock(session.lock) && bytes <= RangeHeap::kMaxSize) {
+  const std::uint64_t left = left_of_gpu_size();
+  if (placer.stock(session.lock) && bytes <= std::min(left, RangeHeap::kMaxSize)) {
     if (settings_.has_pager && !request.is_capturing && table().host_bytes() == 0) {
       stranded().make_room(bytes, Stranded::Need::to_stay_on_gpu, session.lock);
     }
@@ -272,6 +283,8 @@ Grant Pool::place(const Client& client, std::uint64_t bytes, gpu::Stream stream,
   ++accounts_.failures;
   Shortage shortage = placer.explain(request, stats());
   shortage.observer = observer_.get();
+  if (bytes > left) shortage.gpu_size = *gpu_size();
+  shortage.left_of_gpu_size = left;
   session.lock.unlock();
   observer_->refused(*this, shortage, stream);
   throw shortage;  // NOLINT(misc-throw-by-value-catch-by-reference): the observer sees it first.
@@ -474,7 +487,10 @@ Released Pool::release(Amount amount, Wait wait) {
 
 void Pool::empty_cache(const Client& client, std::uint64_t keep_bytes) {
   if (!has_started()) return;
-  if (keep_bytes == 0) registrations().empty_cache_of(client);
+  if (keep_bytes == 0) {
+    caches().empty(client.bit());
+    registrations().empty_cache_of(client);
+  }
   const std::vector<RangeView> live = live_ranges();
   const bool would_wait =
       client.cache != Cache::none && (keep_bytes == 0 ? accounts_.note_emptied(client.account, live)
@@ -527,11 +543,13 @@ std::uint64_t Pool::available() {
 }
 
 std::optional<std::uint64_t> Pool::available_at_start(std::uint64_t free_bytes,
+                                                      std::uint64_t in_turns,
                                                       std::uint64_t total_bytes) {
   const std::lock_guard lock{mutex_};
   if (has_started()) return std::nullopt;
   // In whole pages, or it would look like a leak beside a later figure.
   const bool pages_out = settings_.uses_host_pages();
+  if (pages_out) free_bytes += in_turns;
   const std::uint64_t page = pages_out || settings_.memory == MOORAGE_MEMORY_DEVICE
                                  ? page_size_for(std::min(settings_.limit, total_bytes), pages_out)
                                  : kSmallestPage;

@@ -37,6 +37,7 @@ class Pool {
   /// Starts CUDA.
   [[nodiscard]] const gpu::Device& device() { return start().device; }
   [[nodiscard]] Observer& observer() { return *observer_; }
+  [[nodiscard]] Caches& caches() { return accounts_.caches; }
   [[nodiscard]] RoomProvider& provider() { return provider_; }
   [[nodiscard]] Client& client(std::string_view name) { return accounts_.clients.named(name); }
   [[nodiscard]] Clients& clients() { return accounts_.clients; }
@@ -131,6 +132,13 @@ class Pool {
   // ---- Limits
 
   [[nodiscard]] const Budget& budget() const { return budget_; }
+  // These four need a started pool, and take none of its locks.
+  [[nodiscard]] std::uint64_t initial_size() const { return first_settings_.size; }
+  [[nodiscard]] std::optional<std::uint64_t> gpu_size() const { return first_settings_.gpu_size; }
+  [[nodiscard]] std::uint64_t left_of_gpu_size() {
+    return gpu_size() ? excess(*gpu_size(), accounts_.used_on(ordinal_)) : UINT64_MAX;
+  }
+  [[nodiscard]] bool admits(std::uint64_t bytes) { return bytes <= left_of_gpu_size(); }
   /// Changes the limit, and returns what free pages it must to keep it. Live pages stay, so the
   /// pool may be above the limit until they are freed or moved. Starts CUDA.
   void set_limit(std::uint64_t bytes);
@@ -160,8 +168,9 @@ class Pool {
   /// The largest block that the GPU has room for.
   [[nodiscard]] std::uint64_t available();
   /// What `available` would be, given the driver's figures, if the pool started now. Nothing if it
-  /// has started.
+  /// has started. Other programs would give `in_turns` bytes to a pool that can page.
   [[nodiscard]] std::optional<std::uint64_t> available_at_start(std::uint64_t free_bytes,
+                                                                std::uint64_t in_turns,
                                                                 std::uint64_t total_bytes);
   /// Of the host pages behind its addresses, those that are not free.
   [[nodiscard]] std::uint64_t live_host_bytes();
@@ -223,6 +232,7 @@ class Pool {
                                      const Wishes& wishes);
   [[nodiscard]] Grant place(const Client& client, std::uint64_t bytes, gpu::Stream stream,
                             const Wishes& wishes);
+  void stay_within_gpu_size();
   static void free(Lane& lane, std::uint64_t address, gpu::Stream stream,
                    std::optional<Users> users);
   [[nodiscard]] std::shared_ptr<Arena> open_arena_of(ArenaId arena) const;
@@ -233,7 +243,9 @@ class Pool {
   const int ordinal_;
   const std::unique_ptr<Observer> observer_;
   RoomProvider& provider_;
-  bool watches_blocks_ = false;  ///< Constant once the pool has started.
+  // These two are constant once the pool has started.
+  bool watches_blocks_ = false;
+  Settings first_settings_;
   Accounts accounts_{*this};
 
   /// Guards what follows. It is let go to wait for the GPU, a copy or another process.

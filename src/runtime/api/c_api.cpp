@@ -1,3 +1,5 @@
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <cstring>
 #include <string>
@@ -12,6 +14,7 @@
 #include "runtime/api/private_api.hpp"
 #include "runtime/ipc/exports.hpp"
 #include "runtime/ipc/imports.hpp"
+#include "runtime/native/figures.hpp"
 #include "runtime/process/guard_connection.hpp"
 #include "runtime/process/messages.hpp"
 #include "runtime/process/pools.hpp"
@@ -229,6 +232,7 @@ moorage_status moorage_client_get(moorage_pool* pool, const char* name,
 
 moorage_status moorage_pool_trim(moorage_pool* pool, uint64_t keep_bytes) noexcept {
   return unless_too_late([=] {
+    if (keep_bytes == 0) between_forks([=] { unwrap(pool).caches().empty(UINT32_MAX); });
     unwrap(pool).release(moorage::pool::Amount::all_but(keep_bytes),
                          moorage::pool::Wait::for_all_work());
     peers::forgo_cache(unwrap(pool), keep_bytes);
@@ -357,6 +361,33 @@ moorage_status moorage_pool_available(moorage_pool* pool, uint64_t* bytes) noexc
   return to_status([=] {
     required(bytes) = unwrap(pool).available();
     if (is_shared(unwrap(pool))) *bytes += peers::on_offer_to(unwrap(pool));
+    *bytes = std::min(*bytes, unwrap(pool).left_of_gpu_size());
+  });
+}
+
+moorage_status moorage_pool_memory_info(moorage_pool* pool, uint64_t* free_bytes,
+                                        uint64_t* total_bytes) noexcept {
+  return to_status([=] {
+    const moorage::native::MemoryInfo info = moorage::native::memory_info(unwrap(pool));
+    required(free_bytes) = info.free;
+    required(total_bytes) = info.total;
+  });
+}
+
+moorage_status moorage_client_report_cache(moorage_client* client, moorage_cache kind,
+                                           uint64_t least_bytes) noexcept {
+  return to_status([=] {
+    if (static_cast<unsigned>(kind) > MOORAGE_CACHE_PAGES) {
+      throw moorage::RequestError{fmt::format(
+          "{} is not a kind of cache; use a MOORAGE_CACHE_ constant", static_cast<unsigned>(kind))};
+    }
+    unwrap(client).pool->caches().report(unwrap(client).account, kind, least_bytes);
+  });
+}
+
+moorage_status moorage_client_cached(moorage_client* client, uint64_t* bytes) noexcept {
+  return to_status([=] {
+    required(bytes) = between_forks([=] { return moorage::native::cached_bytes(unwrap(client)); });
   });
 }
 

@@ -1,7 +1,6 @@
 #include "runtime/native/allocations.hpp"
 
 #include "driver/gpu/allocations.hpp"
-#include "memory/sharing/neighbours.hpp"
 #include "runtime/native/answer.hpp"
 #include "runtime/native/contexts.hpp"
 #include "runtime/native/libraries.hpp"
@@ -168,27 +167,6 @@ CUresult free_in_order(CUdeviceptr address, CUstream stream) noexcept {
   if (pool::Streams::needs_mark(*lane, block.extent.size())) [[unlikely]]
     mark_frees(*lane, stream);
   return CUDA_SUCCESS;
-}
-
-CUresult get_info(std::size_t* free, std::size_t* total) noexcept {
-  return answer([&] {
-    const std::optional<int> device = gpu::device_of(nullptr);
-    if (!device || free == nullptr || is_current_context_gone()) return kNotServed;
-    Pool* pool = serves_all() ? &runtime::shared_pool(*device) : runtime::find_shared_pool(*device);
-    if (pool == nullptr) return kNotServed;
-    std::size_t capacity = 0;
-    const CUresult result = cuda().cuMemGetInfo(free, total != nullptr ? total : &capacity);
-    if (result != CUDA_SUCCESS) return result;
-    if (total != nullptr) capacity = *total;
-    // Starting the pool would fix its settings, which a worker may be about to choose by this
-    // figure. A wrapped process's pool must start, to learn which GPU's settings are its own.
-    std::optional<std::uint64_t> early;
-    if (!serves_all() && !pool->has_started()) {
-      early = pool->available_at_start(*free + peers::spare_on(*device), capacity);
-    }
-    *free = early ? *early : pool->available() + peers::on_offer_to(*pool);
-    return result;
-  });
 }
 
 }  // namespace moorage::native

@@ -5,6 +5,7 @@
 #include "runtime/native/allocations.hpp"
 #include "runtime/native/bounds.hpp"
 #include "runtime/native/contexts.hpp"
+#include "runtime/native/figures.hpp"
 #include "runtime/native/graph_edits.hpp"
 #include "runtime/native/legacy_ipc.hpp"
 #include "runtime/native/mempools.hpp"
@@ -21,6 +22,7 @@ constexpr MemoryServer kServer{.allocate = allocate,
                                .free = free,
                                .free_in_order = free_in_order,
                                .get_info = get_info,
+                               .get_use = get_use,
                                .create_mempool = create_mempool,
                                .destroy_mempool = destroy_mempool,
                                .get_mempool_attribute = get_mempool_attribute,

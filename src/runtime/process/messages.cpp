@@ -32,12 +32,12 @@ class Parts {
   std::vector<std::string> parts_;
 };
 
-/// A sentence and a space, with `--lines`.
+/// Empty without `--lines`.
 std::string what_the_lines_hold(const pool::Shortage& shortage) {
   const auto lines = largest_lines(shortage.observer, status::PoolFigures::most_lines);
   Parts parts;
   for (const status::LibraryBytes& line : lines) parts.add(line.name, line.live_bytes);
-  return lines.empty() ? "" : parts.after("The lines that hold most: ") + ' ';
+  return lines.empty() ? "" : parts.after("The lines that hold most: ");
 }
 
 std::string what_the_pool_holds(const pool::Shortage& shortage) {
@@ -72,33 +72,71 @@ std::string what_the_gpu_holds(const pool::Shortage& shortage) {
     unexplained = excess(unexplained, use.bytes);
   }
   parts.add("contexts and other processes", unexplained);
-  return text + parts.after("; outside the pool: ") + peers::programs_on(shortage.device);
+  return text + parts.after("; outside the pool: ");
 }
 
-std::string remedy_for(const pool::Shortage& shortage) {
-  if (shortage.lacked_addresses) return "The process has run out of addresses; raise `ulimit -v`.";
-  if (shortage.was_initial_size) return "Lower --pool-size.";
-  if (shortage.behind_capture >= shortage.wanted) return "Trim the pool before the capture begins.";
+/// Of the GPU's figures, only these count against --gpu-size. Empty if there are none.
+std::string what_lies_outside(const pool::Shortage& shortage) {
+  const std::vector<OutsideUse> uses = outside_use(shortage.device);
+  Parts parts;
+  for (const OutsideUse& use : uses) parts.add(use.library, use.bytes);
+  return uses.empty() ? "" : parts.after("Outside the pool: ");
+}
+
+/// Two sentences.
+struct Diagnosis {
+  std::string cause;
+  std::string remedy;
+};
+
+Diagnosis diagnose(const pool::Shortage& shortage) {
+  if (shortage.lacked_addresses && shortage.gpu_size == 0) {
+    return {"The process has run out of addresses.", "Free some data, or raise `ulimit -v`."};
+  }
+  if (shortage.was_initial_size) return {"The GPU has no room for it.", "Lower --pool-size."};
+  if (shortage.gpu_size > 0) {
+    return {fmt::format("The program has {} left of its --gpu-size of {}.",
+                        format_bytes(shortage.left_of_gpu_size), format_bytes(shortage.gpu_size)),
+            "Free some data, or raise --gpu-size."};
+  }
+  if (shortage.behind_capture >= shortage.wanted) {
+    return {"Freed memory cannot change streams while a graph is being captured.",
+            "Trim the pool before the capture begins."};
+  }
   if (shortage.host_limit > 0) {
-    return "Free some data, or raise --host-limit." + peers::programs_on_host(shortage.device);
+    return {"Neither the GPU nor the host has room for it.",
+            "Free some data, or raise --host-limit."};
   }
-  const bool limit_binds =
-      shortage.pool.limit_bytes < shortage.pool.held_bytes + shortage.device_free;
-  std::string other_way = limit_binds ? " raise --pool-limit," : "";
-  if (const auto others = peers::neighbours_on(shortage.device); !limit_binds && !others.empty()) {
-    other_way = fmt::format(" run `moorage sleep {}`,", others.front().pid);
+  constexpr std::string_view kLastWay =
+      "let it move to the host with --memory paged or --memory overflow.";
+  if (shortage.pool.limit_bytes < shortage.pool.held_bytes + shortage.device_free) {
+    return {"It would take the pool past its limit.",
+            fmt::format("Free some data, raise --pool-limit, or {}", kLastWay)};
   }
-  return fmt::format(
-      "Free some data,{} or let it move to the host with --memory paged or --memory overflow.",
-      other_way);
+  const auto others = peers::neighbours_on(shortage.device);
+  const std::string sleep =
+      others.empty() ? "" : fmt::format(" run `moorage sleep {}`,", others.front().pid);
+  return {"The GPU has no room for it.", fmt::format("Free some data,{} or {}", sleep, kLastWay)};
 }
 
+/// Libraries' own openings run on into the first line, so it stays one plain sentence.
 std::string words_for(const pool::Shortage& shortage) {
-  return fmt::format("moorage could not {} {} on cuda:{}. {}{} {} {}",
-                     shortage.was_initial_size ? "take its initial" : "allocate",
-                     format_bytes(shortage.wanted), shortage.device, what_the_lines_hold(shortage),
-                     what_the_pool_holds(shortage), what_the_gpu_holds(shortage),
-                     remedy_for(shortage));
+  const auto [cause, remedy] = diagnose(shortage);
+  std::string text = fmt::format("moorage could not {} {} on cuda:{}.\n  Cause:  {}\n  Remedy: {}",
+                                 shortage.was_initial_size ? "take its initial" : "allocate",
+                                 format_bytes(shortage.wanted), shortage.device, cause, remedy);
+  std::vector<std::string> details{what_the_lines_hold(shortage), what_the_pool_holds(shortage)};
+  if (shortage.gpu_size == 0) {
+    details.push_back(what_the_gpu_holds(shortage));
+    details.push_back(peers::programs_on(shortage.device));
+    if (shortage.host_limit > 0) details.push_back(peers::programs_on_host(shortage.device));
+  } else {
+    details.push_back(what_lies_outside(shortage));
+  }
+  for (const std::string& detail : details) {
+    if (!detail.empty()) text += fmt::format("\n  {}", trim(detail));
+  }
+  return text;
 }
 
 std::string words_for(const pool::BadClientName& misuse) {

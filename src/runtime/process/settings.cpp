@@ -16,6 +16,7 @@
 #include "base/descriptor.hpp"
 #include "base/error.hpp"
 #include "base/text.hpp"
+#include "records/identity.hpp"
 
 namespace moorage::runtime {
 namespace {
@@ -83,12 +84,9 @@ pool::Settings checked(pool::Settings settings) {
 
 }  // namespace
 
-pool::Settings settings_from_environment(int device, std::string uuid) {
-  // Where GPUs differ, `moorage wrap` gives each its own figures. A placed worker has one set.
-  std::ranges::replace(uuid, '-', '_');
+pool::Settings settings_from_environment(int device, std::string_view uuid) {
   const auto figure = [&](const char* name) {
-    const auto own = bytes_variable(fmt::format("{}_{}", name, uuid).c_str());
-    return own && variable("MOORAGE_DEVICE_UUID").empty() ? own : bytes_variable(name);
+    return bytes_variable(status::variable_for_device(name, uuid).c_str());
   };
   const std::string_view mode = variable("MOORAGE_MEMORY");
   const auto* known = mode.empty() ? kModes.begin() : std::ranges::find(kModes, mode);
@@ -100,6 +98,7 @@ pool::Settings settings_from_environment(int device, std::string uuid) {
                   .memory = static_cast<moorage_memory>(known - kModes.begin()),
                   .size = figure("MOORAGE_POOL_SIZE").value_or(0),
                   .limit = figure("MOORAGE_POOL_LIMIT").value_or(UINT64_MAX),
+                  .gpu_size = figure("MOORAGE_GPU_SIZE"),
                   .headroom = figure("MOORAGE_HEADROOM"),
                   .host_limit = host_limit()});
 }

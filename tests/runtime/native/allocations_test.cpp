@@ -144,7 +144,7 @@ TEST_F(Served, BlocksAreCountedUnderTheProgramsNameAndHeldToTheLimit) {
   EXPECT_EQ(DRIVER(cuMemAllocAsync)(&address, 200_MiB, nullptr), CUDA_ERROR_OUT_OF_MEMORY);
   const std::string notices = ::testing::internal::GetCapturedStderr();
   EXPECT_THAT(notices, HasSubstr("raise --pool-limit"));
-  EXPECT_EQ(std::ranges::count(notices, '\n'), 1);
+  EXPECT_EQ(notices.rfind("moorage could not allocate"), 0);
   EXPECT_EQ(address, 0);
   EXPECT_OK(cu.cuMemFree(second));
 }

@@ -80,6 +80,16 @@ TEST_F(ServedMempools, WhatAThresholdKeepsATrimReturns) {
   EXPECT_OK(cu.cuMemPoolDestroy(mempool));
 }
 
+TEST_F(ServedMempools, WhatOneHasReservedIsNotAlsoFree) {
+  CUmemoryPool mempool = create();
+  set(mempool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, UINT64_MAX);
+  const std::uint64_t at_first = free_bytes();
+  EXPECT_OK(free_on(nullptr, allocate_from(mempool, 256_MiB)));
+  EXPECT_OK(cu.cuStreamSynchronize(nullptr));
+  EXPECT_EQ(free_bytes() + figure(mempool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT), at_first);
+  EXPECT_OK(cu.cuMemPoolDestroy(mempool));
+}
+
 TEST_F(ServedMempools, ATrimBesideQueuedWorkTakesEffectAfterIt) {
   CUmemoryPool mempool = create();
   set(mempool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, UINT64_MAX);

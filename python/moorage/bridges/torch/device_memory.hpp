@@ -14,9 +14,12 @@ namespace moorage::torch_bridge {
 class DeviceMemory {
  public:
   DeviceMemory(c10::DeviceIndex index, moorage_pool* shared_pool, History& history)
-      : pool{shared_pool}, private_pools{shared_pool}, index_{index}, history_{history} {
-    check(moorage_client_get(pool, "torch", &client_));
-  }
+      : pool{shared_pool},
+        statistics{client_in(pool)},
+        private_pools{pool},
+        index_{index},
+        history_{history},
+        client_{client_in(pool)} {}
 
   /// Null if there is no memory, with the reason in `shortage`. `lasting` says that the stream is
   /// one of PyTorch's own, which are never destroyed.
@@ -164,6 +167,12 @@ class DeviceMemory {
   PrivatePools private_pools;
 
  private:
+  static moorage_client* client_in(moorage_pool* pool) {
+    moorage_client* client = nullptr;
+    check(moorage_client_get(pool, "torch", &client));
+    return client;
+  }
+
   /// They release, for one, tensors that another process has finished with.
   static bool run_free_memory_callbacks() {
     bool freed = false;
@@ -241,7 +250,7 @@ class DeviceMemory {
 
   c10::DeviceIndex index_;
   History& history_;
-  moorage_client* client_ = nullptr;
+  moorage_client* client_;
   std::atomic<double> fraction_{1};
   std::atomic<std::size_t> cap_{SIZE_MAX};  ///< Bytes.
 

@@ -11,8 +11,8 @@
 namespace moorage::torch_bridge {
 
 /// PyTorch's statistics for one device. "Allocated" counts PyTorch's own blocks. "Reserved" adds
-/// what the pool holds for nobody, since PyTorch can have that without asking the driver. Both
-/// include what PyTorch's native allocator has.
+/// the unused memory that the pool counts as PyTorch's cache, and not as free. Both include what
+/// PyTorch's native allocator has.
 class Statistics {
  public:
   /// PyTorch's line between its small and large pools.
@@ -22,6 +22,10 @@ class Statistics {
     std::size_t allocated;
     std::size_t reserved;
   };
+
+  explicit Statistics(moorage_client* client) : client_{client} {
+    check(moorage_client_report_cache(client, MOORAGE_CACHE_PAGES, 0));
+  }
 
   Totals allocated(std::size_t bytes, std::size_t requested) {
     const std::lock_guard lock{mutex_};
@@ -66,14 +70,13 @@ class Statistics {
   /// Brings the reserved figures up to date. Call it wherever the pool may have grown or shrunk.
   Totals sample(moorage_pool* pool) {
     const moorage_stats now = stats_of(pool);
+    std::uint64_t cached = 0;
+    check(moorage_client_cached(client_, &cached));
     const std::lock_guard lock{mutex_};
-    // Not the host's pages: after a sleep they are as many again, and no tensor can have them.
-    const auto held = static_cast<std::int64_t>(now.held_bytes);
     const auto in_pool = [&](std::size_t kind) {
       return stats_.allocated_bytes[kind].current - native_.allocated_bytes[kind].current;
     };
-    const std::int64_t reserved =
-        in_pool(kAll) + std::max<std::int64_t>(0, held - static_cast<std::int64_t>(now.live_bytes));
+    const std::int64_t reserved = in_pool(kAll) + static_cast<std::int64_t>(cached);
     const std::int64_t small = in_pool(kSmall);
     const auto page = std::max<std::int64_t>(1, static_cast<std::int64_t>(now.page_bytes));
     for (const auto& [kind, bytes] : {std::pair{kAll, reserved}, std::pair{kSmall, small},
@@ -167,6 +170,7 @@ class Statistics {
     std::atomic<bool> taken_{false};
   };
 
+  moorage_client* client_;
   BriefLock mutex_;
   caching::DeviceStats stats_;
   caching::DeviceStats native_;  ///< As last absorbed.

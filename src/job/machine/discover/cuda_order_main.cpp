@@ -4,6 +4,7 @@
 #include <fmt/core.h>
 
 #include <array>
+#include <cstdlib>
 
 #include "driver/table/cuda.hpp"
 #include "job/machine/discover/cuda_order.hpp"
@@ -38,6 +39,7 @@ void print_device(CUdevice device, const std::string& uuid) {
 }  // namespace moorage
 
 int main() try {
+  unsetenv("MOORAGE_GPU_SIZE");  // An outer job's guard would show that in place of the real size.
   if (moorage::cuda().cuInit(0) != CUDA_SUCCESS) return 1;
   const auto devices = moorage::started_cuda_devices();
   if (!devices) return 1;

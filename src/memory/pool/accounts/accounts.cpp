@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "driver/link/guard_link.hpp"
+
 namespace moorage::pool {
 
 moorage_stats Accounts::stats(const pages::Budget& budget) {
@@ -17,6 +19,16 @@ moorage_stats Accounts::stats(const pages::Budget& budget) {
           .paged_out_bytes = paging.paged_out_bytes,
           .stalled_ns = paging.stalled_ns,
           .asleep = paging.is_asleep ? 1U : 0U};
+}
+
+std::uint64_t Accounts::used_on(int ordinal) {
+  std::uint64_t bytes = live_bytes();
+  std::array<OutsideUse, kAccounts> uses{};
+  const GuardLink* guard = guard_link();
+  const std::size_t count =
+      guard != nullptr ? guard->outside_use(ordinal, uses.data(), uses.size()) : 0;
+  for (const OutsideUse& use : std::span{uses}.first(count)) bytes += use.bytes;
+  return bytes;
 }
 
 std::vector<moorage_client_stats> Accounts::client_stats() {

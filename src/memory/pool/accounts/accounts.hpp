@@ -4,6 +4,7 @@
 
 #include "memory/pages/budget.hpp"
 #include "memory/pages/paging_counters.hpp"
+#include "memory/pool/accounts/caches.hpp"
 #include "memory/pool/accounts/clients.hpp"
 #include "memory/pool/accounts/meter.hpp"
 
@@ -22,11 +23,14 @@ struct Accounts {
   [[nodiscard]] bool has_freed(std::uint8_t account, std::span<const RangeView> live);
   /// The same, for a client that empties its cache now.
   [[nodiscard]] bool note_emptied(std::uint8_t account, std::span<const RangeView> live);
+  /// The live bytes, and what the guard has seen the process take from the driver on that GPU.
+  [[nodiscard]] std::uint64_t used_on(int ordinal);
   /// A range of the pool on the GPU `ordinal`, as the C API shows it.
   [[nodiscard]] moorage_block block_of(const RangeView& range, int ordinal);
 
   Clients clients;
   Meter meter;
+  Caches caches{clients, meter};
   pages::PagingCounters paging;
   std::atomic<std::uint64_t> failures{0};
 

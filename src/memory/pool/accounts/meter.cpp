@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/bytes.hpp"
+
 namespace moorage::pool {
 namespace {
 
@@ -38,9 +40,10 @@ void Meter::share_out(const Usage* asker, unsigned account) {
     others += usage != asker && live > 0 ? 1 : 0;
   }
   peaks_[account] = std::max(peaks_[account], total);
+  marks_[account] = std::max(marks_[account], total);
 
   // The asker counts twice, since it is the one known to be growing.
-  const std::uint64_t slack = peaks_[account] - total;
+  const std::uint64_t slack = std::min(peaks_[account], marks_[account]) - total;
   const std::uint64_t share = slack / (others + 2);
   for (Usage* usage : usages_) {
     Usage::Account& part = usage->accounts_[account];
@@ -62,7 +65,15 @@ Meter::Figures Meter::figures(unsigned account) {
     sum.allocations += usage->accounts_[account].allocations.load(relaxed);
   }
   sum.peak = peaks_[account] = std::max(peaks_[account], sum.live);
+  sum.freed = excess(marks_[account], sum.live);
   return sum;
+}
+
+void Meter::forget_freed(unsigned account, std::uint64_t bytes) {
+  const std::lock_guard lock{mutex_};
+  if (marks_[account] == 0) return;
+  marks_[account] = excess(marks_[account], bytes);
+  share_out(nullptr, account);
 }
 
 void Meter::keep_peaks_in(std::span<std::uint64_t, kAccounts> storage) {

@@ -26,6 +26,8 @@ struct Shortage : std::exception {
   std::uint64_t free = 0;
   std::uint64_t stranded = 0;  ///< Free, in pages that live blocks touch.
 
+  std::uint64_t gpu_size = 0;  ///< Zero unless the request would have passed it.
+  std::uint64_t left_of_gpu_size = 0;
   std::uint64_t host_limit = 0;  ///< Zero if the pool never uses host memory.
   std::uint64_t headroom = 0;
   std::uint64_t device_free = 0;

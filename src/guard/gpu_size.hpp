@@ -1,0 +1,24 @@
+#pragma once
+
+#include "guard/behaviours.hpp"
+#include "guard/scopes.hpp"
+
+// What a program learns of a GPU's size under --gpu-size, from CUDA and from NVML. These answers
+// need no pool, since a launcher or nvidia-smi asks without ever starting CUDA.
+
+namespace moorage::guard {
+
+CUresult total_memory(Real<size_t*, CUdevice> real, size_t* bytes, CUdevice device);
+
+/// Whether this is a memory query of NVML's, and the process has a --gpu-size. For any other symbol
+/// it calls nothing, so it works while a sanitizer starts.
+[[nodiscard]] bool is_sized_query(const char* symbol) noexcept;
+/// Whether it is NVML, and the process has a --gpu-size.
+[[nodiscard]] bool is_sized_library(const LoadedFile& file) noexcept;
+/// The function to call in place of `found`, which is a definition of such a query. Only NVML's own
+/// is replaced.
+[[nodiscard]] void* around_query(const Scopes& scopes, const char* symbol, void* found);
+/// NVML's own function, if `query` stands in for its first version. Otherwise `query`.
+[[nodiscard]] void* real_query(void* query) noexcept;
+
+}  // namespace moorage::guard
