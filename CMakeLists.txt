@@ -31,7 +31,7 @@ endforeach()
 
 # Headers cost more to compile than these layers' own code does.
 foreach(target moorage_machine moorage_plan moorage_discover moorage_records moorage_gpu
-               moorage_pages moorage_pool moorage_paging moorage_sharing moorage_ipc moorage_reports
+               moorage_pages moorage_pool moorage_program moorage_paging moorage_sharing moorage_ipc moorage_reports
                moorage_process moorage_native
                moorage_replay moorage_guard moorage_launch moorage_view moorage_cli _core
                moorage_doctor moorage_options moorage_torchrun)

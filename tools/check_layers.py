@@ -7,7 +7,7 @@ from pathlib import Path
 #: A subfolder may include those before it.
 SUBFOLDERS: dict[str, list[str]] = {
     "driver": ["table", "link", "gpu"],
-    "memory": ["fit", "pages", "pool", "paging", "sharing"],
+    "memory": ["fit", "pages", "pool", "program", "paging", "sharing"],
     "runtime": ["ipc", "reports", "process", "native", "api"],
     "job": ["machine", "plan", "launch", "torchrun"],
     "front": ["view", "doctor", "replay", "cli", "python"],

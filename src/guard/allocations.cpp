@@ -5,7 +5,6 @@
 
 #include "base/bytes.hpp"
 #include "base/legacy_handle.hpp"
-#include "driver/table/newer_types.hpp"
 #include "guard/behaviours.hpp"
 #include "guard/call_site.hpp"
 
@@ -20,20 +19,6 @@ constexpr int most_devices = 64;
 constinit std::array<std::atomic<std::uint64_t>, most_devices> peers_of{};
 
 constexpr std::uint64_t more_than_any_device = std::uint64_t{1} << 50;
-
-/// Gives the ledger to `update`, unless the call failed or is the pool's own.
-template <typename Update>
-CUresult record(CUresult result, Update update) {
-  Monitor* watching = working_monitor();
-  if (result == CUDA_SUCCESS && watching != nullptr && !is_pool_thread) {
-    quietly([&] { update(watching->ledger); });
-  }
-  return result;
-}
-
-void note_use_of(CUdevice device, std::uint64_t bytes) {
-  if (Monitor* watching = working_monitor()) quietly([&] { watching->allocated(device, bytes); });
-}
 
 CUresult offer(CUdeviceptr* address, size_t bytes) {
   const MemoryServer* server = server_to_ask();
@@ -106,6 +91,10 @@ bool RoomMaker::make_room() {
   return has_yielded || loan == GuardLink::Loan::given || (was_refused_ && !is_again);
 }
 
+void note_use_of(CUdevice device, std::uint64_t bytes) {
+  if (Monitor* watching = working_monitor()) quietly([&] { watching->allocated(device, bytes); });
+}
+
 void note_allocation(CUdeviceptr address, std::uint64_t bytes, const char* library) {
   prepare_server_if_late();
   const CurrentContext context = current_context();
@@ -152,47 +141,12 @@ CUresult free_memory(Real<CUdeviceptr> real, CUdeviceptr address) {
   return result;
 }
 
-CUresult create_pages(Real<Pages*, size_t, const CUmemAllocationProp*, unsigned long long> real,
-                      Pages* pages, size_t bytes, const CUmemAllocationProp* properties,
-                      unsigned long long flags) {
-  const CUdevice device = properties != nullptr ? device_at(properties->location) : -1;
-  if (device < 0) return pass_on(real, pages, bytes, properties, flags);
-  const CUresult result = with_room(device, bytes, real, pages, bytes, properties, flags);
-  if (result == CUDA_SUCCESS) note_use_of(device, bytes);
-  return record(
-      result, [&](Ledger& ledger) { ledger.created(*pages, {device, calling_library(), bytes}); });
-}
-
 CUresult open_handle(Real<CUdeviceptr*, CUipcMemHandle, unsigned> real, CUdeviceptr* address,
                      CUipcMemHandle handle, unsigned flags) {
   if (std::memcmp(&handle, &kLegacyHandleMagic, sizeof kLegacyHandleMagic) == 0) {
     load_server_to_import();
   }
   return Served<&MemoryServer::open_handle>::call(real, address, handle, flags);
-}
-
-CUresult retain_pages(Real<Pages*, void*> real, Pages* pages, void* address) {
-  const CUresult result = ask<&MemoryServer::retain_pages>(server_to_ask(), pages, address);
-  if (result != kNotServed) return result;
-  return record(pass_on(real, pages, address), [&](Ledger& ledger) {
-    ledger.retained(*pages, reinterpret_cast<std::uintptr_t>(address));
-  });
-}
-
-CUresult release_pages(Real<Pages> real, Pages pages) {
-  return record(pass_on(real, pages), [&](Ledger& ledger) { ledger.released(pages); });
-}
-
-CUresult map_pages(Real<CUdeviceptr, size_t, size_t, Pages, unsigned long long> real,
-                   CUdeviceptr address, size_t bytes, size_t offset, Pages pages,
-                   unsigned long long flags) {
-  return record(pass_on(real, address, bytes, offset, pages, flags),
-                [&](Ledger& ledger) { ledger.mapped(address, pages); });
-}
-
-CUresult unmap_pages(Real<CUdeviceptr, size_t> real, CUdeviceptr address, size_t bytes) {
-  return record(pass_on(real, address, bytes),
-                [&](Ledger& ledger) { ledger.unmapped(address, bytes); });
 }
 
 }  // namespace moorage::guard

@@ -118,6 +118,17 @@ CUresult with_room(CUdevice device, std::uint64_t bytes, Real<Arguments...> real
   return result == CUDA_SUCCESS ? result : try_again(result, device, bytes, real, arguments...);
 }
 
+/// Gives the ledger to `update`, unless the call failed or is the pool's own.
+template <typename Update>
+CUresult record(CUresult result, Update update) {
+  Monitor* watching = working_monitor();
+  if (result == CUDA_SUCCESS && watching != nullptr && !is_pool_thread) {
+    quietly([&] { update(watching->ledger); });
+  }
+  return result;
+}
+
+void note_use_of(CUdevice device, std::uint64_t bytes);
 /// With no `library`, the stack is searched for it.
 void note_allocation(CUdeviceptr address, std::uint64_t bytes, const char* library = nullptr);
 void note_free(CUdeviceptr address);
@@ -193,17 +204,7 @@ CUresult needs_memory(Real<Arguments...> real, Arguments... arguments) {
   return with_room(-1, 0, real, arguments...);
 }
 
-using Pages = CUmemGenericAllocationHandle;
-CUresult create_pages(Real<Pages*, size_t, const CUmemAllocationProp*, unsigned long long> real,
-                      Pages* pages, size_t bytes, const CUmemAllocationProp* properties,
-                      unsigned long long flags);
 CUresult open_handle(Real<CUdeviceptr*, CUipcMemHandle, unsigned> real, CUdeviceptr* address,
                      CUipcMemHandle handle, unsigned flags);
-CUresult retain_pages(Real<Pages*, void*> real, Pages* pages, void* address);
-CUresult release_pages(Real<Pages> real, Pages pages);
-CUresult map_pages(Real<CUdeviceptr, size_t, size_t, Pages, unsigned long long> real,
-                   CUdeviceptr address, size_t bytes, size_t offset, Pages pages,
-                   unsigned long long flags);
-CUresult unmap_pages(Real<CUdeviceptr, size_t> real, CUdeviceptr address, size_t bytes);
 
 }  // namespace moorage::guard

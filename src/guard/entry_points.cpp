@@ -13,6 +13,7 @@
 #include "guard/queueing.hpp"
 #include "guard/synchronization.hpp"
 #include "guard/unknown_calls.hpp"
+#include "guard/virtual_memory.hpp"
 
 namespace moorage::guard {
 namespace {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <bit>
 #include <cstdint>
 
 #include "guard/behaviours.hpp"
@@ -46,21 +45,6 @@ std::uintptr_t register_memory(const char* symbol, void* real, const CallWords& 
 [[nodiscard]] void* around_registration(const char* symbol, void* real) noexcept;
 
 void pin_memory(std::uint64_t address, std::uint64_t bytes);
-
-// These two bind memory to a multicast group or a logical endpoint.
-template <typename Group, typename Address>
-CUresult bind_memory(Real<Group, size_t, Address, size_t, unsigned long long> real, Group group,
-                     size_t offset, Address address, size_t bytes, unsigned long long flags) {
-  pin_memory(std::bit_cast<std::uint64_t>(address), bytes);
-  return pass_on(real, group, offset, address, bytes, flags);
-}
-template <typename Group, typename Address>
-CUresult bind_on_device(Real<Group, CUdevice, size_t, Address, size_t, unsigned long long> real,
-                        Group group, CUdevice device, size_t offset, Address address, size_t bytes,
-                        unsigned long long flags) {
-  pin_memory(std::bit_cast<std::uint64_t>(address), bytes);
-  return pass_on(real, group, device, offset, address, bytes, flags);
-}
 
 // ---- Engines, which may use any memory
 

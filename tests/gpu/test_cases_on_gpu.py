@@ -24,6 +24,7 @@ SMALL = [
     "overlong_copy",
     "overlong_copy_to_import",
     "random_calls",
+    "random_mappings",
     "release_after_reset",
 ]
 #: They are sized for an empty GPU of 80 GB.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "guard/entry_points.hpp"
+#include "guard/virtual_memory.hpp"
 
 namespace moorage::guard {
 

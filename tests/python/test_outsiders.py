@@ -138,16 +138,18 @@ def test_an_old_rmm_keeps_its_own_memory(run):
     assert "rmm keeps its own memory: version 25.10.00 is too old" in done.stderr
 
 
-def test_an_old_torch_keeps_its_expandable_segments_unless_there_is_a_limit(run):
+@pytest.mark.parametrize("flags", [(), ("--pool-limit", "1GiB"), ("--memory", "overflow")])
+def test_an_old_torch_keeps_its_expandable_segments_where_the_pool_maps_pages(run, flags):
     env = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
-    done = run(OLD_TORCH, "import torch", env=env)
-    assert done.stdout == "" and "expandable segments stay outside the pool" in done.stderr
+    done = run(OLD_TORCH, "import torch", *flags, env=env)
+    assert done.stdout == "" and "expandable" not in done.stderr
 
 
 def test_an_old_torch_is_served_within_the_limit_and_the_job_hears_once(run):
     code = "import os, torch; print(os.environ['MOORAGE_SERVE_TORCH'])"
     env = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64,expandable_segments:True"}
-    done = run(OLD_TORCH, code, "--workers", "3", "--pool-limit", "1GiB", env=env)
+    flags = ("--workers", "3", "--pool-limit", "1GiB", "--memory", "managed")
+    done = run(OLD_TORCH, code, *flags, env=env)
     assert done.stdout.count("max_split_size_mb:64,expandable_segments:False\n") == 3
     assert done.stdout.count(" 1\n") == 3
     assert done.stderr.count("on top of the pool: version 2.4.1 is too old") == 1

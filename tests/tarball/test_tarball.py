@@ -75,9 +75,9 @@ def test_a_python_without_the_package_sleeps_and_wakes(folder, env, tmp_path, fl
 @pytest.mark.parametrize("name", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
 @pytest.mark.parametrize(
     ("flag", "value"),
-    [("--pool-limit=1GiB", "False"), ("--memory=paged", "False"), ("--guard=warn", " True")],
+    [("--pool-limit=1GiB", " True"), ("--memory=paged", " True"), ("--memory=managed", "False")],
 )
-def test_expandable_segments_give_way_to_a_limit_or_a_mode(folder, env, name, flag, value):
+def test_expandable_segments_give_way_only_to_a_mode_without_pages(folder, env, name, flag, value):
     settings = "roundup_power2_divisions:[256:1,>:2],expandable_segments:{},backend:native"
     env[name] = settings.format(" True")
     done = run(*wrapped(folder / "bin/moorage", flag), "printenv", name, env=env)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from moorage import _core
-from moorage._sharing import exceeds_the_gpu, notice, serves_cuda_malloc, stays_outside
+from moorage._sharing import notice, serves_cuda_malloc, stays_outside
 from moorage.adapters.bridge import say_on_top_of_pool
 from moorage.adapters.torch_bridge import bridge_for
 
@@ -47,19 +47,16 @@ def _keep_its_allocator(error: Exception) -> None:
         return
     say_on_top_of_pool("torch", "allocator", error)
     os.environ["MOORAGE_SERVE_TORCH"] = "1"
-    torch.cuda._lazy_call(_weigh_expandable_segments)
+    if os.environ.get("MOORAGE_MEMORY") in ("managed", "system"):
+        torch.cuda._lazy_call(_turn_off_expandable_segments)
 
 
-def _weigh_expandable_segments() -> None:
-    """They map their own pages, past the pool. A program may need them in order to fit, so they
-    give way only to a limit or a memory mode that the user has asked for."""
+def _turn_off_expandable_segments() -> None:
+    """They map their own pages, and those can be neither managed nor system memory."""
     settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
     changed = re.sub(r"expandable_segments\s*:\s*True", "expandable_segments:False", settings)
     if changed == settings:
         return
-    if "MOORAGE_POOL_LIMIT" not in os.environ and not exceeds_the_gpu():
-        notice("torch's expandable segments stay outside the pool")
-        return
-    notice("torch's expandable segments are turned off, so that the pool's limit and mode apply")
+    notice("torch's expandable segments are turned off, so that the pool's mode applies")
     newer = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
     (newer or torch.cuda.memory._set_allocator_settings)(changed)

@@ -166,16 +166,18 @@ void unmap_page(std::uint64_t address, std::uint64_t bytes) {
   cuda().check(cuda().cuMemUnmap(address, bytes), "unmapping an idle page");
 }
 
-bool grant_access(std::uint64_t start, std::uint64_t bytes, std::span<const int> ordinals) {
+bool grant_access(std::uint64_t start, std::uint64_t bytes, std::span<const int> ordinals,
+                  CUmemAccess_flags rights) {
   std::vector<CUmemAccessDesc> access;
   for (const int ordinal : ordinals) {
-    access.push_back({{CU_MEM_LOCATION_TYPE_DEVICE, ordinal}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE});
+    access.push_back({{CU_MEM_LOCATION_TYPE_DEVICE, ordinal}, rights});
   }
   return had_room(cuda().cuMemSetAccess(start, bytes, access.data(), access.size()),
                   "giving a GPU access to pages");
 }
 
 Descriptor export_page(PageHandle page) {
+  const OwnCalls own;  // The program may know other memory by this handle's value.
   int fd = -1;
   cuda().check(
       cuda().cuMemExportToShareableHandle(&fd, page, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0),

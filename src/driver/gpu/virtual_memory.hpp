@@ -33,9 +33,10 @@ void release_page(PageHandle page);
 [[nodiscard]] bool map_page(std::uint64_t address, std::uint64_t bytes, PageHandle page);
 /// The driver does not wait for kernels here: the caller must know that none uses the page.
 void unmap_page(std::uint64_t address, std::uint64_t bytes);
-/// Lets the GPUs with these ordinals read and write mapped pages.
+/// Lets the GPUs with these ordinals use mapped pages.
 [[nodiscard]] bool grant_access(std::uint64_t start, std::uint64_t bytes,
-                                std::span<const int> ordinals);
+                                std::span<const int> ordinals,
+                                CUmemAccess_flags rights = CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
 
 [[nodiscard]] Descriptor export_page(PageHandle page);
 /// As `map_page`, for a page that another process exported. It lives as long as it is mapped.

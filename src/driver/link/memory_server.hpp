@@ -55,7 +55,6 @@ struct MemoryServer {
                             CUdeviceptr address) noexcept;
   CUresult (*get_access)(unsigned long long* flags, const CUmemLocation* location,
                          CUdeviceptr address) noexcept;
-  CUresult (*retain_pages)(CUmemGenericAllocationHandle* pages, void* address) noexcept;
   CUresult (*export_to_device)(void* handle, CUdeviceptr address, std::size_t bytes,
                                CUmemRangeHandleType type, unsigned long long flags) noexcept;
   CUresult (*get_handle)(CUipcMemHandle* handle, CUdeviceptr address) noexcept;
@@ -63,6 +62,26 @@ struct MemoryServer {
   CUresult (*close_handle)(CUdeviceptr address) noexcept;
   /// Makes the call, unless it answers kNotServed. Nobody else opens the context meanwhile.
   CUresult (*close_primary)(CUdevice device, const PrimaryCall* call) noexcept;
+
+  /// `create` makes the program's call, and finds room on a full GPU as for the driver's own needs.
+  CUresult (*create_pages)(const char* library, CUmemGenericAllocationHandle* pages,
+                           std::size_t bytes, const CUmemAllocationProp* properties,
+                           DriverCall create) noexcept;
+  /// The driver has just given this handle. It gets another if the program has that value already.
+  CUresult (*name_pages)(CUmemGenericAllocationHandle* pages) noexcept;
+  CUresult (*retain_pages)(CUmemGenericAllocationHandle* pages, void* address) noexcept;
+  CUresult (*release_pages)(CUmemGenericAllocationHandle pages) noexcept;
+  CUresult (*get_properties)(CUmemAllocationProp* properties,
+                             CUmemGenericAllocationHandle pages) noexcept;
+  CUresult (*map_pages)(CUdeviceptr address, std::size_t bytes, std::size_t offset,
+                        CUmemGenericAllocationHandle pages, unsigned long long flags) noexcept;
+  CUresult (*unmap_pages)(CUdeviceptr address, std::size_t bytes) noexcept;
+  CUresult (*set_access)(CUdeviceptr address, std::size_t bytes, const CUmemAccessDesc* access,
+                         std::size_t count) noexcept;
+  CUresult (*free_addresses)(CUdeviceptr address, std::size_t bytes) noexcept;
+  /// Pins the memory, turns `handles` into the driver's, and makes `call`, which reads them.
+  CUresult (*share_pages)(std::span<CUmemGenericAllocationHandle> handles,
+                          CUmemAllocationHandleType export_as, DriverCall call) noexcept;
 
   /// These three refuse spans that the driver would refuse in its own allocations: those of work
   /// that is about to be queued, of a graph's node, and of a graph that is about to become

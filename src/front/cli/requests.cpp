@@ -3,10 +3,12 @@
 
 #include <deque>
 
+#include "base/bytes.hpp"
 #include "base/error.hpp"
 #include "base/text.hpp"
 #include "front/cli/command.hpp"
 #include "front/cli/printing.hpp"
+#include "front/doctor/gpu_use.hpp"
 #include "memory/sharing/calls.hpp"
 #include "memory/sharing/targets.hpp"
 #include "records/directory.hpp"
@@ -21,6 +23,17 @@ constexpr std::chrono::seconds patience_with_jobs{300};
 
 constexpr Flag target_operand{
     "target", "TARGET", "A process id, which includes its descendants, or a job as `top` names it"};
+
+/// A space and a sentence. Only the driver knows what a context takes, and it may not say.
+std::string total_on_gpu(const peers::Card& card) {
+  for (const std::string_view prefix : {"GPU-", "MIG-"}) {
+    const std::string uuid = fmt::format("{}{}", prefix, peers::text_in(card.uuid));
+    if (const auto bytes = doctor::bytes_of_process(uuid, card.pid)) {
+      return fmt::format(" The driver counts {} in all.", format_bytes(*bytes));
+    }
+  }
+  return "";
+}
 
 /// All the pools work at once.
 int send_request(const Arguments& arguments, std::string_view verb,
@@ -41,7 +54,8 @@ int send_request(const Arguments& arguments, std::string_view verb,
     const peers::Card& card = targets[at].card;
     const std::string who = fmt::format("{} on cuda:{}", card.name(), card.ordinal);
     if (answer.outcome == peers::Answer::Outcome::done) {
-      fmt::print("{}: {}\n", who, answer.text);
+      const bool is_sleep = requests[at].kind == PeerRequest::Kind::sleep;
+      fmt::print("{}: {}{}\n", who, answer.text, is_sleep ? total_on_gpu(card) : "");
     } else {
       say(fmt::format("cannot {} {}: {}", verb, who, answer.text));
       status = 1;

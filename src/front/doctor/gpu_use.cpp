@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/bytes.hpp"
+#include "base/error.hpp"
 #include "job/machine/discover/nvidia.hpp"
 #include "job/machine/discover/occupancy.hpp"
 
@@ -46,6 +47,15 @@ view::LiveGpu look_at(const Device& device, bool simulated) {
   add_processes(gpu, nvml().nvmlDeviceGetGraphicsRunningProcesses);
   std::ranges::stable_sort(gpu.processes, std::greater{}, &view::GpuProcess::bytes);
   return gpu;
+}
+
+std::optional<std::uint64_t> bytes_of_process(const std::string& uuid, std::uint64_t pid) try {
+  view::LiveGpu gpu{.uuid = uuid};
+  add_processes(gpu, nvml().nvmlDeviceGetComputeRunningProcesses);
+  const auto found = std::ranges::find(gpu.processes, pid, &view::GpuProcess::pid);
+  return found != gpu.processes.end() ? found->bytes : std::nullopt;
+} catch (const Error&) {
+  return std::nullopt;
 }
 
 }  // namespace moorage::doctor

@@ -18,5 +18,8 @@ bool ask_device(const std::string& uuid, Function function, Arguments... argumen
 
 /// What the driver says of a device now, with every process that it lists.
 [[nodiscard]] view::LiveGpu look_at(const Device& device, bool simulated);
+/// What a process has on a device. Nothing if there is no NVML, or it does not list that process.
+[[nodiscard]] std::optional<std::uint64_t> bytes_of_process(const std::string& uuid,
+                                                            std::uint64_t pid);
 
 }  // namespace moorage::doctor

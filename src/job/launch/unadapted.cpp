@@ -36,18 +36,15 @@ std::vector<std::string> make_up_for_adapters(Environment& environment) {
         share)};
   }
 
-  // Expandable segments map their own pages, past the pool. A program may need them in order to
-  // fit, so they give way only to a limit or a memory mode that the user has asked for.
+  // Expandable segments map their own pages, and those can be neither managed nor system memory.
   const auto memory = lookup(environment, "MOORAGE_MEMORY");
-  if (!environment.contains("MOORAGE_POOL_LIMIT") && memory != "overflow" && memory != "paged") {
-    return {};
-  }
+  if (memory != "managed" && memory != "system") return {};
   std::vector<std::string> warnings;
   for (const char* name : {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"}) {
     const auto found = environment.find(name);
     if (found == environment.end() || !turn_off_expandable_segments(found->second)) continue;
     warnings.push_back(fmt::format(
-        "expandable segments are turned off in {}, so that the pool's limit and mode apply", name));
+        "expandable segments are turned off in {}, so that the pool's mode applies", name));
   }
   return warnings;
 }

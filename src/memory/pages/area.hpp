@@ -21,9 +21,10 @@ struct Backing {
   gpu::PageHandle handle = 0;  ///< Zero in a chunk.
   Store store = Store::device;
   Area* area = nullptr;
-  std::uint32_t pins = 0;  ///< The exports and registrations that keep it where it is.
+  std::uint32_t pins = 0;    ///< The exports and registrations that keep it where it is.
+  bool is_programs = false;  ///< As in `Memory`.
 
-  [[nodiscard]] Memory memory() const { return {handle, extent.size(), store}; }
+  [[nodiscard]] Memory memory() const { return {handle, extent.size(), store, is_programs}; }
 };
 
 /// The addresses of one owner, who derives from this and outlives the area's backings. The mover
@@ -53,6 +54,8 @@ class Area {
   [[nodiscard]] virtual bool map(const Backing& backing);
   /// If it throws, the backing is still mapped.
   virtual void unmap(const Backing& backing);
+  /// Whether a backing that is larger than a page may leave the GPU as pages.
+  [[nodiscard]] virtual bool may_cut(const Backing& /*backing*/) { return false; }
   /// Whether nothing in `extent` can be read again once the work of `finished` is over.
   [[nodiscard]] virtual bool is_dead(Extent /*extent*/, Epoch /*finished*/) { return false; }
   /// Makes spares of up to `bytes` of the area's pages in `store` that nothing uses.

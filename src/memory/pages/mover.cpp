@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "memory/pages/attempts.hpp"
+#include "memory/pages/pieces.hpp"
 #include "memory/pages/splitting.hpp"
 
 namespace moorage::pages {
@@ -162,8 +163,8 @@ class Mover::Batch {
       space_.table().replace(from.extent, {&landed, 1});
       space_.put(from.memory(),
                  flight.copied ? std::optional{PageId{from.extent.start}} : std::nullopt);
-      // Any other size has gone back to the driver, which may have room again.
-      if (flight.to.bytes != space_.page_bytes()) routes_[from.store].is_short = false;
+      // What is no spare has gone back to the driver, which may have room again.
+      if (!space_.can_be_spare(from.memory())) routes_[from.store].is_short = false;
       outcome_.bytes += flight.to.bytes;
       if (flight.copied) mover_.counters_.copied_to(to) += flight.to.bytes;
     } else {
@@ -213,7 +214,44 @@ class Mover::Batch {
 
 Outcome Mover::move(const Moves& moves, const Orders& orders) {
   check_may_wait_for<Rank::pool>();
-  return Batch{*this, moves, orders}.run();
+  const std::uint64_t cut_bytes = orders.is_standstill() ? send_out_as_pages(moves.out) : 0;
+  Outcome outcome = Batch{*this, moves, orders}.run();
+  outcome.bytes += cut_bytes;
+  return outcome;
+}
+
+/// As pages, large memory can come back in part, and its host memory is kept for the next time.
+/// Gives the bytes that have moved. What fails here is left to move whole.
+std::uint64_t Mover::send_out_as_pages(const std::vector<PageId>& pages) {
+  std::uint64_t moved = 0;
+  for (const PageId page : pages) {
+    for (const Backing& large : space_.table().movable(page, Store::device)) {
+      if (large.extent.size() <= space_.page_bytes()) continue;
+      const RangeLock::Mark mark = space_.marks().take_off(large.extent);
+      const std::optional<Backing> now = space_.table().find(large.extent.start);
+      if (!now || now->extent != large.extent || now->store != Store::device || now->pins > 0 ||
+          !now->area->may_cut(*now)) {
+        continue;
+      }
+      if (recut(space_, {&*now, 1}, space_.page_bytes(), Store::host, streams_[Store::host])) {
+        moved += large.extent.size();
+      }
+    }
+  }
+  counters_.copied_to(Store::host) += moved;
+  return moved;
+}
+
+void Mover::join(Extent extent) {
+  const RangeLock::Mark mark = space_.marks().take_off(extent);
+  const std::vector<Backing> pieces = space_.table().backing_of(extent);
+  if (pieces.size() < 2 || std::ranges::any_of(pieces, &Backing::pins)) return;
+  const std::uint64_t on_host = total_size(space_.table().on_host(extent));
+  for (const Store to : kStores) {
+    if (!recut(space_, pieces, extent.size(), to, streams_[to])) continue;
+    counters_.copied_to(to) += to == Store::host ? extent.size() - on_host : on_host;
+    return;
+  }
 }
 
 void Mover::abandon(Flight flight) {

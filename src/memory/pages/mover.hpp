@@ -41,6 +41,10 @@ class Mover {
   /// may be queued. On a full GPU they may end up on the host. False if the page is as it was.
   bool split(PageId page, const std::vector<Extent>& kept);
 
+  /// Makes one backing of those in `extent`, which has no gap, on the GPU if that has room for it
+  /// beside them. No work may be queued. It does nothing if it cannot.
+  void join(Extent extent);
+
   /// Times a copy from a device page to a spare one, in bytes a second. Zero if it cannot.
   [[nodiscard]] double measure_link();
   void check_context() { streams_[Store::host].check(); }
@@ -56,6 +60,7 @@ class Mover {
     bool is_clean = false;               ///< `to` has the data already.
   };
 
+  std::uint64_t send_out_as_pages(const std::vector<PageId>& pages);
   /// Keeps both memories from the driver until the flight's queued copy has ended.
   void abandon(Flight flight);
 

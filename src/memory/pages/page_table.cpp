@@ -17,6 +17,8 @@ auto touched(auto& by_end, Extent extent) {
   return std::ranges::subrange{first, last};
 }
 
+bool is_programs(const Backing& backing) { return backing.area->kind() == Area::Kind::program; }
+
 bool can_leave(const Backing& backing, Store store) {
   return backing.store == store && backing.pins == 0 && backing.area->can_move();
 }
@@ -37,12 +39,17 @@ void PageTable::replace(Extent extent, std::span<const Backing> backings) {
     contents_[one.store].remove(one.extent);
     parts_.remove(one.extent);
     bytes_ -= one.extent.size();
+    if (is_programs(one)) program_bytes_[one.store] -= one.extent.size();
   }
   by_end_.erase(before.begin(), before.end());
   for (const Backing& one : backings) {
     by_end_.emplace(one.extent.end, one);
     contents_[one.store].insert(one.extent);
-    if (!is_page(one.extent)) parts_.insert(one.extent);
+    if (is_programs(one)) {
+      program_bytes_[one.store] += one.extent.size();
+    } else if (!is_page(one.extent)) {
+      parts_.insert(one.extent);
+    }
     bytes_ += one.extent.size();
   }
 }
@@ -65,7 +72,7 @@ std::optional<Backing> PageTable::find(std::uint64_t address) const {
 
 bool PageTable::is_whole(PageId page) const {
   const std::optional<Backing> backing = find(start_of(page));
-  return backing && is_page(backing->extent);
+  return backing && is_page(backing->extent) && !is_programs(*backing);
 }
 
 std::vector<Backing> PageTable::backing_of(Extent extent) const {
@@ -98,6 +105,11 @@ std::vector<Extent> PageTable::on_host(Extent extent) const {
 std::uint64_t PageTable::host_bytes() const {
   const std::lock_guard lock{mutex_};
   return contents_[Store::host].bytes();
+}
+
+std::uint64_t PageTable::program_bytes(Store store) const {
+  const std::lock_guard lock{mutex_};
+  return program_bytes_[store];
 }
 
 std::vector<Backing> PageTable::movable(PageId page, Store store) const {

@@ -33,11 +33,12 @@ class PageTable {
   /// The backing around an address.
   [[nodiscard]] std::optional<Backing> find(std::uint64_t address) const;
   [[nodiscard]] bool holds(std::uint64_t address) const { return find(address).has_value(); }
-  /// Whether one backing is exactly this page.
+  /// Whether one backing is exactly this page. Never for what the program has mapped itself: no
+  /// launch shows how much of that it uses, so it may not move beside work.
   [[nodiscard]] bool is_whole(PageId page) const;
   /// The backings that `extent` touches, in order.
   [[nodiscard]] std::vector<Backing> backing_of(Extent extent) const;
-  /// The runs within `extent` whose backings are not whole pages.
+  /// The runs within `extent` whose backings are parts of split pages.
   [[nodiscard]] std::vector<Extent> parts(Extent extent) const;
 
   /// What lies in `store` of `extents`, which all have memory behind them.
@@ -45,6 +46,8 @@ class PageTable {
   /// The runs of host memory within `extent`.
   [[nodiscard]] std::vector<Extent> on_host(Extent extent) const;
   [[nodiscard]] std::uint64_t host_bytes() const;
+  /// Of the areas that the program has mapped itself.
+  [[nodiscard]] std::uint64_t program_bytes(Store store) const;
 
   /// The backings that would leave `store` with a page: those that start in it and can move.
   [[nodiscard]] std::vector<Backing> movable(PageId page, Store store) const;
@@ -63,6 +66,7 @@ class PageTable {
   PerStore<ExtentSet> contents_;
   ExtentSet parts_;
   std::uint64_t bytes_ = 0;
+  PerStore<std::uint64_t> program_bytes_;
 };
 
 }  // namespace moorage::pages

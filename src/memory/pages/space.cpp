@@ -15,7 +15,8 @@ std::unique_lock<Mutex<Rank::host_pages>> Space::turn_to_make(Store store) {
   return std::unique_lock{making_host_memory_};
 }
 
-std::optional<Memory> Space::make(Store store, std::uint64_t bytes, bool heeds_limit) {
+std::optional<Memory> Space::make(Store store, std::uint64_t bytes, bool heeds_limit,
+                                  const Create& create) {
   {
     const std::lock_guard lock{mutex_};
     if (heeds_limit && uncounted_[store] + bytes > budget_.allowed(store)) return std::nullopt;
@@ -30,8 +31,9 @@ std::optional<Memory> Space::make(Store store, std::uint64_t bytes, bool heeds_l
   try {
     is_claimed = store == Store::host && budget_.host_ledger.claim(bytes);
     if (is_claimed || store != Store::host) {
-      const auto handle = gpu::create_page(device_, kTraits[store].location, bytes);
-      if (handle) return Memory{*handle, bytes, store};
+      const auto handle =
+          create ? create() : gpu::create_page(device_, kTraits[store].location, bytes);
+      if (handle) return Memory{*handle, bytes, store, bool{create}};
     }
   } catch (const std::exception&) {
     undo();
@@ -80,6 +82,12 @@ std::optional<Memory> Space::take(Store store, std::uint64_t bytes) {
   return memory;
 }
 
+std::optional<Memory> Space::adopt(std::uint64_t bytes, bool heeds_limit, const Create& create) {
+  const std::optional<Memory> memory = make(Store::device, bytes, heeds_limit, create);
+  if (memory) count(*memory);
+  return memory;
+}
+
 std::optional<Memory> Space::take_spare(Store store, std::optional<PageId> copy_of) {
   const std::lock_guard lock{mutex_};
   std::vector<Spare>& spares = spares_[store];
@@ -93,7 +101,7 @@ std::optional<Memory> Space::take_spare(Store store, std::optional<PageId> copy_
 }
 
 void Space::put(const Memory& memory, std::optional<PageId> copy_of) {
-  if (memory.bytes != page_bytes()) return discard(memory);
+  if (!can_be_spare(memory)) return discard(memory);
   const std::lock_guard lock{mutex_};
   spares_[memory.store].push_back({memory, copy_of});
 }
@@ -117,7 +125,7 @@ void Space::release_spares(Store store, std::uint64_t keep_bytes) {
       release(*memory);
     } catch (const std::exception&) {
       const std::lock_guard lock{mutex_};
-      (memory->bytes == page_bytes() ? spares_ : discarded_)[store].push_back({*memory});
+      (can_be_spare(*memory) ? spares_ : discarded_)[store].push_back({*memory});
       throw;
     }
   }

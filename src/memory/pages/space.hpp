@@ -46,9 +46,17 @@ class Space {
   [[nodiscard]] std::optional<Memory> take(Store store, std::uint64_t bytes);
   /// Never asks the driver. With `copy_of`, only a spare that has that page's data will do.
   [[nodiscard]] std::optional<Memory> take_spare(Store store, std::optional<PageId> copy_of = {});
-  /// Makes a spare of a page's worth, and discards any other size. `copy_of` is the page whose data
-  /// the memory still has.
+  /// Counts the device memory that `create` has the driver make for the program. Nothing if that
+  /// gives none, or is not called because of the limit. It needs no Scope.
+  using Create = std::function<std::optional<gpu::PageHandle>()>;
+  [[nodiscard]] std::optional<Memory> adopt(std::uint64_t bytes, bool heeds_limit,
+                                            const Create& create);
+  /// Makes a spare of a page's worth, and discards any other memory. `copy_of` is the page whose
+  /// data the memory still has.
   void put(const Memory& memory, std::optional<PageId> copy_of = {});
+  [[nodiscard]] bool can_be_spare(const Memory& memory) const {
+    return memory.bytes == page_bytes() && !memory.is_programs;
+  }
   /// Returns memory to the driver. If that fails, `release_spares` tries again.
   void discard(const Memory& memory);
 
@@ -104,7 +112,9 @@ class Space {
   };
 
   [[nodiscard]] std::unique_lock<Mutex<Rank::host_pages>> turn_to_make(Store store);
-  [[nodiscard]] std::optional<Memory> make(Store store, std::uint64_t bytes, bool heeds_limit);
+  [[nodiscard]] std::optional<Memory> make(Store store, std::uint64_t bytes, bool heeds_limit,
+                                           const Create& create = {});
+
   [[nodiscard]] std::optional<Memory> take_unwanted(Store store, std::uint64_t keep_bytes);
   void release(const Memory& memory);
   void drop_second_address(const Memory& memory);

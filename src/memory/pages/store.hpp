@@ -38,6 +38,7 @@ struct Memory {
   gpu::PageHandle handle = 0;
   std::uint64_t bytes = 0;
   Store store = Store::device;
+  bool is_programs = false;  ///< The program has chosen its properties, so it is never a spare.
 };
 
 }  // namespace moorage::pages

@@ -1,1 +1,1 @@
-moorage_layer(paging DEPENDS moorage_pool moorage_records)
+moorage_layer(paging DEPENDS moorage_program moorage_records)

@@ -4,11 +4,13 @@
 #include <cstring>
 
 #include "driver/gpu/arguments.hpp"
+#include "memory/program/program_memory.hpp"
 
 namespace moorage::paging {
 namespace {
 
 using pool::lane_directory;
+using program::program_memory;
 
 /// A copy is searched to its end only if there is an address in this much of its start. Most copies
 /// are data, and would take longer to search than to make.
@@ -44,6 +46,7 @@ void CallArguments::take_kernel(const Work& work) {
     const std::uint64_t word = words_[index];
     pool::Lane* lane = lane_directory.find(word);
     if (lane == nullptr) {
+      if (take_mapped_operand(word, index)) continue;
       if (!looks_like_an_address(word)) scalars += mixed(index, word) - mixed(index, 0);
     } else if (const auto block = lane->mark(word, pool::kWasNamed)) {
       mentions.push_back(
@@ -52,10 +55,31 @@ void CallArguments::take_kernel(const Work& work) {
   }
 }
 
+/// False if the word is no address in what the program has mapped itself.
+bool CallArguments::take_mapped_operand(std::uint64_t word, std::uint32_t index) {
+  const auto found = program_memory().name_operand(word);
+  if (!found) return false;
+  mentions.push_back({found->pool, {found->allocation, found->address, index, found->is_first}});
+  for (const Extent& beyond : found->beyond) spans.push_back({found->pool, beyond});
+  return true;
+}
+
+void CallArguments::take_mapped_span(Extent span) {
+  for (const program::Mapping& mapping : program_memory().mappings_in(span)) {
+    const pool::Client* client = mapping.allocation->client;
+    const Extent part{std::max(span.start, mapping.extent.start),
+                      std::min(span.end, mapping.extent.end)};
+    if (client != nullptr) spans.push_back({client->pool, mapping.to_table(part)});
+  }
+}
+
 void CallArguments::take_spans(const Work& work) {
   for (const auto [address, bytes, offset] : work.spans) {
     pool::Lane* lane = lane_directory.find(address);
-    if (lane == nullptr) continue;
+    if (lane == nullptr) {
+      take_mapped_span({address, address + bytes});
+      continue;
+    }
     // One that runs out of the pool is either refused, or has gaps as a two-dimensional copy does.
     const bool is_whole = bytes <= pool::RangeHeap::kMaxSize &&
                           lane_directory.find(address + bytes - 1) != nullptr &&
@@ -76,8 +100,9 @@ void CallArguments::take_sources(const Work& work, bool is_captured) {
 
 void CallArguments::take_source(const Work::Source& source) {
   const auto [address, bytes, offset] = source.first_row;
+  // The driver takes an address for the host's while its memory is in flight.
   if (bytes < sizeof(std::uint64_t) || lane_directory.find(address) != nullptr ||
-      !gpu::is_host_memory(address))
+      program_memory().mapping_at(address) || !gpu::is_host_memory(address))
     return;
   std::uint64_t bytes_left = kBytesAlwaysSearched;
   for (std::uint64_t layer = 0; layer < source.layers; ++layer) {

@@ -9,7 +9,7 @@
 
 namespace moorage::paging {
 
-/// What one call's arguments show of the pools' memory.
+/// What one call's arguments show of the pools' memory, in the addresses of their page tables.
 struct CallArguments {
   template <typename T>
   struct In {
@@ -30,12 +30,14 @@ struct CallArguments {
   std::uint64_t function = 0;         ///< Stands for the kernel or graph; zero for a transfer.
   std::uint64_t scalars = 0;          ///< As in `BlockClassifier::Launch`.
   std::vector<In<Mention>> mentions;  ///< A kernel's.
-  std::vector<In<Extent>> spans;      ///< A transfer's.
+  std::vector<In<Extent>> spans;      ///< A transfer's, and what else a kernel probably uses.
   /// Blocks whose address it copies to the device, where any later kernel may find it.
   std::vector<In<Extent>> escapes;
 
  private:
   void take_kernel(const Work& work);
+  bool take_mapped_operand(std::uint64_t word, std::uint32_t index);
+  void take_mapped_span(Extent span);
   void take_spans(const Work& work);
   void take_source(const Work::Source& source);
 

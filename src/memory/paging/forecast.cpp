@@ -4,8 +4,26 @@
 
 #include "memory/paging/graphs.hpp"
 #include "memory/paging/tuning.hpp"
+#include "memory/program/program_area.hpp"
 
 namespace moorage::paging {
+
+namespace {
+
+/// A plan trades page for page. So it leaves out the program's memory that is larger than a page
+/// and must move whole.
+std::vector<PageId> swappable_in(const pool::PageTable& table, pages::Store store) {
+  std::vector<PageId> pages = table.unpinned(store);
+  std::erase_if(pages, [&](PageId page) {
+    const std::uint64_t start = start_of(page);
+    const auto first = start >= program::kFirstTableAddress ? table.find(start) : std::nullopt;
+    return first && first->extent.start == start && first->extent.size() > table.page_bytes() &&
+           (store != pages::Store::device || !first->area->may_cut(*first));
+  });
+  return pages;
+}
+
+}  // namespace
 
 Forecast::Forecast(pool::Pool& pool)
     : pool_{pool},
@@ -56,8 +74,8 @@ std::uint64_t Forecast::take_most_live() {
 }
 
 Moves Forecast::plan(std::size_t room, const Terms& terms) {
-  const Placement placement{pool_.table().unpinned(pages::Store::host),
-                            pool_.table().unpinned(pages::Store::device), room};
+  const Placement placement{swappable_in(pool_.table(), pages::Store::host),
+                            swappable_in(pool_.table(), pages::Store::device), room};
   const std::lock_guard lock{mutex_};
   return paging::plan({history_, costs_.passes()}, placement, terms);
 }

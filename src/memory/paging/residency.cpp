@@ -10,7 +10,10 @@ using pages::Store;
 
 namespace {
 
-// Split pages may have less memory than whole ones.
+/// The call that needs the memory in one piece fails otherwise.
+constexpr std::chrono::seconds kPatienceToJoin{60};
+
+// Split pages may have less memory than whole ones, and the program's own may have more.
 
 std::uint64_t bytes_in(const pool::PageTable& table, Store store,
                        const std::vector<PageId>& pages) {
@@ -28,6 +31,18 @@ bool keep_at_least(const pool::PageTable& table, Store store, std::vector<PageId
   }
   pages.resize(count);
   return bytes == 0;
+}
+
+void keep_what_fits(const pool::PageTable& table, Store store, std::vector<PageId>& pages,
+                    std::uint64_t room) {
+  std::size_t count = 0;
+  for (const PageId page : pages) {
+    const std::uint64_t bytes = table.movable_bytes(page, store);
+    if (bytes > room) continue;
+    room -= bytes;
+    pages[count++] = page;
+  }
+  pages.resize(count);
 }
 
 }  // namespace
@@ -105,7 +120,8 @@ Outcome Residency::move_drained(const Moves& moves, bool gives_back) {
       mover_.move(moves, {.finished = Epoch::all,
                           .is_all_unchanged = std::exchange(is_all_unchanged_, true),
                           .gives_back = gives_back});
-  if (room_ > 0) note_room();
+  // What the program has mapped itself may leave more room than a page when it goes.
+  if (room_ > 0 || space_.table().program_bytes(Store::host) > 0) note_room();
   forecast_.note_pages_moved();
   traffic_.note_outcome(outcome);
   return outcome;
@@ -153,7 +169,7 @@ Outcome Residency::bring_in(bool may_borrow) {
     // Split pages can use room that is less than a whole page.
     const std::uint64_t room =
         space_.spare_bytes(Store::device) + budget.room(Store::device, pool::kSmallestPage);
-    if (keep_at_least(space_.table(), Store::host, moves.in, room + 1)) moves.in.pop_back();
+    keep_what_fits(space_.table(), Store::host, moves.in, room);
     const auto [moved, obstacle] = move_drained(moves);
     total += moved;
     if (obstacle != Obstacle::none && obstacle != Obstacle::full_device) return {total, obstacle};
@@ -193,16 +209,31 @@ Outcome Residency::bring_home(Moves moves, Extent wanted) {
 
 void Residency::split_pages(std::chrono::seconds patience,
                             const std::function<void(const pool::Splitter&)>& action) {
-  const auto split = [&] {
+  rearrange(patience, [&] {
+    action([&](PageId page, const std::vector<Extent>& kept) { return mover_.split(page, kept); });
+  });
+}
+
+void Residency::join(Extent extent) {
+  const auto is_in_pieces = [&] {
+    const Moving moving = lock();  // It may be on its way out as pieces.
+    return space_.table().backing_of(extent).size() > 1;
+  };
+  if (!is_in_pieces()) return;
+  if (is_displaced()) wake();
+  rearrange(kPatienceToJoin, [&] { mover_.join(extent); });
+}
+
+void Residency::rearrange(std::chrono::seconds patience, const std::function<void()>& action) {
+  const auto try_once = [&] {
     return in_standstill(lock(), [&] {
-      action(
-          [&](PageId page, const std::vector<Extent>& kept) { return mover_.split(page, kept); });
+      action();
       return Outcome{};
     });
   };
   const bool was_engaged = is_engaged();
   const auto began = Traffic::Clock::now();
-  while (traffic_.outwait(split().obstacle, began, patience)) {
+  while (traffic_.outwait(try_once().obstacle, began, patience)) {
   }
   const Moving moving = lock();
   if (!was_engaged && state_ == State::paging) disengage();
@@ -211,7 +242,7 @@ void Residency::split_pages(std::chrono::seconds patience,
 void Residency::with_stand_ins(std::span<const StandIn> stand_ins,
                                const std::function<void()>& action) {
   const Moving moving = lock();
-  if (!StandInPages::are_needed(space_.table(), stand_ins)) {
+  if (!StandInPages::are_needed(space_, stand_ins)) {
     action();
     return;
   }

@@ -50,6 +50,8 @@ class Residency {
   /// As `pool::RoomProvider::split_pages`.
   void split_pages(std::chrono::seconds patience,
                    const std::function<void(const pool::Splitter&)>& action);
+  /// Gives the program's allocation at these table addresses one handle, if it can.
+  void join(Extent extent);
   /// Calls `action` while no page moves and these seem to be where they say, if that can be had.
   void with_stand_ins(std::span<const StandIn> stand_ins, const std::function<void()>& action);
   /// For the process's exit: a fault that ended the program may not have been seen yet.
@@ -81,6 +83,8 @@ class Residency {
     asleep,     ///< All were, and the next allocation fetches them too.
   };
 
+  /// Calls `action` in a standstill, unless one cannot be had within about `patience`.
+  void rearrange(std::chrono::seconds patience, const std::function<void()>& action);
   Outcome send_out(std::uint64_t bytes, State then);
   // These need `moving_`, and the last three a standstill.
   void enter(State state);

@@ -3,44 +3,73 @@
 #include <algorithm>
 
 #include "memory/pages/attempts.hpp"
+#include "memory/program/program_memory.hpp"
 
 namespace moorage::paging {
 
 using gpu::Location;
 using pool::kSmallestPage;
 
-bool StandInPages::are_needed(const pages::PageTable& table, std::span<const StandIn> stand_ins) {
-  return std::ranges::any_of(stand_ins, [&](const StandIn& one) {
-    if (one.extent.empty() || !table.holds(one.extent.start)) return false;
-    const std::uint64_t on_host = total_size(table.on_host(one.extent));
+namespace {
+
+/// A stand-in's addresses in the page table.
+struct Located {
+  pool::Extent extent;
+  Location side;
+  std::uint64_t to_program = 0;  ///< What turns them into the program's, modulo 2^64.
+};
+
+/// Those in `space`, but for the program's pinned memory, whose peers would lose their access.
+std::vector<Located> locate(pages::Space& space, std::span<const StandIn> stand_ins) {
+  std::vector<Located> all;
+  for (const auto& [extent, side] : stand_ins) {
+    if (!extent.empty() && space.table().holds(extent.start)) all.push_back({extent, side});
+    for (const program::Mapping& mapping : program::program_memory().mappings_in(extent)) {
+      const program::Allocation& allocation = *mapping.allocation;
+      if (allocation.client == nullptr || &allocation.space() != &space) continue;
+      const pool::Extent part = mapping.to_table(
+          {std::max(extent.start, mapping.extent.start), std::min(extent.end, mapping.extent.end)});
+      if (const auto first = space.table().find(part.start); first && first->pins == 0) {
+        all.push_back({part, side, mapping.extent.start - allocation.extent.start});
+      }
+    }
+  }
+  return all;
+}
+
+}  // namespace
+
+bool StandInPages::are_needed(pages::Space& space, std::span<const StandIn> stand_ins) {
+  return std::ranges::any_of(locate(space, stand_ins), [&](const Located& one) {
+    const std::uint64_t on_host = total_size(space.table().on_host(one.extent));
     return on_host != (one.side == Location::host ? one.extent.size() : 0);
   });
 }
 
 bool StandInPages::map(std::span<const StandIn> stand_ins) {
-  const pages::PageTable& table = space_.table();
-  std::map<std::uint64_t, Location> sides;  // Of each small page that has to be looked up.
+  struct Wanted {
+    std::uint64_t backing;  ///< Its start.
+    Location side;
+  };
+  std::map<std::uint64_t, Wanted> wanted;  // By the program's address of each small page.
   return pages::attempt([&] {
-    for (const auto& [extent, side] : stand_ins) {
-      if (extent.empty() || !table.holds(extent.start)) continue;
-      for (const pages::Backing& memory : table.backing_of(extent)) {
+    for (const auto& [extent, side, to_program] : locate(space_, stand_ins)) {
+      for (const pages::Backing& memory : space_.table().backing_of(extent)) {
         const std::uint64_t start = memory.extent.start;
         for (std::uint64_t at = std::max(start, round_down(extent.start, kSmallestPage));
              at < std::min(memory.extent.end, extent.end); at += kSmallestPage) {
-          sides[at] = side;
+          wanted[at + to_program] = {start, side};
         }
         if (pages::kTraits[memory.store].location == side || hidden_.contains(start)) continue;
         memory.area->unmap(memory);
         hidden_.emplace(start, memory);
       }
     }
-    for (const auto& [start, memory] : hidden_) {
-      for (auto one = sides.lower_bound(start); one != sides.lower_bound(memory.extent.end);
-           ++one) {
-        if (!cover(one->first, one->second, memory.area->users())) return false;
-      }
-    }
-    return true;
+    return std::ranges::all_of(wanted, [this](const auto& entry) {
+      const auto hidden = hidden_.find(entry.second.backing);
+      return hidden == hidden_.end() ||
+             cover(entry.first, entry.second.side, hidden->second.area->users());
+    });
   });
 }
 

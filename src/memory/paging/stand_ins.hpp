@@ -21,8 +21,7 @@ struct StandIn {
 class StandInPages {
  public:
   /// Whether any of the pool's pages is on another side. For any thread.
-  [[nodiscard]] static bool are_needed(const pages::PageTable& table,
-                                       std::span<const StandIn> stand_ins);
+  [[nodiscard]] static bool are_needed(pages::Space& space, std::span<const StandIn> stand_ins);
 
   explicit StandInPages(pages::Space& space) : space_{space} {}
   StandInPages(const StandInPages&) = delete;

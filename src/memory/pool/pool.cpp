@@ -200,12 +200,7 @@ Pool::Allocation Pool::allocate(const Client& client, std::uint64_t bytes, gpu::
   provider_.will_place(*this);
   const Grant grant = place(client, bytes, stream, wishes);
   if (gpu_size()) gpu::if_possible([this] { stay_within_gpu_size(); });
-  if (running_->heap.remaps() ? table().host_bytes() > 0 : budget_.taken(Store::host) > 0) {
-    if (budget_.limit(Store::host) > 0 && !has_overflowed_.exchange(true)) {
-      observer_->overflowed(budget_.taken(Store::device), budget_.limit(Store::host));
-    }
-    provider_.placed_beside_host_pages(*this);
-  }
+  note_host_pages();
   return {announce(grant, client, bytes, stream), true};
 }
 
@@ -215,6 +210,15 @@ void Pool::stay_within_gpu_size() {
   const std::uint64_t surplus = excess(budget_.taken(Store::device) + table().host_bytes(),
                                        round_up(*gpu_size(), page) + page);
   if (surplus > 0) release(Amount::up_to(surplus), Wait::a_moment());
+}
+
+void Pool::note_host_pages() {
+  if (running_->heap.remaps() ? table().host_bytes() > 0 : budget_.taken(Store::host) > 0) {
+    if (budget_.limit(Store::host) > 0 && !has_overflowed_.exchange(true)) {
+      observer_->overflowed(budget_.taken(Store::device), budget_.limit(Store::host));
+    }
+    provider_.placed_beside_host_pages(*this);
+  }
 }
 
 Grant Pool::try_host_pages(const Client& client, std::uint64_t bytes, gpu::Stream stream,
@@ -522,7 +526,8 @@ std::optional<std::uint64_t> Pool::idle_bytes() {
   exports().try_collect();
   const std::unique_lock lock{mutex_, std::try_to_lock};
   if (!lock) return std::nullopt;
-  const std::uint64_t kept = running_->placer.device_bytes_in_use() + registrations().free_bytes();
+  const std::uint64_t kept = running_->placer.device_bytes_in_use() +
+                             table().program_bytes(Store::device) + registrations().free_bytes();
   return excess(budget_.taken(Store::device), kept) +
          round_down(stranded().bytes(), table().page_bytes());
 }

@@ -38,6 +38,7 @@ class Pool {
   [[nodiscard]] const gpu::Device& device() { return start().device; }
   [[nodiscard]] Observer& observer() { return *observer_; }
   [[nodiscard]] Caches& caches() { return accounts_.caches; }
+  [[nodiscard]] Accounts& accounts() { return accounts_; }
   [[nodiscard]] RoomProvider& provider() { return provider_; }
   [[nodiscard]] Client& client(std::string_view name) { return accounts_.clients.named(name); }
   [[nodiscard]] Clients& clients() { return accounts_.clients; }
@@ -144,6 +145,10 @@ class Pool {
   void set_limit(std::uint64_t bytes);
   /// From now on new blocks may have host pages, which a pager will move if there is one.
   void allow_overflow(bool has_pager);
+  /// Returns the free pages that the common path could use to pass `gpu_size`, which is set.
+  void stay_within_gpu_size();
+  /// New memory may have been given host pages. The user is told once, and the pager engages.
+  void note_host_pages();
   /// While `does`, it takes no device pages, so that another process can have what it has returned.
   void stand_back(bool does) { budget_.stands_back = does; }
   [[nodiscard]] bool holds_nothing() const { return budget_.taken_in_all() == 0; }
@@ -232,7 +237,6 @@ class Pool {
                                      const Wishes& wishes);
   [[nodiscard]] Grant place(const Client& client, std::uint64_t bytes, gpu::Stream stream,
                             const Wishes& wishes);
-  void stay_within_gpu_size();
   static void free(Lane& lane, std::uint64_t address, gpu::Stream stream,
                    std::optional<Users> users);
   [[nodiscard]] std::shared_ptr<Arena> open_arena_of(ArenaId arena) const;

@@ -16,8 +16,9 @@ constexpr std::uint64_t kForUnknownNeed = 1_GiB;
 
 Released Releaser::release(Amount amount, Wait wait, PoolLock& lock) {
   const std::uint64_t before = budget_.taken(Store::device);
-  if (amount.kind == Amount::Kind::for_call) {
-    release_for_call(amount.bytes, wait, lock);
+  if (amount.kind == Amount::Kind::for_call || amount.kind == Amount::Kind::at_any_cost) {
+    amount.kind == Amount::Kind::for_call ? release_for_call(amount.bytes, wait, lock)
+                                          : release_at_any_cost(amount.bytes, wait, lock);
     return {excess(before, budget_.taken(Store::device))};
   }
   const bool is_a_floor = amount.kind == Amount::Kind::all_but;
@@ -35,16 +36,25 @@ Released Releaser::release(Amount amount, Wait wait, PoolLock& lock) {
           std::min(excess(after, keep), reclaimer_.delayed_bytes() + exports_.lingering_bytes())};
 }
 
+void Releaser::trim_by(std::uint64_t bytes, Vigil::Clock::duration patience, PoolLock& lock) {
+  reclaimer_.trim(excess(budget_.taken(Store::device), bytes), 0,
+                  {.is_patient = true, .patience = patience}, lock);
+}
+
+void Releaser::release_at_any_cost(std::uint64_t bytes, Wait wait, PoolLock& lock) {
+  const std::uint64_t goal = excess(budget_.taken(Store::device), bytes);
+  const auto rest = [&] { return excess(budget_.taken(Store::device), goal); };
+  trim_by(bytes, std::min(wait.patience, reclaimer_.patience()), lock);
+  if (rest() > 0 && reclaimer_.owes(rest(), false)) trim_by(rest(), Vigil::kOwed, lock);
+  if (rest() > 0 && rest() <= stranded_.bytes()) stranded_.release(rest(), true, lock);
+}
+
 void Releaser::release_for_call(std::uint64_t bytes, Wait wait, PoolLock& lock) {
   const gpu::Device& device = heap_.space().device();
-  const auto trim_by = [&](std::uint64_t amount, Vigil::Clock::duration patience) {
-    reclaimer_.trim(excess(budget_.taken(Store::device), amount), 0,
-                    {.is_patient = true, .patience = patience}, lock);
-  };
   trim_by(excess(bytes, device.free_bytes()) + kMarginForCall,
-          std::min(wait.patience, reclaimer_.patience()));
+          std::min(wait.patience, reclaimer_.patience()), lock);
   const std::uint64_t short_by = excess(bytes, device.free_bytes());
-  if (short_by > 0 && reclaimer_.owes(short_by, false)) trim_by(short_by, Vigil::kOwed);
+  if (short_by > 0 && reclaimer_.owes(short_by, false)) trim_by(short_by, Vigil::kOwed, lock);
 
   const bool is_known = bytes <= device.total_bytes();
   const std::uint64_t rest = excess(is_known ? bytes : kForUnknownNeed, device.free_bytes());

@@ -10,15 +10,19 @@ namespace moorage::pool {
 /// How many bytes of free device memory a pool is to return to the driver.
 struct Amount {
   enum class Kind : std::uint8_t {
-    up_to,     ///< So much, as far as the pool's configured size allows.
-    all_but,   ///< All beyond so much and that size. The host pages kept for a sleep go too.
-    for_call,  ///< Enough for the GPU to have so much free, whatever it takes but live pages.
+    up_to,        ///< So much, as far as the pool's configured size allows.
+    all_but,      ///< All beyond so much and that size. The host pages kept for a sleep go too.
+    at_any_cost,  ///< So much, whatever it takes but live pages.
+    for_call,     ///< Enough for the GPU to have so much free, whatever it takes but live pages.
   };
   Kind kind;
   std::uint64_t bytes;
 
   [[nodiscard]] static Amount up_to(std::uint64_t bytes) { return {Kind::up_to, bytes}; }
   [[nodiscard]] static Amount all_but(std::uint64_t bytes) { return {Kind::all_but, bytes}; }
+  [[nodiscard]] static Amount at_any_cost(std::uint64_t bytes) {
+    return {Kind::at_any_cost, bytes};
+  }
   /// More than the GPU has stands for a call whose need is not known.
   [[nodiscard]] static Amount for_call(std::uint64_t bytes) { return {Kind::for_call, bytes}; }
 };
@@ -58,6 +62,8 @@ class Releaser : Part {
   Released release(Amount amount, Wait wait, PoolLock& lock);
 
  private:
+  void trim_by(std::uint64_t bytes, std::chrono::steady_clock::duration patience, PoolLock& lock);
+  void release_at_any_cost(std::uint64_t bytes, Wait wait, PoolLock& lock);
   void release_for_call(std::uint64_t bytes, Wait wait, PoolLock& lock);
 
   Stranded& stranded_;

@@ -37,6 +37,9 @@ class RoomProvider {
   virtual void split_pages(Pool& pool, std::chrono::seconds patience,
                            const std::function<void(const Splitter&)>& action) = 0;
 
+  /// The bytes that the process's separate pools hold on this pool's GPU.
+  [[nodiscard]] virtual std::uint64_t held_by_separate_pools() = 0;
+
   /// Offers these regions to no more importers, and gives those that none has open. The others may
   /// be asked about again.
   [[nodiscard]] virtual std::vector<PinId> withdraw_exports(std::vector<PinId> pins) = 0;

@@ -9,6 +9,7 @@
 #include "memory/sharing/activity.hpp"
 #include "memory/sharing/neighbours.hpp"
 #include "memory/sharing/own_card.hpp"
+#include "memory/sharing/remains.hpp"
 #include "memory/sharing/requests.hpp"
 #include "records/identity.hpp"
 
@@ -81,10 +82,10 @@ std::string words_for(Obstacle obstacle, pool::Pool& pool) {
   return "";
 }
 
-[[noreturn]] void fail_at(Obstacle obstacle, pool::Pool& pool) {
-  throw Error{fmt::format("{} of the pool is on the GPU and {} on the host, because {}",
+[[noreturn]] void fail_at(Obstacle obstacle, pool::Pool& pool, std::string_view more = {}) {
+  throw Error{fmt::format("{} of the pool is on the GPU and {} on the host, because {}{}",
                           format_bytes(on_gpu(pool)), format_bytes(pool.table().host_bytes()),
-                          words_for(obstacle, pool))};
+                          words_for(obstacle, pool), more)};
 }
 
 /// Returning free pages waits for the work that may use them, with no bound of its own.
@@ -139,14 +140,18 @@ std::string limit_pool(pool::Pool& pool, std::uint64_t bytes) {
 }
 
 std::string sleep_pool(pool::Pool& pool) {
-  if (is_dormant(pool)) return "holds nothing";
+  if (is_dormant(pool)) return "holds nothing." + remains_beside(pool);
   require_mapped_pages(pool);
   paging::Pager* pager = paging::pager_of(pool);
   forgo_cache(pool, 0);
   const Obstacle obstacle =
       pager != nullptr ? patiently([&] { return pager->sleep(); }) : Obstacle::no_guard;
-  if (obstacle != Obstacle::none) fail_at(obstacle, pool);
-  return fmt::format("asleep, with {} on the host", format_bytes(pager->host_bytes()));
+  // NCCL's own buffers are pinned for as long as the job runs, and are no reason to stay awake.
+  const bool has_given_all =
+      obstacle == Obstacle::none || (obstacle == Obstacle::pinned && !has_pinned_pages(pool));
+  if (!has_given_all) fail_at(obstacle, pool, remains_beside(pool));
+  return fmt::format("asleep, with {} on the host.{}", format_bytes(pager->host_bytes()),
+                     remains_beside(pool));
 }
 
 std::string wake_pool(pool::Pool& pool) {

@@ -32,4 +32,12 @@ template <typename Action>
   });
 }
 
+/// For a call that takes the handle of memory which may have moved. The driver would take the
+/// program's handle for the address of something that it has freed.
+template <typename Action>
+CUresult answer_about_handles(Action action) noexcept {
+  const bool is_abandoned = runtime::process_state() == runtime::ProcessState::abandoned;
+  return is_abandoned ? CUDA_ERROR_DEINITIALIZED : answer(action);
+}
+
 }  // namespace moorage::native

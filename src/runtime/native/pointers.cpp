@@ -8,6 +8,7 @@
 #include "runtime/native/answer.hpp"
 #include "runtime/native/apparent.hpp"
 #include "runtime/native/contexts.hpp"
+#include "runtime/native/mapped_pointer.hpp"
 #include "runtime/native/registrations.hpp"
 
 namespace moorage::native {
@@ -159,12 +160,16 @@ pages::RangeLock::Mark keep_mapped(CUdeviceptr address) {
   return lane->pool().space().marks().hold_still({address, address + 1});
 }
 
-/// Runs `action(const Apparent&)` if the address is one for which we answer.
-template <typename Action>
-CUresult answer_about(CUdeviceptr address, Action action) noexcept {
+/// Runs `in_pool(const Apparent&)` or `mapped(const MappedPointer&)`, if the address is one for
+/// which we answer.
+template <typename Mapped, typename InPool>
+CUresult answer_about(CUdeviceptr address, Mapped mapped, InPool in_pool) noexcept {
   return answer([&] {
-    const std::optional<Apparent> allocation = Apparent::around(address);
-    return allocation ? action(*allocation) : kNotServed;
+    if (const std::optional<Apparent> allocation = Apparent::around(address)) {
+      return in_pool(*allocation);
+    }
+    const std::optional<MappedPointer> pointer = MappedPointer::at(address);
+    return pointer ? mapped(*pointer) : kNotServed;
   });
 }
 
@@ -172,7 +177,8 @@ CUresult answer_about(CUdeviceptr address, Action action) noexcept {
 
 CUresult get_range(CUdeviceptr* base, std::size_t* bytes, CUdeviceptr address) noexcept {
   if (base == nullptr && bytes == nullptr) return kNotServed;
-  return answer_about(address, [&](const Apparent& allocation) {
+  const auto mapped = [&](const MappedPointer& pointer) { return pointer.get_range(base, bytes); };
+  return answer_about(address, mapped, [&](const Apparent& allocation) {
     if (gpu::current_context() == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
     if (!allocation.exists()) return CUDA_ERROR_NOT_FOUND;
     if (base != nullptr) *base = allocation.extent().start;
@@ -183,7 +189,10 @@ CUresult get_range(CUdeviceptr* base, std::size_t* bytes, CUdeviceptr address) n
 
 CUresult get_attribute(void* value, CUpointer_attribute which, CUdeviceptr address) noexcept {
   if (value == nullptr) return kNotServed;
-  return answer_about(address, [&](const Apparent& allocation) {
+  const auto mapped = [&](const MappedPointer& pointer) {
+    return pointer.get_attribute(value, which);
+  };
+  return answer_about(address, mapped, [&](const Apparent& allocation) {
     const auto instead = write_attribute(allocation, value, which, address);
     if (!instead) return CUDA_SUCCESS;
     const auto still = keep_mapped(*instead);
@@ -194,7 +203,10 @@ CUresult get_attribute(void* value, CUpointer_attribute which, CUdeviceptr addre
 CUresult get_attributes(unsigned count, CUpointer_attribute* which, void** values,
                         CUdeviceptr address) noexcept {
   if (count == 0 || which == nullptr || values == nullptr) return kNotServed;
-  return answer_about(address, [&](const Apparent& allocation) {
+  const auto mapped = [&](const MappedPointer& pointer) {
+    return pointer.get_attributes(count, which, values);
+  };
+  return answer_about(address, mapped, [&](const Apparent& allocation) {
     for (unsigned at = 0; at < count; ++at) {
       if (values[at] == nullptr) return CUDA_ERROR_INVALID_VALUE;
       // This call takes an address that it does not know for the host's own.
@@ -212,7 +224,10 @@ CUresult get_attributes(unsigned count, CUpointer_attribute* which, void** value
 
 CUresult set_attribute(const void* value, CUpointer_attribute which, CUdeviceptr address) noexcept {
   if (value == nullptr || which != CU_POINTER_ATTRIBUTE_SYNC_MEMOPS) return kNotServed;
-  return answer_about(address, [&](const Apparent& allocation) {
+  const auto mapped = [&](const MappedPointer& pointer) {
+    return pointer.set_attribute(value, which);
+  };
+  return answer_about(address, mapped, [&](const Apparent& allocation) {
     if (!allocation.exists()) return CUDA_ERROR_INVALID_VALUE;
     // The first byte says it of a bool and of an int. Other blocks may still need the setting.
     if (*static_cast<const unsigned char*>(value) == 0) return CUDA_SUCCESS;
@@ -225,17 +240,14 @@ CUresult set_attribute(const void* value, CUpointer_attribute which, CUdeviceptr
 CUresult get_access(unsigned long long* flags, const CUmemLocation* location,
                     CUdeviceptr address) noexcept {
   if (flags == nullptr || location == nullptr) return kNotServed;
-  return answer_about(address, [&](const Apparent& allocation) {
+  const auto mapped = [&](const MappedPointer& pointer) {
+    return pointer.get_access(flags, location);
+  };
+  return answer_about(address, mapped, [&](const Apparent& allocation) {
     if (!allocation.exists()) return CUDA_ERROR_INVALID_VALUE;
     *flags = CU_MEM_ACCESS_FLAGS_PROT_NONE;  // It tells only of what cuMemSetAccess has granted.
     return CUDA_SUCCESS;
   });
-}
-
-CUresult retain_pages(CUmemGenericAllocationHandle* /*pages*/, void* address) noexcept {
-  // With the handle of one page, a library would share that page as if it were the whole buffer.
-  return answer_about(reinterpret_cast<CUdeviceptr>(address),
-                      [](const Apparent& /*allocation*/) { return CUDA_ERROR_INVALID_VALUE; });
 }
 
 CUresult export_to_device(void* /*handle*/, CUdeviceptr address, std::size_t bytes,

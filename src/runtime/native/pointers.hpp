@@ -16,7 +16,6 @@ CUresult get_attributes(unsigned count, CUpointer_attribute* which, void** value
 CUresult set_attribute(const void* value, CUpointer_attribute which, CUdeviceptr address) noexcept;
 CUresult get_access(unsigned long long* flags, const CUmemLocation* location,
                     CUdeviceptr address) noexcept;
-CUresult retain_pages(CUmemGenericAllocationHandle* pages, void* address) noexcept;
 CUresult export_to_device(void* handle, CUdeviceptr address, std::size_t bytes,
                           CUmemRangeHandleType type, unsigned long long flags) noexcept;
 CUresult engine_starts() noexcept;

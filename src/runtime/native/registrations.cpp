@@ -2,6 +2,7 @@
 
 #include "runtime/native/answer.hpp"
 #include "runtime/native/apparent.hpp"
+#include "runtime/native/page_sharing.hpp"
 #include "runtime/process/pools.hpp"
 
 namespace moorage::native {
@@ -49,12 +50,15 @@ void pin_range(std::uint64_t address, std::uint64_t bytes, std::uint64_t* regist
 CUresult pin(CUdeviceptr address, std::size_t bytes, std::uint64_t* registration) noexcept {
   return answer([&] {
     pin_range(address, bytes, registration);
+    const bool can_name_it = registration != nullptr && *registration == 0;
+    pin_mappings({address, address + bytes}, can_name_it ? registration : nullptr);
     return kNotServed;
   });
 }
 
 CUresult deregister(std::uint64_t registration) noexcept {
   return answer([&] {
+    unpin_mappings(registration);
     runtime::for_every_pool([&](pool::Pool& pool) {
       if (pool.has_started()) pool.registrations().remove(registration);
     });

@@ -9,6 +9,9 @@
 #include "runtime/native/graph_edits.hpp"
 #include "runtime/native/legacy_ipc.hpp"
 #include "runtime/native/mempools.hpp"
+#include "runtime/native/page_creation.hpp"
+#include "runtime/native/page_mappings.hpp"
+#include "runtime/native/page_sharing.hpp"
 #include "runtime/native/pointers.hpp"
 #include "runtime/native/registrations.hpp"
 #include "runtime/native/surplus.hpp"
@@ -34,12 +37,21 @@ constexpr MemoryServer kServer{.allocate = allocate,
                                .get_attributes = get_attributes,
                                .set_attribute = set_attribute,
                                .get_access = get_access,
-                               .retain_pages = retain_pages,
                                .export_to_device = export_to_device,
                                .get_handle = get_handle,
                                .open_handle = open_handle,
                                .close_handle = close_handle,
                                .close_primary = close_primary,
+                               .create_pages = create_pages,
+                               .name_pages = name_pages,
+                               .retain_pages = retain_pages,
+                               .release_pages = release_pages,
+                               .get_properties = get_properties,
+                               .map_pages = map_pages,
+                               .unmap_pages = unmap_pages,
+                               .set_access = set_access,
+                               .free_addresses = free_addresses,
+                               .share_pages = share_pages,
                                .check_transfer = check_transfer,
                                .check_operands = check_operands,
                                .check_graph = check_graph,

@@ -75,6 +75,15 @@ void ProcessObserver::started(pool::Pool& pool, pool::Meter& meter) {
   gpu::if_possible([&] { sharer_ = new peers::Sharer{pool, settings_.size, sharing_settings_}; });
 }
 
+std::uint64_t ProcessObserver::held_by_separate_pools() {
+  std::uint64_t bytes = 0;
+  for_every_pool([&](pool::Pool& pool) {
+    if (pool.ordinal() == device_ && !is_shared(pool))
+      bytes += pool.budget().taken(pages::Store::device);
+  });
+  return bytes;
+}
+
 pool::Lent ProcessObserver::borrow(std::uint64_t bytes) {
   return sharer() != nullptr ? sharer()->borrow(bytes) : pool::Lent::nothing;
 }

@@ -41,6 +41,7 @@ class ProcessObserver final : public pool::Observer, public pool::RoomProvider {
   void placed_beside_host_pages(pool::Pool& pool) override;
   void refused(pool::Pool& pool, const pool::Shortage& shortage, gpu::Stream stream) override;
 
+  [[nodiscard]] std::uint64_t held_by_separate_pools() override;
   pool::Lent borrow(std::uint64_t bytes) override;
   bool borrow_in_parts(std::uint64_t bytes) override;
   bool claim_host(std::uint64_t bytes) override;

@@ -7,6 +7,7 @@
 
 #include "base/bytes.hpp"
 #include "memory/paging/graphs.hpp"
+#include "memory/program/program_area.hpp"
 
 namespace moorage::runtime {
 namespace {
@@ -93,14 +94,21 @@ void AccessLog::process_ends() {
 
 std::string AccessLog::operands_of(const Work& work, const paging::CallArguments& arguments) const {
   std::string rows;
+  // The log has only the pool's blocks, and not what the program maps itself.
+  const auto is_logged = [](std::uint64_t address) {
+    return address < program::kFirstTableAddress;
+  };
   for (const auto& [pool, mention] : arguments.mentions) {
-    if (pool == &pool_) rows += fmt::format("names {:#x} {}\n", mention.address, mention.word);
+    if (pool != &pool_ || !is_logged(mention.address)) continue;
+    rows += fmt::format("names {:#x} {}\n", mention.address, mention.word);
   }
   for (const auto& [pool, span] : arguments.spans) {
-    if (pool == &pool_) rows += fmt::format("uses {:#x} {} 1\n", span.start, span.size());
+    if (pool != &pool_ || !is_logged(span.start)) continue;
+    rows += fmt::format("uses {:#x} {} 1\n", span.start, span.size());
   }
   if (work.kind != Work::Kind::graph) return rows;
   for (const paging::Touch& touch : paging::graphs().touches(work.graph, pool_)) {
+    if (!is_logged(touch.extent.start)) continue;
     rows +=
         fmt::format("uses {:#x} {} {:.0f}\n", touch.extent.start, touch.extent.size(), touch.times);
   }

@@ -58,6 +58,18 @@ bool Accounts::note_emptied(std::uint8_t account, std::span<const RangeView> liv
   return frees_when_emptied_[account].exchange(frees) != frees;
 }
 
+void Accounts::add_mapped(const Client& client, std::uint64_t bytes) {
+  std::unique_lock lock{mapped_mutex_};
+  const bool may_be_peak = mapped_.add(client.account, bytes);
+  lock.unlock();
+  if (may_be_peak) meter.settle(mapped_, client.account);
+}
+
+void Accounts::subtract_mapped(const Client& client, std::uint64_t bytes) {
+  const std::lock_guard lock{mapped_mutex_};
+  mapped_.subtract(client.account, bytes);
+}
+
 moorage_block Accounts::block_of(const RangeView& range, int ordinal) {
   moorage_block block{.pointer = reinterpret_cast<void*>(range.extent.start),
                       .bytes = range.extent.size(),

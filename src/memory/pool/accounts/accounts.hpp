@@ -12,7 +12,7 @@ namespace moorage::pool {
 
 /// Who uses how much of a pool. Thread-safe, and it never waits for an allocation in progress.
 struct Accounts {
-  explicit Accounts(Pool& pool) : clients{pool} {}
+  explicit Accounts(Pool& pool) : clients{pool} { meter.enrol(mapped_); }
 
   /// Without the figures that only a started pool has.
   [[nodiscard]] moorage_stats stats(const pages::Budget& budget);
@@ -27,12 +27,19 @@ struct Accounts {
   [[nodiscard]] std::uint64_t used_on(int ordinal);
   /// A range of the pool on the GPU `ordinal`, as the C API shows it.
   [[nodiscard]] moorage_block block_of(const RangeView& range, int ordinal);
+  /// These two count memory that the program maps itself, which is in no lane.
+  void add_mapped(const Client& client, std::uint64_t bytes);
+  void subtract_mapped(const Client& client, std::uint64_t bytes);
 
   Clients clients;
   Meter meter;
   Caches caches{clients, meter};
   pages::PagingCounters paging;
   std::atomic<std::uint64_t> failures{0};
+
+ private:
+  Mutex<Rank::leaf> mapped_mutex_;
+  Usage mapped_;
 
  private:
   [[nodiscard]] std::uint64_t frees_of(std::uint8_t account, std::span<const RangeView> live);

@@ -1,0 +1,1 @@
+moorage_layer(program DEPENDS moorage_pool)

@@ -1,0 +1,21 @@
+#include "memory/program/allocation.hpp"
+
+#include <algorithm>
+
+namespace moorage::program {
+
+HeldStill::HeldStill(const Allocations& allocations) {
+  // One mark for each GPU, in their order, so that no two threads wait for each other.
+  std::map<int, std::pair<pages::Space*, Extent>> hulls;
+  for (const auto& one : allocations) {
+    if (one->client == nullptr) continue;
+    Extent& hull =
+        hulls.try_emplace(one->ordinal(), &one->space(), one->extent).first->second.second;
+    hull = {std::min(hull.start, one->extent.start), std::max(hull.end, one->extent.end)};
+  }
+  for (const auto& [ordinal, hull] : hulls) {
+    marks_.push_back(hull.first->marks().hold_still(hull.second));
+  }
+}
+
+}  // namespace moorage::program
