@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import shutil
 import socket
+import subprocess
 import sys
 
 import moorage
@@ -124,3 +126,24 @@ SystemMonitor().update()
 """
     env = {"MOORAGE_SIMULATE_NVML": "nvmlDeviceGetMemoryInfo=4"}  # As for a GPU in MIG mode.
     assert "Dask's GPU plots are off" in cli.python("dgx-1", code, env=env).stderr
+
+
+@pytest.mark.parametrize(
+    ("home", "module", "python"),
+    [
+        ("lib/python3.13/site-packages/moorage", "_core.abi3.so", "python3.13"),
+        ("moorage", "_core.abi3.so", "python3"),  # As `pip install --target` leaves it.
+        ("moorage", "_core.cpython-311-x86_64-linux-gnu.so", "python3.11"),
+    ],
+)
+def test_the_command_finds_the_python_that_it_was_installed_for(
+    cli, tmp_path, home, module, python
+):
+    for folder in tmp_path / "bin", tmp_path / home / "lib":
+        folder.mkdir(parents=True)
+    for file in module, "lib/moorage.version":
+        (tmp_path / home / file).touch()
+    (tmp_path / "bin" / python).write_text('#!/bin/sh\necho "$0"\n')
+    (tmp_path / "bin" / python).chmod(0o755)
+    command = [shutil.copy(cli.path, tmp_path / "bin"), "dask-worker"]
+    assert subprocess.check_output(command, text=True) == f"{tmp_path}/bin/{python}\n"

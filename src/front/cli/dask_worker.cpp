@@ -12,8 +12,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// "python3.12" if the extension module was built for that version.
+/// "python3.12" if the package was installed for that version.
 std::string interpreter_name() {
+  if (fs::exists(home() / "_core.abi3.so")) {
+    // This module serves many versions, so only a path such as lib/python3.12/site-packages tells.
+    const std::string folder = fs::canonical(home()).parent_path().parent_path().filename();
+    return folder.starts_with("python3") ? folder : "python3";
+  }
   constexpr std::string_view prefix = "_core.cpython-3";
   for (const auto& entry : fs::directory_iterator{home()}) {
     const std::string name = entry.path().filename();
