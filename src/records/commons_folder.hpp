@@ -12,8 +12,8 @@ inline constexpr const char* kCommonsVariable = "MOORAGE_COMMONS";
 /// A reader looks no further, however many a member has put there. Each pool has two.
 inline constexpr std::size_t kMostFilesInCommons = 2048;
 
-/// The absolute `path` without links. Throws `RequestError`, with the remedy, unless only members
-/// can enter the folder, and only root can remove or replace a member's files or the folder itself.
+/// The absolute `path` without links. Throws `RequestError`, with the remedy, unless the folder
+/// is local, only members can enter it, and only root can remove or replace it or a member's files.
 [[nodiscard]] std::string safe_commons(const std::string& path);
 /// The same, and this process must be a member.
 [[nodiscard]] std::string usable_commons(const std::string& path);

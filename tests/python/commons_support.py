@@ -3,11 +3,13 @@
 import json
 import os
 import stat
+import struct
 import subprocess
 import sys
 from pathlib import Path
 
 import moorage
+import pytest
 from neighbour_support import TENANT, Gpu, MiB
 
 GROUP = 61000
@@ -61,6 +63,15 @@ class Lab(Gpu):
             path.chmod(mode)
         self.env = {"MOORAGE_SIMULATE_SHARED": self.device, "PYTHONDONTWRITEBYTECODE": 1}
         self.env["MOORAGE_STATE_DIR"] = folder / "state"
+
+    def set_acl(self, kind, guest, group=0o7):
+        """Give the commons an "access" or a "default" ACL with these rights, as `setfacl` would."""
+        entries = [(1, 0o7, -1), (2, guest, GUEST), (4, group, -1), (16, 0o7, -1), (32, 0, -1)]
+        acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+        try:
+            os.setxattr(self.commons, f"system.posix_acl_{kind}", acl)
+        except OSError as error:
+            pytest.skip(f"this file system takes no ACL: {error}")
 
     def env_of(self, user):
         state = self.folder / f"state-{user}"

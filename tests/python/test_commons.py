@@ -44,6 +44,13 @@ def test_a_lender_recalls_its_loan_from_another_users_busy_program(lab, memory):
     assert bob.stderr().count("its lender has taken that back") == 1
 
 
+def test_an_acl_that_the_folder_hands_down_keeps_no_member_out(lab):
+    lab.set_acl("default", guest=0o7, group=0o5)
+    ann, bob = lab.start_as(ANN), lab.start_as(BOB)
+    ann("cache(200)")
+    eventually(lambda: bob("attempt(take, 180)"))
+
+
 @pytest.mark.parametrize("joiner", [ANN, BOB])
 def test_nothing_is_shared_unless_both_have_asked(lab, joiner):
     ann, bob = (lab.start_as(user, joins=user == joiner) for user in (ANN, BOB))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 
 import pytest
 from commons_support import ANN, BOB, GUEST
@@ -9,7 +10,10 @@ from commons_support import ANN, BOB, GUEST
 SHOW = ("--", "printenv", "MOORAGE_COMMONS")
 
 
-def commons_check(done):
+def commons_check(lab, user, *flags, **options):
+    # With a Python on PATH, doctor would also compile the bridges.
+    words = ["env", "PATH=/nowhere", lab.cli.path, "doctor", "--json", *flags]
+    done = lab.run_as(user, *words, **options)
     (check,) = (one for one in json.loads(done.stdout)["checks"] if one["topic"] == "commons")
     return check
 
@@ -55,6 +59,11 @@ def link_of_a_member(lab):
     os.lchown(lab.commons, BOB, BOB)
 
 
+def link_of_a_member_behind_one_of_root(lab):
+    link_of_a_member(lab)
+    lab.commons.symlink_to(lab.commons.rename(lab.folder / "between").name)
+
+
 @pytest.mark.parametrize(
     ("spoil", "remedy"),
     [
@@ -65,6 +74,8 @@ def link_of_a_member(lab):
         (lambda lab: lab.folder.chmod(0o777), "where only root can write"),
         (lambda lab: os.chown(lab.folder, BOB, -1), "where only root can write"),
         (link_of_a_member, "where only root can write"),
+        (link_of_a_member_behind_one_of_root, "where only root can write"),
+        (lambda lab: lab.set_acl("access", guest=0o5), "setfacl -b"),
         (lambda lab: lab.commons.rmdir(), "install -d -m 3770"),
         (lambda lab: (lab.commons.rmdir(), lab.commons.touch()), "not a folder"),
     ],
@@ -76,14 +87,37 @@ def test_a_folder_in_which_files_could_be_replaced_is_refused(lab, spoil, remedy
         done = lab.command_as(ANN, verb, *flags, "--", "echo", "ran", status=2)
         assert done.stdout == "" and remedy in done.stderr and str(lab.commons) in done.stderr
     assert remedy in lab.command_as(ANN, "cdi", *flags, status=2).stderr
-    check = commons_check(lab.command_as(ANN, "doctor", "--json", *flags, status=1))
+    check = commons_check(lab, ANN, *flags, status=1)
     assert check["level"] == "problem" and remedy in check["text"]
+
+
+def test_an_acl_can_make_a_member_and_roots_link_can_lead_there(lab):
+    lab.set_acl("access", guest=0o7)
+    link = lab.folder / "link"
+    link.symlink_to(f"../{lab.folder.name}/{lab.commons.name}")
+    assert lab.command_as(GUEST, "wrap", "--commons", link, *SHOW).stdout == f"{link}\n"
+
+
+def test_a_folder_on_nfs_is_refused(lab):
+    source = "int statfs(const char* path, long* kind) { *kind = 0x6969; return 0; }"
+    nfs = lab.folder / "nfs.so"
+    subprocess.run(["cc", "-shared", "-xc", "-", "-o", nfs], input=source, text=True, check=True)
+    env = {"LD_PRELOAD": nfs, "ASAN_OPTIONS": "verify_asan_link_order=0"}
+    done = lab.cli("wrap", "--commons", lab.commons, *SHOW, env=env, status=2)
+    assert "each machine's own disk" in done.stderr
+
+
+def test_top_only_warns_of_a_default_that_it_cannot_use(lab):
+    env = {"MOORAGE_OPTIONS": f"--commons '{lab.commons}'"}
+    done = lab.command_as(GUEST, "top", "--json", env=env)
+    assert json.loads(done.stdout)["workers"] == [] and "join its group" in done.stderr
+    lab.command_as(GUEST, "top", "--json", "--commons", lab.commons, status=2)
 
 
 def test_doctor_tells_a_member_from_a_guest_and_finds_a_crowded_folder(lab):
     def check(user):
         env = {"MOORAGE_OPTIONS": f"--commons '{lab.commons}'"}
-        return commons_check(lab.command_as(user, "doctor", "--json", env=env, status=None))
+        return commons_check(lab, user, env=env, status=None)
 
     assert check(ANN)["level"] == "ok"
     assert "join its group" in check(GUEST)["text"]

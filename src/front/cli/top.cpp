@@ -7,6 +7,7 @@
 #include "front/cli/command.hpp"
 #include "front/cli/full_screen.hpp"
 #include "front/cli/origins.hpp"
+#include "front/cli/printing.hpp"
 #include "front/doctor/lookout.hpp"
 #include "front/view/scroller.hpp"
 #include "job/machine/discover/occupancy.hpp"
@@ -57,7 +58,13 @@ int show_workers(const Arguments& arguments) {
   const bool prometheus = arguments.has("prometheus");
   if (json && prometheus) throw RequestError{"--json and --prometheus are two forms; choose one"};
   const std::string commons = commons_of(arguments).value_or("");
-  if (!commons.empty()) static_cast<void>(status::usable_commons(commons));
+  try {
+    if (!commons.empty()) static_cast<void>(status::usable_commons(commons));
+  } catch (const RequestError& error) {
+    // A default must not keep a user from seeing their own programs.
+    if (arguments.has("commons")) throw;
+    warn({error.what()});
+  }
   doctor::Lookout lookout;
   const view::Snapshot snapshot = lookout.look(members_of(commons));
   if (!json && !prometheus && !arguments.has("once") && FullScreen::is_possible()) {

@@ -6,6 +6,7 @@
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -59,7 +60,10 @@ class Membership::Files {
     if (!write(card)) throw_errno("cannot write " + quote(card_path_));
     listener_.reset(Descriptor{MemberSocket{listen_at(socket_path_)}.release()});
     socket_inode_ = own_inode_at(socket_path_);
-    // The folder's own mode says who can reach them.
+    // The folder's own mode says who can reach them, whatever ACL it has handed down.
+    for (const std::string& path : {card_path_, socket_path_}) {
+      lremovexattr(path.c_str(), "system.posix_acl_access");
+    }
     if (chmod(socket_path_.c_str(), 0666) != 0 || chmod(card_path_.c_str(), 0644) != 0) {
       throw_errno("cannot show " + quote(card_path_));
     }
