@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "driver/gpu/capture_gate.hpp"
+#include "driver/gpu/gate.hpp"
 #include "memory/pool/order/lane_directory.hpp"
 #include "memory/pool/vigil.hpp"
 
@@ -153,8 +153,7 @@ bool Reclaimer::wait(const Asker& asker, bool is_first, PoolLock& lock) {
   const bool has_streams = waiting_room_.bytes() > waiting_room_.bytes_for_device();
   const bool may_fence = !asker.is_capturing && rule_.sees_no_capture();
   const bool may_outwait = !may_fence && asker.is_patient && !asker.is_capturing &&
-                           ReuseRule::sees_all_captures() &&
-                           !gpu::capture_gate().may_be_own_capture();
+                           ReuseRule::sees_all_captures() && !gpu::Gate::may_be_own_capture();
   const Epoch finished = rule_.finished();
   const Epoch wanted =
       is_first && has_streams ? Epoch::none : std::max(newest_delayed(), asker.epoch);
@@ -164,8 +163,8 @@ bool Reclaimer::wait(const Asker& asker, bool is_first, PoolLock& lock) {
     if (wanted > finished) {
       // The fence from before the capture is tried first.
       if (may_outwait && fences.placed() <= finished) {
-        const auto pass = gpu::capture_gate().pass(kPatienceWithCaptures);
-        waited = pass && !fences.place(wanted) && fences.finish(wanted);
+        const gpu::BetweenCaptures between{kPatienceWithCaptures};
+        waited = between && !fences.place(wanted) && fences.finish(wanted);
       }
       waited = (may_fence ? fences.finish(wanted) : fences.wait(wanted)) || waited;
     }

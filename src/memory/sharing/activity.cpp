@@ -43,8 +43,7 @@ void Activity::note(void (Rhythm::*event)(Clock::time_point)) {
 
 QueuedWork work_on(pool::Pool& pool, Clock::duration patience) {
   if (!gpu::Gate::sees_captures()) return QueuedWork::unknown;
-  pool.device().prepare();
-  const gpu::Device::Scope scope{pool.device()};
+  const auto scope = pool.device().enter();
   return pool.fences().await_all(patience);
 }
 

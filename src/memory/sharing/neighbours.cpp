@@ -121,8 +121,7 @@ bool has_neighbours(int device) {
 }
 
 std::uint64_t free_on(const gpu::Device& device) {
-  device.prepare();
-  const gpu::Device::Scope scope{device};
+  const auto scope = device.enter();
   return device.free_bytes();
 }
 

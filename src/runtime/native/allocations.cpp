@@ -20,7 +20,7 @@ constexpr std::uint64_t kLargestPacked = 1_MiB;
 
 /// In a capture, these calls become nodes of the graph, which only the driver can make.
 bool is_captured(gpu::Stream stream) {
-  return !gpu::CaptureGate::is_surely_open() && gpu::may_be_capturing(stream);
+  return !gpu::Gate::rules_out_captures() && gpu::may_be_capturing(stream);
 }
 
 Pool::Wishes wishes_for(const Route& route, std::size_t bytes) {
@@ -30,7 +30,7 @@ Pool::Wishes wishes_for(const Route& route, std::size_t bytes) {
 
 [[gnu::noinline]] CUresult allocate_slowly(const Route& route, CUdeviceptr& address,
                                            std::size_t bytes) {
-  const gpu::PrimaryPass pass;
+  const gpu::ContextPass pass;
   address = 0;
   if (!route.origin->admits(bytes)) {
     const CUresult result = answer_at_cap(*route.origin, address, bytes);
@@ -156,7 +156,7 @@ CUresult free_in_order(CUdeviceptr address, CUstream stream) noexcept {
   stream = gpu::normalised(stream);
   pool::Lane* lane = pool::lane_directory.find(address);
   // A null stream is that of the current context, which may be another GPU's.
-  const bool is_simple = lane != nullptr && gpu::CaptureGate::is_surely_open() &&
+  const bool is_simple = lane != nullptr && gpu::Gate::rules_out_captures() &&
                          runtime::process_state() == runtime::ProcessState::running &&
                          (stream != nullptr || lane->pool().device().context()->is_current());
   pool::RangeView block;

@@ -2,7 +2,7 @@
 
 #include <exception>
 
-#include "driver/gpu/closing_gate.hpp"
+#include "driver/gpu/gate.hpp"
 #include "driver/link/memory_server.hpp"
 #include "runtime/process/process_state.hpp"
 
@@ -27,7 +27,7 @@ template <typename Action>
 template <typename Action>
 [[gnu::always_inline]] inline CUresult answer(Action action) noexcept {
   return answer_without_pass([&]() __attribute__((always_inline)) {
-    const gpu::PrimaryPass pass;
+    const gpu::ContextPass pass;
     return action();
   });
 }

@@ -35,7 +35,7 @@ Return begin_return(Origin& origin, std::chrono::milliseconds patience) {
 }
 
 void carry_out(const Return& plan) {
-  const gpu::PrimaryPass pass;
+  const gpu::ContextPass pass;
   pool::Pool& pool = runtime::shared_pool(plan.device);
   const auto held = [&] { return pool.budget().taken(pages::Store::device); };
   const std::uint64_t before = held();

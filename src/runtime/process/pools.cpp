@@ -5,7 +5,7 @@
 #include <cstdlib>
 
 #include "base/quiet_thread.hpp"
-#include "driver/gpu/capture_gate.hpp"
+#include "driver/gpu/gate.hpp"
 #include "memory/sharing/neighbours.hpp"
 #include "runtime/ipc/exports.hpp"
 #include "runtime/process/guard_connection.hpp"
@@ -151,10 +151,9 @@ void for_every_pool(const std::function<void(Pool&)>& action) {
 
 void destroy_separate_pool(Pool& pool) {
   if (is_shared(pool)) throw RequestError{"the shared pool cannot be destroyed; trim it instead"};
-  gpu::CaptureGate::Pass pass;
-  if (pool.has_started()) {
-    pass = gpu::capture_gate().pass(kPatienceWithCaptures);
-    if (!pass) throw Error{"a pool cannot be destroyed during a capture; end the capture first"};
+  std::optional<gpu::BetweenCaptures> between;
+  if (pool.has_started() && !between.emplace(kPatienceWithCaptures)) {
+    throw Error{"a pool cannot be destroyed during a capture; end the capture first"};
   }
   peers::forget_exports_of(pool);
   {

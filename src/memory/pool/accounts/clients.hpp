@@ -9,7 +9,7 @@
 #include <string_view>
 
 #include "base/mutex.hpp"
-#include "driver/gpu/capture_gate.hpp"
+#include "driver/gpu/gate.hpp"
 #include "memory/pool/order/lane.hpp"
 
 namespace moorage::pool {
@@ -36,7 +36,7 @@ struct Client {
   [[nodiscard]] std::uint32_t bit() const { return 1U << account; }
   /// The holders whose streams it may use on the common path now.
   [[nodiscard]] std::uint32_t trusted_holders() const {
-    return quick_bit & ~(gpu::CaptureGate::is_surely_open() ? 0 : kHeldByGuard);
+    return quick_bit & ~(gpu::Gate::rules_out_captures() ? 0 : kHeldByGuard);
   }
 };
 
