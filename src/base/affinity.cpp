@@ -12,14 +12,14 @@
 namespace moorage {
 namespace {
 
-constexpr std::size_t word_bits = std::numeric_limits<unsigned long>::digits;
-constexpr std::size_t most_nodes = 1024;
-constexpr int preferred_many = 5;  // MPOL_PREFERRED_MANY, which headers before Linux 5.15 lack.
+constexpr std::size_t kWordBits = std::numeric_limits<unsigned long>::digits;
+constexpr std::size_t kMostNodes = 1024;
+constexpr int kPreferredMany = 5;  // MPOL_PREFERRED_MANY, which headers before Linux 5.15 lack.
 
 }  // namespace
 
 IdSet thread_cpus() {
-  std::vector<unsigned long> mask((IdSet::max_id + 1) / word_bits);
+  std::vector<unsigned long> mask((IdSet::kMaxId + 1) / kWordBits);
   if (sched_getaffinity(0, mask.size() * sizeof mask[0],
                         reinterpret_cast<cpu_set_t*>(mask.data())) != 0) {
     throw_errno("cannot read this process's CPUs");
@@ -36,9 +36,9 @@ bool set_thread_cpus(const IdSet& cpus, pid_t thread) {
 bool MemoryPolicy::is_strict() const { return (mode & ~MPOL_MODE_FLAGS) == MPOL_BIND; }
 
 MemoryPolicy thread_memory_policy() {
-  std::vector<unsigned long> mask(most_nodes / word_bits);
+  std::vector<unsigned long> mask(kMostNodes / kWordBits);
   int mode = 0;
-  if (syscall(SYS_get_mempolicy, &mode, mask.data(), most_nodes, nullptr, 0) != 0) return {};
+  if (syscall(SYS_get_mempolicy, &mode, mask.data(), kMostNodes, nullptr, 0) != 0) return {};
   return {mode, IdSet::from_mask(mask)};
 }
 
@@ -46,12 +46,12 @@ void set_thread_memory_policy(const MemoryPolicy& policy) {
   const std::vector<unsigned long> mask = policy.nodes.mask();
   // The kernel reads one bit fewer than it is told.
   syscall(SYS_set_mempolicy, policy.mode, mask.data(),
-          mask.empty() ? 0 : mask.size() * word_bits + 1);
+          mask.empty() ? 0 : mask.size() * kWordBits + 1);
 }
 
 void prefer_memory_nodes(const IdSet& nodes) {
   if (nodes.empty()) return;
-  const int preference = nodes.size() == 1 ? MPOL_PREFERRED : preferred_many;
+  const int preference = nodes.size() == 1 ? MPOL_PREFERRED : kPreferredMany;
   set_thread_memory_policy({thread_memory_policy().is_strict() ? MPOL_BIND : preference, nodes});
 }
 

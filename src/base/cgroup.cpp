@@ -8,7 +8,7 @@ namespace moorage {
 namespace {
 
 /// Version 1 writes "no limit" as a number near 2^63.
-constexpr std::uint64_t unlimited = std::uint64_t{1} << 62;
+constexpr std::uint64_t kUnlimited = std::uint64_t{1} << 62;
 
 template <typename Number>
 void tighten(std::optional<Number>& limit, Number value) {
@@ -19,7 +19,7 @@ void read_folder(const SystemFiles& files, const std::string& folder, CgroupLimi
   const auto text = [&](const char* name) { return files.read(folder + "/" + name).value_or(""); };
   for (const char* name : {"memory.max", "memory.limit_in_bytes"}) {
     const auto bytes = parse_unsigned(text(name));
-    if (!bytes || *bytes >= unlimited) continue;
+    if (!bytes || *bytes >= kUnlimited) continue;
     limits.memory_limits.push_back({folder + "/" + name, *bytes});
     tighten(limits.memory_limit_bytes, *bytes);
   }

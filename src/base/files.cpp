@@ -24,11 +24,11 @@ std::optional<std::string> read_regular_file(const std::string& path, std::size_
   if (!file || fstat(file.get(), &kind) != 0 || !S_ISREG(kind.st_mode)) return {};
   // Files in /proc report no size, so this reads to the end. The buffer is on the heap, because
   // the guard runs on other people's threads, whose stacks may be small.
-  constexpr std::size_t chunk = 16 << 10;
+  constexpr std::size_t kChunk = 16 << 10;
   std::string text;
   while (text.size() < most) {
     const std::size_t had = text.size();
-    text.resize(std::min(most, had + chunk));
+    text.resize(std::min(most, had + kChunk));
     const ssize_t got = read(file.get(), text.data() + had, text.size() - had);
     if (got < 0 && errno != EINTR) return {};
     text.resize(had + static_cast<std::size_t>(std::max<ssize_t>(got, 0)));

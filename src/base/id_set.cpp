@@ -13,7 +13,7 @@
 namespace moorage {
 namespace {
 
-constexpr unsigned word_bits = std::numeric_limits<unsigned long>::digits;
+constexpr unsigned kWordBits = std::numeric_limits<unsigned long>::digits;
 
 }  // namespace
 
@@ -30,10 +30,10 @@ IdSet IdSet::parse(std::string_view text) {
     const std::size_t dash = entry.find('-');
     const auto first = parse_unsigned(trim(entry.substr(0, dash)));
     const auto last = parse_unsigned(trim(entry.substr(dash + 1)));
-    if (!first || !last || *first > *last || *last > max_id) {
+    if (!first || !last || *first > *last || *last > kMaxId) {
       throw RequestError{fmt::format(
           "{} is not a number or a rising range up to {}; write a list such as 0-19,40-59",
-          quote(entry), max_id)};
+          quote(entry), kMaxId)};
     }
     unsigned& furthest = last_by_first[static_cast<unsigned>(*first)];
     furthest = std::max(furthest, static_cast<unsigned>(*last));
@@ -62,16 +62,16 @@ std::string IdSet::str() const {
 IdSet IdSet::from_mask(const std::vector<unsigned long>& words) {
   IdSet set;
   for (unsigned word = 0; word < words.size(); ++word) {
-    for (unsigned bit = 0; bit < word_bits && (words[word] >> bit) != 0; ++bit) {
-      if (((words[word] >> bit) & 1) != 0) set.ids_.push_back(word * word_bits + bit);
+    for (unsigned bit = 0; bit < kWordBits && (words[word] >> bit) != 0; ++bit) {
+      if (((words[word] >> bit) & 1) != 0) set.ids_.push_back(word * kWordBits + bit);
     }
   }
   return set;
 }
 
 std::vector<unsigned long> IdSet::mask() const {
-  std::vector<unsigned long> words(empty() ? 0 : ids_.back() / word_bits + 1);
-  for (const unsigned id : ids_) words[id / word_bits] |= 1UL << (id % word_bits);
+  std::vector<unsigned long> words(empty() ? 0 : ids_.back() / kWordBits + 1);
+  for (const unsigned id : ids_) words[id / kWordBits] |= 1UL << (id % kWordBits);
   return words;
 }
 

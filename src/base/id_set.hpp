@@ -11,7 +11,7 @@ namespace moorage {
 /// A set of CPU or memory-node numbers, written as the kernel writes them: "0-19,40-59".
 class IdSet {
  public:
-  static constexpr unsigned max_id = 16383;  // Twice the kernel's largest configuration.
+  static constexpr unsigned kMaxId = 16383;  // Twice the kernel's largest configuration.
 
   IdSet() = default;
   IdSet(std::initializer_list<unsigned> ids);

@@ -24,13 +24,13 @@ std::uint64_t at_least_zero(std::int64_t line) {
 }  // namespace
 
 std::uint64_t line_in_pairs(std::string_view table, int first_line, std::int64_t instruction) {
-  constexpr signed char no_line = -128;
+  constexpr signed char kNoLine = -128;
   std::int64_t line = first_line;
   // Each pair is a length in bytes of code, and how far its line is from the last.
   std::int64_t end = 0;
   for (; table.size() >= 2 && end / 2 <= instruction; table.remove_prefix(2)) {
     end += static_cast<unsigned char>(table[0]);
-    if (static_cast<signed char>(table[1]) != no_line) line += static_cast<signed char>(table[1]);
+    if (static_cast<signed char>(table[1]) != kNoLine) line += static_cast<signed char>(table[1]);
   }
   return at_least_zero(line);
 }

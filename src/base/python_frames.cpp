@@ -30,7 +30,7 @@ struct PythonLayout {
 
 namespace {
 
-constexpr std::array layouts{
+constexpr std::array kLayouts{
     PythonLayout{"3.10.", 24, -1, 24, 32, 96, -1, 104, 40, 120, 48, 72},
     PythonLayout{"3.11.", 56, 8, 48, 32, 56, 184, 112, 72, 136, 48, 72},
     PythonLayout{"3.12.", 56, 0, 8, 0, 56, 192, 112, 68, 136, 40, 56},
@@ -40,15 +40,15 @@ constexpr std::array layouts{
 };
 
 // The same in all of them.
-constexpr int object_type = 8;
-constexpr int object_length = 16;
-constexpr int string_state = 32;
-constexpr int bytes_data = 32;
-constexpr int thread_next = 8;
+constexpr int kObjectType = 8;
+constexpr int kObjectLength = 16;
+constexpr int kStringState = 32;
+constexpr int kBytesData = 32;
+constexpr int kThreadNext = 8;
 
-constexpr std::size_t most_threads = 4096;
-constexpr std::size_t longest_text = 4096;
-constexpr std::size_t longest_line_table = 1 << 20;
+constexpr std::size_t kMostThreads = 4096;
+constexpr std::size_t kLongestText = 4096;
+constexpr std::size_t kLongestLineTable = 1 << 20;
 
 void append_utf8(std::string& text, std::uint32_t letter) {
   // Python keeps the bytes of a file name that is not UTF-8 as these surrogates.
@@ -100,8 +100,8 @@ const PythonLayout* PythonApi::layout() const {
   if (const PythonLayout* known = layout_.load(std::memory_order_relaxed)) return known;
   const std::string_view version = version_();
   const auto* found = std::ranges::find_if(
-      layouts, [&](const PythonLayout& known) { return version.starts_with(known.version); });
-  if (found == layouts.end() || version.find("free-threading") != std::string_view::npos) {
+      kLayouts, [&](const PythonLayout& known) { return version.starts_with(known.version); });
+  if (found == kLayouts.end() || version.find("free-threading") != std::string_view::npos) {
     return nullptr;
   }
   layout_.store(found, std::memory_order_relaxed);
@@ -131,8 +131,8 @@ PythonReader::PythonReader(const PythonApi& api, Access access)
 Address PythonReader::thread_or_main(Address wanted) {
   const Address interpreter = api_.main_interpreter_();
   Address thread = interpreter != 0 ? api_.newest_thread_(interpreter) : 0;
-  for (std::size_t count = 0; thread != wanted && count < most_threads; ++count) {
-    const Address next = at(thread, thread_next);
+  for (std::size_t count = 0; thread != wanted && count < kMostThreads; ++count) {
+    const Address next = at(thread, kThreadNext);
     if (next == 0) break;
     thread = next;
   }
@@ -169,12 +169,12 @@ std::span<RawFrame> PythonReader::walk(Address thread, std::span<RawFrame> frame
 }
 
 std::pair<std::string_view, std::size_t> PythonReader::letters_at(Address object) {
-  const auto state = at<std::uint32_t>(object, string_state);
+  const auto state = at<std::uint32_t>(object, kStringState);
   const std::size_t width = state >> 2 & 7;
   const bool compact = (state & 0x20) != 0;
   const bool ascii = (state & 0x40) != 0;
   if (!compact || width > sizeof(std::uint32_t)) return {};
-  const std::size_t count = std::min(at(object, object_length), longest_text);
+  const std::size_t count = std::min(at(object, kObjectLength), kLongestText);
   return {bytes(object + static_cast<Address>(ascii ? layout_.ascii_size : layout_.compact_size),
                 width * count),
           width};
@@ -182,11 +182,11 @@ std::pair<std::string_view, std::size_t> PythonReader::letters_at(Address object
 
 std::string_view PythonReader::line_table_of(Address code) {
   const Address object = at(code, layout_.code_line_table);
-  return bytes(object + bytes_data, std::min(at(object, object_length), longest_line_table));
+  return bytes(object + kBytesData, std::min(at(object, kObjectLength), kLongestLineTable));
 }
 
 std::optional<PythonCode> PythonReader::code_of(const RawFrame& frame) {
-  if (at(frame.code, object_type) != api_.code_type_) return {};
+  if (at(frame.code, kObjectType) != api_.code_type_) return {};
   const auto file = letters_at(at(frame.code, layout_.code_file));
   PythonCode code{.file = as_utf8(file), .file_letters = std::string{file.first}};
   if (code.file.empty() || code.file.starts_with("<frozen importlib") || code.file == "<shim>") {
@@ -199,7 +199,7 @@ std::optional<PythonCode> PythonReader::code_of(const RawFrame& frame) {
 }
 
 [[gnu::flatten]] bool PythonReader::runs(const RawFrame& frame, const PythonCode& code) {
-  return at(frame.code, object_type) == api_.code_type_ &&
+  return at(frame.code, kObjectType) == api_.code_type_ &&
          at<int>(frame.code, layout_.code_first_line) == code.first_line &&
          letters_at(at(frame.code, layout_.code_file)).first == code.file_letters &&
          line_table_of(frame.code) == code.line_table;

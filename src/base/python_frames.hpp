@@ -98,7 +98,7 @@ class PythonReader {
                                       : direct_bytes(address, count);
   }
   [[nodiscard]] static std::string_view direct_bytes(Address address, std::size_t count) {
-    return address < lowest_address ? std::string_view{}
+    return address < kLowestAddress ? std::string_view{}
                                     : std::string_view{reinterpret_cast<char*>(address), count};
   }
   [[nodiscard]] std::string_view checked_bytes(Address address, std::size_t count);
@@ -114,7 +114,7 @@ class PythonReader {
   [[nodiscard]] std::pair<std::string_view, std::size_t> letters_at(Address object);
   [[nodiscard]] std::string_view line_table_of(Address code);
 
-  static constexpr Address lowest_address = 4096;  ///< A member of a null pointer is below it.
+  static constexpr Address kLowestAddress = 4096;  ///< A member of a null pointer is below it.
 
   const PythonApi& api_;
   const PythonLayout& layout_;

@@ -116,15 +116,15 @@ std::string place_of(const Frame& frame) {
 }
 
 std::string source_line(const Frame& frame) {
-  constexpr std::size_t longest_file = 4 << 20;
-  constexpr std::size_t longest_line = 160;
+  constexpr std::size_t kLongestFile = 4 << 20;
+  constexpr std::size_t kLongestLine = 160;
   if (frame.file.starts_with('<')) return "";
-  const std::string text = read_regular_file(frame.file, longest_file).value_or("");
+  const std::string text = read_regular_file(frame.file, kLongestFile).value_or("");
   const std::vector<std::string_view> lines = split(text, '\n');
   if (frame.line == 0 || frame.line > lines.size()) return "";
   std::string_view line = lines[frame.line - 1];
   if (line.starts_with("\xef\xbb\xbf")) line.remove_prefix(3);
-  return std::string{trim(line).substr(0, longest_line)};
+  return std::string{trim(line).substr(0, kLongestLine)};
 }
 
 std::string package_of(const Frame& frame) {
@@ -133,9 +133,10 @@ std::string package_of(const Frame& frame) {
 }
 
 bool is_communication_library(std::string_view file_name) {
-  constexpr std::array prefixes{"libnccl", "libnvshmem",  "libuct", "libucp",    "libucc",
-                                "libmpi",  "libopen-pal", "mca_",   "libfabric", "libnixl"};
-  return std::ranges::any_of(prefixes, [&](const char* one) { return file_name.starts_with(one); });
+  constexpr std::array kPrefixes{"libnccl", "libnvshmem",  "libuct", "libucp",    "libucc",
+                                 "libmpi",  "libopen-pal", "mca_",   "libfabric", "libnixl"};
+  return std::ranges::any_of(kPrefixes,
+                             [&](const char* one) { return file_name.starts_with(one); });
 }
 
 }  // namespace moorage

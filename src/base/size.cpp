@@ -11,7 +11,7 @@
 namespace moorage {
 namespace {
 
-constexpr long double most_bytes = 0x1p60L;
+constexpr long double kMostBytes = 0x1p60L;
 
 /// "gb" and "g" are decimal; "gib" and "gi" are binary.
 std::optional<long double> unit_bytes(std::string_view unit) {
@@ -33,14 +33,14 @@ Size Size::parse(std::string_view text) {
   const auto refuse = [&](std::string_view fault) {
     return RequestError{fmt::format("{} {}", quote(text), fault)};
   };
-  constexpr std::string_view malformed =
+  constexpr std::string_view kMalformed =
       "is not a size; write bytes such as 24GiB or 1e9, or a share such as 0.5 or 50%";
 
   const std::string clean = lower(trim(text));
   long double number = 0;
   const auto [end, error] = std::from_chars(clean.data(), clean.data() + clean.size(), number);
   if (error != std::errc{} || !std::isfinite(number) || std::signbit(number)) {
-    throw refuse(malformed);
+    throw refuse(kMalformed);
   }
   const std::string_view unit = trim(end);
   if (unit == "%") {
@@ -58,9 +58,9 @@ Size Size::parse(std::string_view text) {
   } else if (const auto bytes = unit_bytes(unit)) {
     number *= *bytes;
   } else {
-    throw refuse(malformed);
+    throw refuse(kMalformed);
   }
-  if (number > most_bytes) throw refuse("is over 1 EiB; write a smaller size");
+  if (number > kMostBytes) throw refuse("is over 1 EiB; write a smaller size");
   return {text, number, false};
 }
 

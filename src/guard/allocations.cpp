@@ -15,10 +15,10 @@ constinit std::atomic<GuardLink::Yield> pool_yield{};
 constinit std::atomic<GuardLink::Borrow> pool_borrow{};
 constinit std::atomic<GuardLink::PeerListener> peer_listener{};
 /// By device: a bit for each device that has been given access to it.
-constexpr int most_devices = 64;
-constinit std::array<std::atomic<std::uint64_t>, most_devices> peers_of{};
+constexpr int kMostDevices = 64;
+constinit std::array<std::atomic<std::uint64_t>, kMostDevices> peers_of{};
 
-constexpr std::uint64_t more_than_any_device = std::uint64_t{1} << 50;
+constexpr std::uint64_t kMoreThanAnyDevice = std::uint64_t{1} << 50;
 
 CUresult offer(CUdeviceptr* address, size_t bytes) {
   const MemoryServer* server = server_to_ask();
@@ -27,7 +27,7 @@ CUresult offer(CUdeviceptr* address, size_t bytes) {
 }
 
 /// The driver pads rows to its texture alignment, which is this on every GPU of CUDA 12 and 13.
-constexpr size_t row_alignment = 512;
+constexpr size_t kRowAlignment = 512;
 
 }  // namespace
 
@@ -48,7 +48,7 @@ bool mark_pool_thread(bool marked) noexcept { return std::exchange(is_pool_threa
 
 void set_peer_listener(GuardLink::PeerListener listener) noexcept {
   peer_listener = listener;
-  for (int device = 0; device < most_devices; ++device) {
+  for (int device = 0; device < kMostDevices; ++device) {
     for (std::uint64_t peers = peers_of[static_cast<std::size_t>(device)]; peers != 0;
          peers &= peers - 1) {
       listener(device, std::countr_zero(peers));
@@ -62,7 +62,7 @@ CUresult enable_peer(Real<CUcontext, unsigned> real, CUcontext owner, unsigned f
   if (!enabled || is_pool_thread) return note_result(result);
   const CUdevice device = device_of(owner);
   const CUdevice peer = current_context().device;
-  if (std::min(device, peer) >= 0 && std::max(device, peer) < most_devices) {
+  if (std::min(device, peer) >= 0 && std::max(device, peer) < kMostDevices) {
     peers_of[static_cast<std::size_t>(device)] |= std::uint64_t{1} << peer;
   }
   if (const GuardLink::PeerListener listener = peer_listener) listener(device, peer);
@@ -79,11 +79,11 @@ bool RoomMaker::make_room() {
   if (requests_ == kMostRequests) return false;
   if (pool_yield == nullptr) load_server();  // It can ask other processes.
   const GuardLink::Yield yield = pool_yield;
-  if (yield == nullptr || is_pool_thread || bytes_ > more_than_any_device) return false;
+  if (yield == nullptr || is_pool_thread || bytes_ > kMoreThanAnyDevice) return false;
   const CUdevice device = device_ < 0 ? current_context().device : device_;
   if (device < 0) return false;
   if (requests_++ == 0 && yield(device, bytes_) > 0) return true;
-  const bool has_yielded = yield(device, more_than_any_device) > 0;
+  const bool has_yielded = yield(device, kMoreThanAnyDevice) > 0;
   const GuardLink::Loan loan = pool_borrow.load()(device, bytes_);
   // What a lender has just returned for someone else may still be free, so one refusal is not
   // final.
@@ -121,7 +121,7 @@ CUresult allocate(Real<CUdeviceptr*, size_t> real, CUdeviceptr* address, size_t 
 CUresult allocate_pitched(Real<CUdeviceptr*, size_t*, size_t, size_t, unsigned> real,
                           CUdeviceptr* address, size_t* pitch, size_t width, size_t height,
                           unsigned element_bytes) {
-  const size_t row = round_up(width, row_alignment);
+  const size_t row = round_up(width, kRowAlignment);
   size_t bytes = 0;
   const bool is_valid = pitch != nullptr && !__builtin_mul_overflow(row, height, &bytes) &&
                         (element_bytes == 4 || element_bytes == 8 || element_bytes == 16);

@@ -39,10 +39,10 @@ _Unwind_Reason_Code visit_frame(_Unwind_Context* frame, void* data) {
 
 /// Drops moorage's own Python, which stands between the program and its libraries.
 void drop_own_frames(std::vector<Frame>& frames) {
-  constexpr std::string_view in_home = "lib/libmoorage_guard.so";
+  constexpr std::string_view kInHome = "lib/libmoorage_guard.so";
   std::string_view home = file_of(reinterpret_cast<const void*>(&drop_own_frames));
-  if (!home.ends_with(in_home) || home == in_home) return;
-  home.remove_suffix(in_home.size());
+  if (!home.ends_with(kInHome) || home == kInHome) return;
+  home.remove_suffix(kInHome.size());
   std::erase_if(frames, [&](const Frame& frame) { return frame.file.starts_with(home); });
 }
 
@@ -59,12 +59,12 @@ NativeCaller native_caller() {
 std::string calling_library() { return native_caller().library; }
 
 Site call_site() {
-  constexpr std::ptrdiff_t frames_kept_at_each_end = 64;
+  constexpr std::ptrdiff_t kFramesKeptAtEachEnd = 64;
   PythonStack stack = python_stack();
   drop_own_frames(stack.frames);
-  if (std::ssize(stack.frames) > 2 * frames_kept_at_each_end) {
-    stack.frames.erase(stack.frames.begin() + frames_kept_at_each_end,
-                       stack.frames.end() - frames_kept_at_each_end);
+  if (std::ssize(stack.frames) > 2 * kFramesKeptAtEachEnd) {
+    stack.frames.erase(stack.frames.begin() + kFramesKeptAtEachEnd,
+                       stack.frames.end() - kFramesKeptAtEachEnd);
   }
   Site site{.frames = std::move(stack.frames),
             .library = calling_library(),

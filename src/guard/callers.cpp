@@ -28,7 +28,7 @@ struct KnownSite {
   const char* library = nullptr;
 };
 
-constexpr std::size_t farthest_mark = 1024;
+constexpr std::size_t kFarthestMark = 1024;
 
 constinit thread_local std::array<KnownSite, 8> known_sites{};
 constinit thread_local unsigned next_known_site = 0;
@@ -42,7 +42,7 @@ constinit thread_local unsigned next_known_site = 0;
 StackMark mark_of(const Word* frame, CallerFrame caller) {
   const auto words =
       static_cast<std::size_t>(caller.stack - reinterpret_cast<Word>(frame)) / sizeof(Word);
-  for (std::size_t distance = words; words <= farthest_mark && distance-- > 0;) {
+  for (std::size_t distance = words; words <= kFarthestMark && distance-- > 0;) {
     if (is_at(frame, {distance, caller.address})) return {distance, caller.address};
   }
   return {};

@@ -9,7 +9,7 @@ namespace moorage::guard {
 namespace {
 
 /// More than a context takes on any GPU so far.
-constexpr std::uint64_t room_for_a_context = 1_GiB;
+constexpr std::uint64_t kRoomForAContext = 1_GiB;
 
 /// `real` makes `*context` on `device`.
 template <typename... Arguments>
@@ -29,7 +29,7 @@ CUresult open_context(CUdevice device, Real<CUcontext*, Arguments...> real, CUco
   if (refused) return CUDA_ERROR_NOT_PERMITTED;
   const CUresult result = [&] {
     const PrimaryLock lock{device, PrimaryLock::To::open};
-    return with_room(device, room_for_a_context, real, context, arguments...);
+    return with_room(device, kRoomForAContext, real, context, arguments...);
   }();
   quietly([&] {
     const std::unique_ptr<status::DeviceUse> owned{use};

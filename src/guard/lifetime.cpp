@@ -105,8 +105,8 @@ void note_exit_call() noexcept {
 void note_exit() noexcept {
   if (is_broken_by_fork()) return;
   quietly([] {
-    const bool watched = std::getenv(status::run_folder_variable) != nullptr ||
-                         std::getenv(status::doctor_folder_variable) != nullptr;
+    const bool watched = std::getenv(status::kRunFolderVariable) != nullptr ||
+                         std::getenv(status::kDoctorFolderVariable) != nullptr;
     if (!started_here && watched && driver_is_running()) {
       monitor().missed("it reached the driver by a route that the guard does not see");
     }

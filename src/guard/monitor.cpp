@@ -12,7 +12,7 @@
 namespace moorage::guard {
 namespace {
 
-constexpr std::size_t most_late_changes = 64;
+constexpr std::size_t kMostLateChanges = 64;
 
 std::optional<std::string> visible_devices() {
   const char* value = std::getenv("CUDA_VISIBLE_DEVICES");
@@ -32,7 +32,7 @@ Monitor::Monitor(std::uint64_t born) : self_{status::identify_self()} {
   const char* setting = std::getenv("MOORAGE_GUARD");
   const std::string mode = lower(trim(setting != nullptr ? setting : ""));
   strict_ = mode == "strict";
-  off_ = mode == "off" && std::getenv(status::doctor_folder_variable) == nullptr;
+  off_ = mode == "off" && std::getenv(status::kDoctorFolderVariable) == nullptr;
 }
 
 void Monitor::report() {
@@ -65,7 +65,7 @@ status::LateChange* Monitor::note_change(const Site& site) {
   std::vector<status::LateChange>& changes = self_.late_changes;
   const auto known = std::ranges::find(changes, value, &status::LateChange::value);
   if (known != changes.end()) return &*known;
-  if (changes.size() == most_late_changes) return nullptr;
+  if (changes.size() == kMostLateChanges) return nullptr;
   return &changes.emplace_back(status::LateChange{.value = value, .site = site});
 }
 

@@ -19,8 +19,8 @@ const PythonApi& python_api() {
 }
 
 std::vector<Frame> frames_of(PythonReader& python, Address thread) {
-  constexpr std::size_t deepest_stack = 4096;
-  std::vector<RawFrame> room(deepest_stack);
+  constexpr std::size_t kDeepestStack = 4096;
+  std::vector<RawFrame> room(kDeepestStack);
   std::vector<Frame> frames;
   for (const RawFrame& raw : python.walk(thread, room)) {
     if (const auto code = python.code_of(raw)) frames.push_back(python.resolve(raw, *code));

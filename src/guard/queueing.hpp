@@ -39,17 +39,17 @@ class Queued<Describer, Null> {
       std::type_identity_t<Stream>... stream) {
     if (is_pools_call()) return pass_on(real, arguments..., stream...);
     Retry retry = Wanted;
-    constexpr bool is_launch = Wanted == Retry::if_needed;  // Which has no `spans` or `sources`.
+    constexpr bool kIsLaunch = Wanted == Retry::if_needed;  // Which has no `spans` or `sources`.
     CallCount* const count = own_calls;
-    if (count != nullptr && (is_launch || server_to_ask() == nullptr)) {
+    if (count != nullptr && (kIsLaunch || server_to_ask() == nullptr)) {
       count->begin_unwatched();
       const Watch watch = work_watch;
       if (watch == Watch::nothing ||
-          (is_launch && watch == Watch::addresses && !is_any_capture_open)) {
+          (kIsLaunch && watch == Watch::addresses && !is_any_capture_open)) {
         const CUresult result = pass_on(real, arguments..., stream...);
         count->end_unwatched();
         if (result == CUDA_SUCCESS) return result;
-        if (!is_launch || result != CUDA_ERROR_OUT_OF_MEMORY) return note_result(result);
+        if (!kIsLaunch || result != CUDA_ERROR_OUT_OF_MEMORY) return note_result(result);
         retry = Retry::now;
       } else {
         count->withdraw();

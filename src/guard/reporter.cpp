@@ -36,11 +36,11 @@ bool is_self(const status::Process& process, const status::Process& self) {
 }  // namespace
 
 Reporter::Reporter(const status::Process& self) {
-  const bool supervised = publish_in(std::getenv(status::run_folder_variable));
-  const bool examined = publish_in(std::getenv(status::doctor_folder_variable));
+  const bool supervised = publish_in(std::getenv(status::kRunFolderVariable));
+  const bool examined = publish_in(std::getenv(status::kDoctorFolderVariable));
   const bool placed = !self.assigned_uuid.empty();
   judges_ = !supervised && (placed || !examined);
-  is_wrapped_ = !placed && std::getenv(status::wrap_variable) != nullptr;
+  is_wrapped_ = !placed && std::getenv(status::kWrapVariable) != nullptr;
   if (supervised || !(placed || is_wrapped_)) return;
   try {
     const std::string folder = status::job_folder(self.job);

@@ -18,9 +18,9 @@
 namespace moorage::status {
 namespace {
 
-constexpr std::size_t longest_record = 4 << 20;
-constexpr const char* watcher_file = "/watcher.alive";
-constexpr const char* pools_name = "/pools";
+constexpr std::size_t kLongestRecord = 4 << 20;
+constexpr const char* kWatcherFile = "/watcher.alive";
+constexpr const char* kPoolsName = "/pools";
 
 /// A link is refused, because whoever made it could point it elsewhere after this check.
 std::string require_private(const std::string& path) {
@@ -119,7 +119,7 @@ std::string state_directory() { return make_private(state_directory_name()); }
 
 std::string pools_folder(const std::string& state) {
   sweep(make_private(state));
-  return make_private(state + pools_name);
+  return make_private(state + kPoolsName);
 }
 
 std::string private_folder(const std::string& state, const char* name) {
@@ -162,7 +162,7 @@ void Publisher::publish(const Process& process) {
   if (!presence_ || !presence_->is_intact()) {
     const std::string folder = parent_of(stem_);
     // A watcher that has ended has removed its folder for good.
-    if (folder.ends_with(pools_name) || folder.substr(folder.rfind('/') + 1).starts_with("job-")) {
+    if (folder.ends_with(kPoolsName) || folder.substr(folder.rfind('/') + 1).starts_with("job-")) {
       make_private(parent_of(folder));
       make_private(folder);
     }
@@ -177,7 +177,7 @@ void Publisher::withdraw() const {
 }
 
 WatchedFolder::WatchedFolder(std::string_view kind)
-    : path_{new_folder(kind)}, presence_{std::in_place, path_ + watcher_file} {
+    : path_{new_folder(kind)}, presence_{std::in_place, path_ + kWatcherFile} {
   make_loss_marks(path_);
 }
 
@@ -189,7 +189,7 @@ WatchedFolder::~WatchedFolder() {
 void WatchedFolder::restore() {
   if (presence_ && presence_->is_intact()) return;
   if (parent_of(path_) == state_directory_name()) make_private(parent_of(path_));
-  presence_.emplace(make_private(path_) + watcher_file);
+  presence_.emplace(make_private(path_) + kWatcherFile);
   restore_loss_marks(path_);
 }
 
@@ -213,7 +213,7 @@ std::vector<Process> read_processes(const std::string& folder) {
     if (!path.ends_with(".process")) continue;
     // Asked first: the record of a process that has ended is then its last.
     const bool alive = is_locked(lock_of(path));
-    auto process = decode(read_regular_file(path, longest_record).value_or(""));
+    auto process = decode(read_regular_file(path, kLongestRecord).value_or(""));
     if (!process) continue;
     process->alive = alive;
     if (alive) process->last_seen = now();
@@ -240,9 +240,9 @@ void sweep(const std::string& state, std::uint64_t seconds) {
            static_cast<std::uint64_t>(found.st_mtime) + seconds <= now() / 1'000'000'000;
   };
   for (const std::string& folder : paths_in(state)) {
-    const bool ours = is_workers_folder(folder) || folder == state + pools_name ||
+    const bool ours = is_workers_folder(folder) || folder == state + kPoolsName ||
                       folder.starts_with(state + "/doctor-");
-    if (!ours || is_locked(folder + watcher_file)) continue;
+    if (!ours || is_locked(folder + kWatcherFile)) continue;
     const bool folder_is_old = is_old(folder, S_IFDIR);
     for (const std::string& path : paths_in(folder)) {
       if (is_status_file(path) && is_old(path, S_IFREG) && !is_locked(lock_of(path))) {

@@ -19,8 +19,8 @@
 namespace moorage::status {
 
 /// Set by whoever reads a folder and prints its findings: `run` and `doctor`, in that order.
-inline constexpr const char* run_folder_variable = "MOORAGE_RUN_STATUS";
-inline constexpr const char* doctor_folder_variable = "MOORAGE_DOCTOR_STATUS";
+inline constexpr const char* kRunFolderVariable = "MOORAGE_RUN_STATUS";
+inline constexpr const char* kDoctorFolderVariable = "MOORAGE_DOCTOR_STATUS";
 
 /// $MOORAGE_STATE_DIR, or /tmp/moorage-UID. Throws `Error`.
 [[nodiscard]] std::string state_directory_name();

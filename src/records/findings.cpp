@@ -13,7 +13,7 @@ namespace {
 using Kind = Finding::Kind;
 
 /// More than an import takes by accident: a worker that holds this much on a device works there.
-constexpr std::uint64_t working_bytes = 256_MiB;
+constexpr std::uint64_t kWorkingBytes = 256_MiB;
 
 const DeviceUse* use_of(const Process& process, std::string_view uuid) {
   const auto found = std::ranges::find_if(
@@ -197,7 +197,7 @@ const DeviceUse* real_device(const Process& process) {
   const auto most = std::ranges::max_element(process.devices, {}, &DeviceUse::allocated_bytes);
   if (most == process.devices.end()) return nullptr;
   // While it can still turn to its own device, a context elsewhere may be only an import's.
-  const bool settled = !process.sees_assigned || most->allocated_bytes >= working_bytes ||
+  const bool settled = !process.sees_assigned || most->allocated_bytes >= kWorkingBytes ||
                        (!process.alive && most->allocated_bytes > 0);
   return settled ? &*most : nullptr;
 }

@@ -46,21 +46,21 @@ std::string own_command() {
 }  // namespace
 
 std::string job_name() {
-  for (const char* name : {job_variable, "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}) {
+  for (const char* name : {kJobVariable, "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}) {
     if (!variable(name).empty()) return variable(name);
   }
   if (is_slurm_task()) return "slurm-" + variable("SLURM_JOB_ID") + '.' + variable("SLURM_STEP_ID");
-  constexpr std::size_t start_time_field = 22;
+  constexpr std::size_t kStartTimeField = 22;
   const auto parent = static_cast<std::uint64_t>(getppid());
   return "parent-" + std::to_string(parent) + '.' +
-         std::to_string(stat_field(parent, start_time_field));
+         std::to_string(stat_field(parent, kStartTimeField));
 }
 
 std::string own_cpus() {
-  constexpr std::string_view label = "Cpus_allowed_list:";
+  constexpr std::string_view kLabel = "Cpus_allowed_list:";
   const std::string text = read_regular_file("/proc/self/status", 1 << 20).value_or("");
   for (const std::string_view line : split(text, '\n')) {
-    if (line.starts_with(label)) return std::string{trim(line.substr(label.size()))};
+    if (line.starts_with(kLabel)) return std::string{trim(line.substr(kLabel.size()))};
   }
   return "";
 }
@@ -103,8 +103,8 @@ Process identify_self() {
                .job = job_name()};
   const std::vector<std::string> assigned = assigned_devices();
   if (!assigned.empty()) self.assigned_uuid = assigned.front();
-  if (assigned.empty() && variable(job_variable).empty() && !variable(wrap_variable).empty()) {
-    self.job = variable(wrap_variable);
+  if (assigned.empty() && variable(kJobVariable).empty() && !variable(kWrapVariable).empty()) {
+    self.job = variable(kWrapVariable);
   }
   if (assigned.size() > 1) self.assigned_uuids = assigned;
   self.local_rank = first_number({"MOORAGE_LOCAL_RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK",

@@ -9,9 +9,9 @@
 namespace moorage::status {
 
 /// Names the job that workers with no supervisor belong to.
-inline constexpr const char* job_variable = "MOORAGE_JOB";
+inline constexpr const char* kJobVariable = "MOORAGE_JOB";
 /// Set by `moorage wrap`. It names the job of the processes inside that nothing else has placed.
-inline constexpr const char* wrap_variable = "MOORAGE_WRAP";
+inline constexpr const char* kWrapVariable = "MOORAGE_WRAP";
 
 /// $MOORAGE_JOB; else the Slurm step or the MPI job; else this process's parent, which is the
 /// launcher when torchrun or multiprocessing started it.

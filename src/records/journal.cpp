@@ -12,7 +12,7 @@ namespace moorage::status {
 namespace {
 
 /// Over a month of a busy worker's timeline.
-constexpr std::size_t longest_journal = 1_GiB;
+constexpr std::size_t kLongestJournal = 1_GiB;
 
 std::string json_object(const std::vector<LibraryBytes>& libraries) {
   std::vector<std::string> members;
@@ -61,7 +61,7 @@ void Journal::add(std::string_view event, std::uint64_t time, std::string_view m
   const std::string line = fmt::format("{{\"event\":\"{}\",\"time\":{}{}{}}}\n", event,
                                        json_seconds(time), members.empty() ? "" : ",", members);
   const std::lock_guard lock{mutex_};
-  if (append_within(file_.descriptor(), line, longest_journal) != 0) {
+  if (append_within(file_.descriptor(), line, kLongestJournal) != 0) {
     throw_errno("cannot write " + quote(path_));
   }
 }

@@ -12,9 +12,9 @@
 
 namespace moorage::status {
 
-inline constexpr std::uint64_t run_format_version = 1;
+inline constexpr std::uint64_t kRunFormatVersion = 1;
 /// The run directory, for workers to write their timelines in.
-inline constexpr const char* run_directory_variable = "MOORAGE_RUN_DIR";
+inline constexpr const char* kRunDirectoryVariable = "MOORAGE_RUN_DIR";
 
 /// In quotes. Line breaks are kept; whatever else `printable` would replace is replaced.
 [[nodiscard]] std::string json_string(std::string_view text);

@@ -9,7 +9,7 @@
 
 namespace moorage::status {
 
-inline constexpr const char* peak_folder_variable = "MOORAGE_RUN_PEAKS";
+inline constexpr const char* kPeakFolderVariable = "MOORAGE_RUN_PEAKS";
 
 /// `count` zeros that stay mapped for good, of which the first is the peak; or null.
 [[nodiscard]] std::uint64_t* map_peak_file(const std::string& folder, const std::string& timeline,

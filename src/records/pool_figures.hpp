@@ -27,7 +27,7 @@ struct Paging {
 
 /// One pool at one moment.
 struct PoolFigures {
-  static constexpr std::size_t most_lines = 5;
+  static constexpr std::size_t kMostLines = 5;
 
   std::uint64_t ordinal = 0;
   std::string uuid;  ///< Of its device; may be empty.

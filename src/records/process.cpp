@@ -9,11 +9,11 @@
 namespace moorage::status {
 namespace {
 
-constexpr std::string_view first_line = "moorage-process 1\n";
-constexpr std::string_view last_line = "end\n";
+constexpr std::string_view kFirstLine = "moorage-process 1\n";
+constexpr std::string_view kLastLine = "end\n";
 /// Readers compare the entries of a list with each other.
 constexpr std::uint64_t kLongestList = 1024;
-constexpr std::size_t prefix_length = std::string_view{"GPU-"}.size();
+constexpr std::size_t kPrefixLength = std::string_view{"GPU-"}.size();
 
 /// Calls `field(name, member)` for each published member. One list serves both directions.
 template <typename Record, typename Field>
@@ -92,7 +92,7 @@ void each_field(Record& record, Field field) {
 }
 
 struct Writer {
-  std::string text{first_line};
+  std::string text{kFirstLine};
 
   void put(const std::string& key, const std::string& value) {
     text += key + ' ';
@@ -171,14 +171,14 @@ std::string Process::name() const {
 }
 
 bool same_device(std::string_view first, std::string_view second) {
-  return first.size() > prefix_length && second.size() > prefix_length &&
-         lower(first.substr(prefix_length)) == lower(second.substr(prefix_length));
+  return first.size() > kPrefixLength && second.size() > kPrefixLength &&
+         lower(first.substr(kPrefixLength)) == lower(second.substr(kPrefixLength));
 }
 
 bool is_device_uuid(std::string_view text) {
   return (text.starts_with("GPU-") || text.starts_with("MIG-")) &&
-         text.size() == prefix_length + 36 &&
-         text.find_first_not_of("0123456789abcdefABCDEF-", prefix_length) == std::string_view::npos;
+         text.size() == kPrefixLength + 36 &&
+         text.find_first_not_of("0123456789abcdefABCDEF-", kPrefixLength) == std::string_view::npos;
 }
 
 std::uint64_t now() {
@@ -190,11 +190,11 @@ std::uint64_t now() {
 std::string encode(const Process& process) {
   Writer writer;
   writer.put("", process);
-  return writer.text += last_line;
+  return writer.text += kLastLine;
 }
 
 std::optional<Process> decode(std::string_view text) {
-  if (!text.starts_with(first_line) || !text.ends_with('\n' + std::string{last_line})) return {};
+  if (!text.starts_with(kFirstLine) || !text.ends_with('\n' + std::string{kLastLine})) return {};
   Reader reader;
   for (const std::string_view line : split(text, '\n')) {
     const std::size_t space = line.find(' ');

@@ -24,9 +24,9 @@ struct LineBytes {
 
 struct Profile {
   /// Beyond these, the smallest stacks are merged and the smallest lines left out.
-  static constexpr std::size_t most_stacks = 1000;
-  static constexpr std::size_t most_lines = 200;
-  static constexpr std::size_t most_frames = 20;
+  static constexpr std::size_t kMostStacks = 1000;
+  static constexpr std::size_t kMostLines = 200;
+  static constexpr std::size_t kMostFrames = 20;
 
   std::vector<StackBytes> stacks;
   std::vector<LineBytes> lines;  ///< By live bytes, largest first.

@@ -16,8 +16,8 @@
 namespace moorage::status {
 namespace {
 
-constexpr const char* log_name = "/all.programs";
-constexpr std::size_t longest_log = 16 << 20;
+constexpr const char* kLogName = "/all.programs";
+constexpr std::size_t kLongestLog = 16 << 20;
 
 /// Appends as much of `text` as fits before `end`, with no tab or line break.
 char* append(char* at, const char* end, const char* text) {
@@ -51,11 +51,11 @@ void ProgramLog::note(ProgramEvent event, long pid, const char* program) const n
   at = append(at, end, program);
   *at++ = '\n';
   std::array<char, sizeof folder_ + 16> path{};
-  append(append(path.data(), &path.back(), folder_), &path.back(), log_name);
+  append(append(path.data(), &path.back(), folder_), &path.back(), kLogName);
   {
     const Descriptor log{
         open(path.data(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOFOLLOW, 0600)};
-    if (!log || append_within(log.get(), {line.data(), at}, longest_log) != 0) {
+    if (!log || append_within(log.get(), {line.data(), at}, kLongestLog) != 0) {
       note_loss(folder_, Loss::program);
     }
   }
@@ -63,8 +63,8 @@ void ProgramLog::note(ProgramEvent event, long pid, const char* program) const n
 }
 
 Sightings read_sightings(const std::string& folder) {
-  const std::string log = read_regular_file(folder + log_name, longest_log).value_or("");
-  Sightings sightings{.complete = log.size() < longest_log && !has_lost(folder, Loss::program)};
+  const std::string log = read_regular_file(folder + kLogName, kLongestLog).value_or("");
+  Sightings sightings{.complete = log.size() < kLongestLog && !has_lost(folder, Loss::program)};
   std::multimap<std::uint64_t, UnseenProgram> awaited;
   std::set<std::uint64_t> arrived;
   for (const std::string_view line : split(log, '\n')) {

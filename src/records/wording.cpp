@@ -10,7 +10,7 @@ namespace {
 
 using Kind = Finding::Kind;
 
-constexpr std::size_t shortest_range = 4;
+constexpr std::size_t kShortestRange = 4;
 
 std::string listed(std::vector<std::string> items) {
   if (items.size() < 2) return join(items, "");
@@ -20,8 +20,8 @@ std::string listed(std::vector<std::string> items) {
 }
 
 std::string row(std::string_view indent, std::string label, const std::string& text) {
-  constexpr std::size_t label_width = 9;
-  label.resize(label_width, ' ');
+  constexpr std::size_t kLabelWidth = 9;
+  label.resize(kLabelWidth, ' ');
   return text.empty() ? "" : std::string{indent} + label + text + '\n';
 }
 
@@ -58,8 +58,9 @@ bool hid_own_device(const Process& process) {
 }  // namespace
 
 const char* name_of(Finding::Kind kind) {
-  constexpr std::array names{"stray_context", "shared_device", "late_visibility", "use_after_fork"};
-  return names.at(static_cast<std::size_t>(kind));
+  constexpr std::array kNames{"stray_context", "shared_device", "late_visibility",
+                              "use_after_fork"};
+  return kNames.at(static_cast<std::size_t>(kind));
 }
 
 std::string device_text(const std::string& uuid, const DeviceNames& names) {
@@ -81,7 +82,7 @@ std::string who(const std::vector<Process>& processes) {
     const auto [by_pid, number] = ids[at];
     std::size_t run = 1;
     while (at + run < ids.size() && ids[at + run] == std::pair{by_pid, number + run}) ++run;
-    if (run < shortest_range) run = 1;
+    if (run < kShortestRange) run = 1;
     std::string name = by_pid ? "pid" : "rank";
     name += alike || run > 1 ? "s " : " ";
     names.push_back((alike && !names.empty() ? "" : name) + std::to_string(number) +
@@ -168,17 +169,17 @@ std::string fix_for(const Finding& finding) {
 }
 
 std::string describe(const Finding& finding, const DeviceNames& names) {
-  constexpr std::string_view indent = "  ";
+  constexpr std::string_view kIndent = "  ";
   const Process& process = finding.processes.front();
   std::string text = summary_of(finding, names) + (process.simulated ? " (simulated)\n" : "\n") +
-                     site_text(finding.site, indent);
+                     site_text(finding.site, kIndent);
   if (finding.kind == Kind::use_after_fork && process.fork) {
-    text += row(indent, "forked", line_text(*process.fork));
+    text += row(kIndent, "forked", line_text(*process.fork));
   }
   if (finding.kind == Kind::use_after_fork || finding.kind == Kind::late_visibility) {
-    text += row(indent, "started", start_text(process));
+    text += row(kIndent, "started", start_text(process));
   }
-  return text + row(indent, "cost", cost_of(finding)) + row(indent, "fix", fix_for(finding));
+  return text + row(kIndent, "cost", cost_of(finding)) + row(kIndent, "fix", fix_for(finding));
 }
 
 std::string unseen_text(const std::string& program) {

@@ -71,7 +71,7 @@ bool try_id_set(std::string_view input) {
   const auto set = unless_refused([&] { return IdSet::parse(input); });
   if (!set) return false;
   require(std::ranges::adjacent_find(*set, std::greater_equal{}) == set->end(), "ids ascend");
-  require(set->empty() || *std::prev(set->end()) <= IdSet::max_id, "ids are in range");
+  require(set->empty() || *std::prev(set->end()) <= IdSet::kMaxId, "ids are in range");
   require(IdSet::parse(set->str()) == *set, "the text reads back");
   require(IdSet::from_mask(set->mask()) == *set, "the mask reads back");
   return true;
@@ -239,7 +239,7 @@ bool are_usable(const std::optional<std::vector<options::Setting>>& settings) {
   if (!settings) return false;
   for (const options::Setting& setting : *settings) {
     require_printable(setting.origin);
-    if (setting.name == options::config_option) continue;
+    if (setting.name == options::kConfigOption) continue;
     OptionValues values{{"log-dir", "logs"}};
     values[setting.name] = setting.value;
     require(unless_refused([&] { return parse_request(values); }).has_value(),
@@ -304,7 +304,7 @@ bool try_task(std::string_view input) {
     variables.emplace(line.substr(0, equals), line.substr(equals + 1));
   }
   const auto task = unless_refused([&] { return find_task(variables); }).value_or(std::nullopt);
-  require(!task || task->local_rank < task->local_size.value_or(most_workers_per_node),
+  require(!task || task->local_rank < task->local_size.value_or(kMostWorkersPerNode),
           "a task is within its node");
   return task.has_value();
 }

@@ -82,15 +82,15 @@ void Device::adopt_thread() const {
 }
 
 CUcontext Device::other_current_context() const {
-  constexpr auto operation = "asking for the current context";
+  constexpr auto kOperation = "asking for the current context";
   CUcontext current = nullptr;
-  cuda().check(cuda().cuCtxGetCurrent(&current), operation);
+  cuda().check(cuda().cuCtxGetCurrent(&current), kOperation);
   if (current == nullptr || context_->is(current)) return nullptr;
   CUdevice device = 0;
   const CUresult result = cuda().cuCtxGetDevice(&device);
   // A context stays current in a thread after another thread has destroyed it.
   if (result == CUDA_ERROR_CONTEXT_IS_DESTROYED) return nullptr;
-  cuda().check(result, operation);
+  cuda().check(result, kOperation);
   return device == ordinal() ? current : nullptr;
 }
 

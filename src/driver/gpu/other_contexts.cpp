@@ -13,18 +13,18 @@ constinit thread_local std::shared_ptr<Context>* being_closed = nullptr;
 std::shared_ptr<Context> witnessed(CUcontext current, int ordinal) {
   const Cuda& driver = cuda();
   const Relaxed relaxed;
-  constexpr auto operation = "taking note of a context";
+  constexpr auto kOperation = "taking note of a context";
   void* byte = nullptr;
-  driver.check(driver.cuMemAllocHost(&byte, 1), operation);
+  driver.check(driver.cuMemAllocHost(&byte, 1), kOperation);
   Context::Witness witness{.address = reinterpret_cast<CUdeviceptr>(byte)};
   CUcontext owner = nullptr;
   driver.check(driver.cuPointerGetAttribute(static_cast<void*>(&owner),
                                             CU_POINTER_ATTRIBUTE_CONTEXT, witness.address),
-               operation);
+               kOperation);
   if (owner != current) return nullptr;
   driver.check(
       driver.cuPointerGetAttribute(&witness.id, CU_POINTER_ATTRIBUTE_BUFFER_ID, witness.address),
-      operation);
+      kOperation);
   return std::make_shared<Context>(current, ordinal, witness);
 }
 

@@ -21,12 +21,12 @@
 namespace moorage::gpu {
 namespace {
 
-constexpr std::size_t piece_bytes = 4_MiB;
-constexpr std::size_t most_threads = 8;
+constexpr std::size_t kPieceBytes = 4_MiB;
+constexpr std::size_t kMostThreads = 8;
 
 /// The driver pins whole pages of the host, which on Grace have this size.
 struct alignas(64_KiB) Stage {
-  std::array<std::byte, piece_bytes> bytes;
+  std::array<std::byte, kPieceBytes> bytes;
 };
 
 /// A copy on the legacy stream, or a wait for the GPU, would ruin another thread's capture.
@@ -64,8 +64,8 @@ class Copier {
   /// Calls `move(stage, offset, bytes)` for each piece of `total` bytes. Needs a Scope.
   template <typename Move>
   void in_pieces(std::size_t total, const Move& move) {
-    const std::size_t pieces = (total + piece_bytes - 1) / piece_bytes;
-    const std::size_t threads = std::min({pieces, most_threads, thread_cpus().size()});
+    const std::size_t pieces = (total + kPieceBytes - 1) / kPieceBytes;
+    const std::size_t threads = std::min({pieces, kMostThreads, thread_cpus().size()});
     const std::lock_guard lock{mutex_};
     while (stages_.size() < threads) add_stage();
 
@@ -74,8 +74,8 @@ class Copier {
       const Device::Scope scope{device};
       // The pager must see these copies, or it could unmap a page under one.
       const OwnCalls shown{false};
-      for (std::size_t offset = 0; (offset = next.fetch_add(piece_bytes)) < total;) {
-        move(stage->bytes.data(), offset, std::min(piece_bytes, total - offset));
+      for (std::size_t offset = 0; (offset = next.fetch_add(kPieceBytes)) < total;) {
+        move(stage->bytes.data(), offset, std::min(kPieceBytes, total - offset));
       }
     };
     std::vector<std::future<void>> helpers;

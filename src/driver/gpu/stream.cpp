@@ -76,13 +76,13 @@ std::optional<int> device_of(Stream stream) {
 }
 
 std::optional<int> notice_context_of(const Device& device, Stream stream) {
-  constexpr auto operation = "finding a stream's context";
+  constexpr auto kOperation = "finding a stream's context";
   CUcontext context = nullptr;
-  cuda().check(cuda().cuStreamGetCtx(stream, &context), operation);
+  cuda().check(cuda().cuStreamGetCtx(stream, &context), kOperation);
   if (context == device.context()->handle()) return std::nullopt;
   const Current current{context};
   CUdevice ordinal = 0;
-  cuda().check(cuda().cuCtxGetDevice(&ordinal), operation);
+  cuda().check(cuda().cuCtxGetDevice(&ordinal), kOperation);
   if (ordinal == device.ordinal()) device.prepare();
   return ordinal;
 }
@@ -101,33 +101,33 @@ Capture::Capture(const Device& device, Stream stream) {
     throw Error{"allocating during a capture needs a CUDA 12.3 driver, or an arena"};
   }
   const CallersContext current{device};
-  constexpr auto operation = "asking about a stream's capture";
+  constexpr auto kOperation = "asking about a stream's capture";
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   driver.check(
       driver.cuStreamGetCaptureInfo(stream, &status, &id_, &graph_, nullptr, nullptr, nullptr),
-      operation);
+      kOperation);
   if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) {
     driver.fail(status == CU_STREAM_CAPTURE_STATUS_NONE ? CUDA_ERROR_ILLEGAL_STATE
                                                         : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
-                operation);
+                kOperation);
   }
 }
 
 void Capture::when_graph_ends(std::function<void()> action) const {
   using Action = std::function<void()>;
   const Cuda& driver = cuda();
-  constexpr auto operation = "tying memory to a graph";
+  constexpr auto kOperation = "tying memory to a graph";
   auto owned = std::make_unique<Action>(std::move(action));
   const auto run = [](void* data) { (*std::unique_ptr<Action>{static_cast<Action*>(data)})(); };
   CUuserObject object = nullptr;
   driver.check(
       driver.cuUserObjectCreate(&object, owned.get(), run, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
-      operation);
+      kOperation);
   static_cast<void>(owned.release());  // NOLINT(bugprone-unused-return-value): the driver owns it.
   const CUresult result =
       driver.cuGraphRetainUserObject(graph_, object, 1, CU_GRAPH_USER_OBJECT_MOVE);
   if (result != CUDA_SUCCESS) driver.cuUserObjectRelease(object, 1);
-  driver.check(result, operation);
+  driver.check(result, kOperation);
 }
 
 }  // namespace moorage::gpu

@@ -20,9 +20,9 @@ SharedLibrary open_library() {
   try {
     return SharedLibrary{"libnvidia-ml.so.1"};
   } catch (const Error&) {
-    constexpr const char* on_wsl = "/usr/lib/wsl/lib/libnvidia-ml.so.1";
-    if (access(on_wsl, R_OK) != 0) throw;
-    return SharedLibrary{on_wsl};
+    constexpr const char* kOnWsl = "/usr/lib/wsl/lib/libnvidia-ml.so.1";
+    if (access(kOnWsl, R_OK) != 0) throw;
+    return SharedLibrary{kOnWsl};
   }
 }
 

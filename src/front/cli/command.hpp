@@ -50,8 +50,8 @@ struct Subcommand {
   int (*run)(const Arguments& arguments);
 };
 
-inline constexpr Flag json_flag{"json", "", "Print JSON"};
-inline constexpr Flag machine_flag{"machine", "M",
+inline constexpr Flag kJsonFlag{"json", "", "Print JSON"};
+inline constexpr Flag kMachineFlag{"machine", "M",
                                    "A built-in machine or a machine file instead of this one"};
 
 [[nodiscard]] std::vector<Subcommand> subcommands();

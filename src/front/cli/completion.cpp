@@ -17,9 +17,9 @@ namespace moorage::cli {
 namespace {
 
 /// The status that tells a script to offer the names of programs. With no offers, it offers files.
-constexpr int wants_program = 3;
+constexpr int kWantsProgram = 3;
 
-constexpr std::pair<std::string_view, std::string_view> shell_scripts[] = {
+constexpr std::pair<std::string_view, std::string_view> kShellScripts[] = {
     {"bash", R"sh(_moorage() {
   local offers
   offers=$("${COMP_WORDS[0]}" completion bash -- "${COMP_WORDS[@]:1:COMP_CWORD}" 2>/dev/null)
@@ -71,9 +71,9 @@ using Offers = std::optional<std::vector<Offer>>;
 
 std::vector<Offer> values_for(const Flag& flag, const std::string& before = "") {
   std::vector<std::string> values;
-  if (flag.name == machine_flag.name) values = built_in_machines();
+  if (flag.name == kMachineFlag.name) values = built_in_machines();
   if (flag.name == "shell") {
-    for (const auto& [shell, script] : shell_scripts) values.emplace_back(shell);
+    for (const auto& [shell, script] : kShellScripts) values.emplace_back(shell);
   }
   for (const Option& option : request_options()) {
     if (option.name == flag.name) values = options::choices_of(option);
@@ -165,7 +165,7 @@ std::size_t rejoin_for_bash(std::vector<std::string>& words) {
 int print_offers(std::string_view shell, std::vector<std::string> words) {
   const std::size_t kept = shell == "bash" ? rejoin_for_bash(words) : 0;
   const Offers offers = offers_after(Words{words}.first(words.size() - 1), words.back());
-  if (!offers) return wants_program;
+  if (!offers) return kWantsProgram;
   for (const Offer& offer : *offers) {
     if (!offer.word.starts_with(words.back())) continue;
     const bool explained = shell != "bash" && !offer.meaning.empty();
@@ -176,7 +176,7 @@ int print_offers(std::string_view shell, std::vector<std::string> words) {
 }
 
 int complete(const Arguments& arguments) {
-  for (const auto& [shell, script] : shell_scripts) {
+  for (const auto& [shell, script] : kShellScripts) {
     if (shell != arguments.operand) continue;
     if (!arguments.command.empty()) return print_offers(shell, arguments.command);
     fmt::print("{}", script);

@@ -19,11 +19,12 @@ std::string interpreter_name() {
     const std::string folder = fs::canonical(home()).parent_path().parent_path().filename();
     return folder.starts_with("python3") ? folder : "python3";
   }
-  constexpr std::string_view prefix = "_core.cpython-3";
+  constexpr std::string_view kPrefix = "_core.cpython-3";
   for (const auto& entry : fs::directory_iterator{home()}) {
     const std::string name = entry.path().filename();
-    if (!name.starts_with(prefix)) continue;
-    return "python3." + name.substr(prefix.size(), name.find('-', prefix.size()) - prefix.size());
+    if (!name.starts_with(kPrefix)) continue;
+    return "python3." +
+           name.substr(kPrefix.size(), name.find('-', kPrefix.size()) - kPrefix.size());
   }
   throw Error{"this moorage was built without its Python package; install it with pip"};
 }

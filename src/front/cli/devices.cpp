@@ -95,7 +95,7 @@ Subcommand devices_command() {
   return {.name = "devices",
           .summary = "List the GPUs and MIG slices, with who uses each and what is near it",
           .example = "moorage devices --machine dgx-a100-mig-mixed",
-          .flags = {machine_flag, {"json", "", "Print the whole machine as a machine file"}},
+          .flags = {kMachineFlag, {"json", "", "Print the whole machine as a machine file"}},
           .run = show_devices};
 }
 

@@ -12,15 +12,15 @@
 namespace moorage::cli {
 namespace {
 
-constexpr Flag sharing_flag{"workers-per-gpu", "K",
+constexpr Flag kSharingFlag{"workers-per-gpu", "K",
                             "CMD puts up to K workers on a GPU on purpose [1]"};
 
 std::uint64_t workers_per_gpu(const Arguments& arguments) {
-  const std::string text = arguments.value(sharing_flag.name).value_or("1");
+  const std::string text = arguments.value(kSharingFlag.name).value_or("1");
   const std::uint64_t count = parse_unsigned(trim(text)).value_or(0);
   if (count == 0) {
     throw RequestError{
-        fmt::format("--{} {}: give a whole number from 1", sharing_flag.name, quote(text))};
+        fmt::format("--{} {}: give a whole number from 1", kSharingFlag.name, quote(text))};
   }
   return count;
 }
@@ -44,7 +44,7 @@ int examine_command(const Arguments& arguments) {
   const Examination examination = examine(
       arguments.command, {.workers_per_gpu = workers_per_gpu(arguments), .stdout_to_stderr = json});
   const status::DeviceNames names = device_names(examination);
-  const bool simulated = std::getenv(simulate_variable) != nullptr ||
+  const bool simulated = std::getenv(kSimulateVariable) != nullptr ||
                          std::ranges::any_of(examination.processes, &status::Process::simulated);
   if (json) {
     fmt::print("{}", report_json(examination, names, simulated));
@@ -60,8 +60,8 @@ int run_doctor(const Arguments& arguments) {
     if (!arguments.has("commons")) return examine_command(arguments);
     throw RequestError{"--commons is checked with the machine, so leave out the command"};
   }
-  if (arguments.has(sharing_flag.name)) {
-    throw RequestError{fmt::format("--{} needs a command to watch, after --", sharing_flag.name)};
+  if (arguments.has(kSharingFlag.name)) {
+    throw RequestError{fmt::format("--{} needs a command to watch, after --", kSharingFlag.name)};
   }
   const doctor::MachineChecks machine = doctor::check_machine(commons_of(arguments));
   fmt::print("{}", arguments.has("json") ? report_json(machine) : report_text(machine));
@@ -75,7 +75,7 @@ Subcommand doctor_command() {
           .summary = "Check this machine, or watch where any program starts CUDA",
           .example = "moorage doctor -- torchrun --nproc-per-node 8 train.py",
           .flags = {{"json", "", "Print JSON; CMD's standard output then goes to standard error"},
-                    sharing_flag,
+                    kSharingFlag,
                     {"commons", "DIR", "Also check this folder for --commons"}},
           .command = TakesCommand::optional,
           .run = run_doctor};

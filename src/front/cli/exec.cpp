@@ -29,7 +29,7 @@ int become_worker(const Arguments& arguments) {
                          "give `moorage exec` --visible all, or use `moorage torchrun`");
   Placement placement = place_worker(worker, plan.simulated, inherited);
   // Named here, where the launcher is still the parent, for the guards of all descendants.
-  placement.environment[status::job_variable] = status::job_name();
+  placement.environment[status::kJobVariable] = status::job_name();
   check_command(arguments.command, placement.environment);
   for (const std::string& notice : notices_for(plan)) say(notice);
   become(arguments.command, placement);

@@ -39,7 +39,7 @@ std::vector<Subcommand> subcommands() {
 std::vector<Flag> flags_of(const Subcommand& subcommand) {
   std::vector<Flag> flags = subcommand.flags;
   if (!subcommand.options) return flags;
-  flags.push_back({options::config_option, "FILE",
+  flags.push_back({options::kConfigOption, "FILE",
                    "Defaults for these options, in TOML; $MOORAGE_OPTIONS holds more, as flags"});
   for (const Option& option : request_options()) {
     if (subcommand.options >= option.scope)

@@ -59,7 +59,7 @@ Subcommand plan_command() {
   return {.name = "plan",
           .summary = "Show what `run` would do",
           .example = "moorage plan --machine dgx-1 --tp 4 --dp 2 --pool-size 50%",
-          .flags = {machine_flag, json_flag},
+          .flags = {kMachineFlag, kJsonFlag},
           .options = Scope::job,
           .run = show_plan};
 }

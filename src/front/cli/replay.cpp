@@ -157,7 +157,7 @@ Subcommand replay_command() {
                      "Cap on the pool; the status is 1 if allocations do not fit"},
                     {"find-limit", "", "Also find the smallest limit that fits"},
                     {"link-rate", "SIZE", "For an access log: bytes a second to the GPU [42GB]"},
-                    json_flag},
+                    kJsonFlag},
           .run = run};
 }
 

@@ -30,11 +30,11 @@ std::vector<std::uint64_t> limits_to_play(const Arguments& arguments, const Acce
         "--pool-limit {} is a share, but the log does not give its GPU's size; give bytes",
         quote(*text))};
   }
-  constexpr std::uint64_t smallest = 2_MiB;
+  constexpr std::uint64_t kSmallest = 2_MiB;
   const std::uint64_t peak = log.peak_live_bytes;
   std::vector<std::uint64_t> limits{peak / 5 * 4, peak / 3 * 2, peak / 2};
-  std::erase_if(limits, [](std::uint64_t limit) { return limit < smallest; });
-  return limits.empty() ? std::vector{smallest} : limits;
+  std::erase_if(limits, [](std::uint64_t limit) { return limit < kSmallest; });
+  return limits.empty() ? std::vector{kSmallest} : limits;
 }
 
 double link_rate_of(const Arguments& arguments) {
@@ -89,13 +89,13 @@ void print_json(const std::string& path, const AccessLog& log, double link_rate,
 }
 
 void print_table(const AccessLog& log, double link_rate, const std::vector<Forecast>& forecasts) {
-  constexpr std::string_view row = "{:>11} {:<8} {:>11} {:>11} {:>11} {:>11} {:>5} {:>5}\n";
+  constexpr std::string_view kRow = "{:>11} {:<8} {:>11} {:>11} {:>11} {:>11} {:>5} {:>5}\n";
   fmt::print("{} launches and copies; peak live {}\n\n", log.works.size(),
              format_bytes(log.peak_live_bytes));
-  fmt::print(row, "LIMIT", "MODE", "PAGED OUT", "PAGED IN", "IN PLACE", "LEAST", "ALL", "WARM");
+  fmt::print(kRow, "LIMIT", "MODE", "PAGED OUT", "PAGED IN", "IN PLACE", "LEAST", "ALL", "WARM");
   for (const Forecast& one : forecasts) {
     for (const auto& [mode, cost] : {std::pair{"overflow", one.overflow}, {"paged", one.paged}}) {
-      fmt::print(row, format_bytes(one.limit_bytes), mode, format_bytes(cost.paged_out_bytes),
+      fmt::print(kRow, format_bytes(one.limit_bytes), mode, format_bytes(cost.paged_out_bytes),
                  format_bytes(cost.paged_in_bytes), format_bytes(cost.in_place_bytes),
                  format_bytes(one.least_bytes), fmt::format("{:.3g}", cost.slowdown),
                  fmt::format("{:.3g}", cost.warm_slowdown));

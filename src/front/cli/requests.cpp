@@ -19,9 +19,9 @@ namespace {
 using peers::PeerRequest;
 
 /// A first sleep makes host pages, at some 0.35 s for each GiB.
-constexpr std::chrono::seconds patience_with_jobs{300};
+constexpr std::chrono::seconds kPatienceWithJobs{300};
 
-constexpr Flag target_operand{
+constexpr Flag kTargetOperand{
     "target", "TARGET", "A process id, which includes its descendants, or a job as `top` names it"};
 
 /// A space and a sentence. Only the driver knows what a context takes, and it may not say.
@@ -46,7 +46,7 @@ int send_request(const Arguments& arguments, std::string_view verb,
   for (const peers::Neighbour& target : targets) requests.push_back(request_for(target.card));
   std::deque<peers::Call> calls;
   for (const PeerRequest& request : requests) {
-    calls.emplace_back(targets[calls.size()], request, patience_with_jobs);
+    calls.emplace_back(targets[calls.size()], request, kPatienceWithJobs);
   }
   int status = 0;
   for (std::size_t at = 0; at < calls.size(); ++at) {
@@ -88,7 +88,7 @@ Subcommand sleep_command() {
   return {.name = "sleep",
           .summary = "Move a running job's GPU memory to the host, until it next needs it",
           .example = "moorage sleep 4711",
-          .operand = target_operand,
+          .operand = kTargetOperand,
           .run = [](const Arguments& given) {
             return send_request(given, "put to sleep", PeerRequest::Kind::sleep);
           }};
@@ -98,7 +98,7 @@ Subcommand wake_command() {
   return {.name = "wake",
           .summary = "Bring a job's memory back to the GPU now",
           .example = "moorage wake 4711",
-          .operand = target_operand,
+          .operand = kTargetOperand,
           .run = [](const Arguments& given) {
             return send_request(given, "wake", PeerRequest::Kind::wake);
           }};
@@ -108,7 +108,7 @@ Subcommand trim_command() {
   return {.name = "trim",
           .summary = "Have a running job return the memory that it is not using",
           .example = "moorage trim 4711",
-          .operand = target_operand,
+          .operand = kTargetOperand,
           .run = [](const Arguments& given) {
             return send_request(given, "trim", PeerRequest::Kind::trim);
           }};
@@ -118,7 +118,7 @@ Subcommand limit_command() {
   return {.name = "limit",
           .summary = "Change the limit of a running job's pools",
           .example = "moorage limit 4711 24GiB",
-          .operand = target_operand,
+          .operand = kTargetOperand,
           .second_operand = Flag{"size", "SIZE", "For each pool, such as 24GiB or 50%; or none"},
           .flags = {{"memory", "overflow", "Also let data past the limit go to the host"}},
           .run = change_limit};

@@ -38,10 +38,10 @@ std::vector<view::MemberPool> members_of(const std::string& commons) {
 
 int show_live(doctor::Lookout& lookout, const std::string& commons, view::Snapshot snapshot) {
   using Clock = std::chrono::steady_clock;
-  constexpr std::chrono::seconds interval{1};
+  constexpr std::chrono::seconds kInterval{1};
   FullScreen terminal;
   view::Scroller scroller;
-  for (Clock::time_point due = Clock::now() + interval;;) {
+  for (Clock::time_point due = Clock::now() + kInterval;;) {
     FullScreen::show(scroller.draw(snapshot, FullScreen::screen()));
     const FullScreen::Input input =
         terminal.wait(std::chrono::ceil<std::chrono::milliseconds>(due - Clock::now()));
@@ -49,7 +49,7 @@ int show_live(doctor::Lookout& lookout, const std::string& commons, view::Snapsh
     if (!scroller.press(input.keys)) return 0;
     if (Clock::now() < due) continue;
     snapshot = lookout.look(members_of(commons));
-    due = Clock::now() + interval;
+    due = Clock::now() + kInterval;
   }
 }
 
@@ -84,7 +84,7 @@ Subcommand top_command() {
           .summary = "Show the GPUs, and your workers' memory by library, live; q quits",
           .example = "moorage top",
           .flags = {{"once", "", "Print the table once, even on a terminal"},
-                    json_flag,
+                    kJsonFlag,
                     {"prometheus", "", "Print Prometheus's text format"},
                     {"commons", "DIR", "Also show the pools of this commons' other members"}},
           .run = show_workers};

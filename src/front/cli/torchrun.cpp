@@ -9,9 +9,9 @@
 namespace moorage::cli {
 namespace {
 
-constexpr std::string_view torchrun_summary =
+constexpr std::string_view kTorchrunSummary =
     "Take torchrun's command line, and add placement, the pool and the guard";
-constexpr std::string_view torchrun_example = "moorage torchrun --nproc-per-node 8 train.py";
+constexpr std::string_view kTorchrunExample = "moorage torchrun --nproc-per-node 8 train.py";
 
 void print_flags(std::string_view heading, std::span<const torchrun::Flag> flags) {
   fmt::print("\n{}:\n", heading);
@@ -25,11 +25,11 @@ void print_flags(std::string_view heading, std::span<const torchrun::Flag> flags
 int replace_torchrun(const Arguments& arguments) {
   const auto line = torchrun::parse_command_line(arguments.command, current_environment());
   if (!line.wants_help) return torchrun::launch(line);
-  fmt::print("{}\n\nUsage: moorage torchrun [OPTIONS] SCRIPT [ARGUMENTS...]\n", torchrun_summary);
+  fmt::print("{}\n\nUsage: moorage torchrun [OPTIONS] SCRIPT [ARGUMENTS...]\n", kTorchrunSummary);
   print_flags("torchrun's options, also with _ for - and as PET_ variables",
               torchrun::torchrun_flags());
   print_flags("moorage's options", torchrun::added_flags());
-  fmt::print("\nExample:\n  {}\n", torchrun_example);
+  fmt::print("\nExample:\n  {}\n", kTorchrunExample);
   return 0;
 }
 
@@ -44,8 +44,8 @@ Subcommand torchrun_command() {
     if (!flag.help.empty()) flags.push_back({flag.name, flag.value, flag.help});
   }
   return {.name = "torchrun",
-          .summary = torchrun_summary,
-          .example = torchrun_example,
+          .summary = kTorchrunSummary,
+          .example = kTorchrunExample,
           .flags = flags,
           .command = TakesCommand::verbatim,
           .run = replace_torchrun};

@@ -15,7 +15,7 @@ namespace {
 constexpr Flag kArgv0Flag{"argv0", "NAME", "Tell CMD that this is its name, as `exec -a` does"};
 
 std::vector<Flag> wrap_flags() {
-  std::vector<Flag> flags{{options::config_option, "FILE",
+  std::vector<Flag> flags{{options::kConfigOption, "FILE",
                            "Defaults for these options, in TOML; $MOORAGE_OPTIONS holds more"}};
   for (const Option& option : request_options()) {
     if (!applies_to_wrapped(option)) continue;
@@ -32,7 +32,7 @@ std::vector<Flag> wrap_flags() {
 /// Those that were typed, and the user's defaults.
 options::Settings wrap_settings(const Arguments& arguments, Environment inherited) {
   // A worker has had the variable's defaults, and the command line's changes to them.
-  if (inherited.contains("MOORAGE_DEVICE_UUID")) inherited.erase(options::defaults_variable);
+  if (inherited.contains("MOORAGE_DEVICE_UUID")) inherited.erase(options::kDefaultsVariable);
   OptionValues given = arguments.flags;
   given.erase(std::string{kArgv0Flag.name});
   options::Settings settings = options::with_defaults(std::move(given), Scope::job, inherited);
@@ -45,7 +45,7 @@ options::Settings wrap_settings(const Arguments& arguments, Environment inherite
 /// MOORAGE_OPTIONS for the command, so that a moorage inside it starts from these options.
 std::string handed_down(OptionValues values, const Environment& inherited) {
   values.try_emplace("share", "all");
-  std::string text = lookup(inherited, options::defaults_variable).value_or("");
+  std::string text = lookup(inherited, options::kDefaultsVariable).value_or("");
   for (auto& [name, value] : values) {
     // The record is of this command alone.
     if (name.starts_with("log-")) continue;
@@ -68,7 +68,7 @@ int wrap(const Arguments& arguments) {
     const Survey found = needs_machine(request) ? survey(Detail::launch)
                                                 : Survey{.constraints = {.environment = inherited}};
     Plan plan = plan_wrapped(found, request, settings.values);
-    plan.workers.front().env[options::defaults_variable] = handed_down(settings.values, inherited);
+    plan.workers.front().env[options::kDefaultsVariable] = handed_down(settings.values, inherited);
     warn(plan.warnings);
     return run_wrapped(arguments.command, plan, request,
                        arguments.value(kArgv0Flag.name).value_or(""));

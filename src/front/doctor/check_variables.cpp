@@ -20,15 +20,15 @@ struct Suspect {
   std::string_view effect;
 };
 
-constexpr std::string_view misspelt = "does nothing; the name is CUDA_VISIBLE_DEVICES";
-constexpr std::string_view tunes_torch =
+constexpr std::string_view kMisspelt = "does nothing; the name is CUDA_VISIBLE_DEVICES";
+constexpr std::string_view kTunesTorch =
     "tunes PyTorch's own allocator, which the shared pool replaces";
 
-constexpr std::array suspects{
-    Suspect{"CUDA_VISIBLE_DEVICE", "", Level::problem, misspelt},
-    Suspect{"CUDA_VISIBLE_GPUS", "", Level::problem, misspelt},
-    Suspect{"CUDA_VISIBILE_DEVICES", "", Level::problem, misspelt},
-    Suspect{"cuda_visible_devices", "", Level::problem, misspelt},
+constexpr std::array kSuspects{
+    Suspect{"CUDA_VISIBLE_DEVICE", "", Level::problem, kMisspelt},
+    Suspect{"CUDA_VISIBLE_GPUS", "", Level::problem, kMisspelt},
+    Suspect{"CUDA_VISIBILE_DEVICES", "", Level::problem, kMisspelt},
+    Suspect{"cuda_visible_devices", "", Level::problem, kMisspelt},
     Suspect{"CUPY_ENABLE_SAM", "", Level::problem, "does nothing; CuPy now reads CUPY_ENABLE_UMP"},
     Suspect{"CUDA_LAUNCH_BLOCKING", "1", Level::note, "makes every kernel launch wait"},
     Suspect{"CUDA_MODULE_LOADING", "eager", Level::note,
@@ -39,8 +39,8 @@ constexpr std::array suspects{
     Suspect{"NCCL_P2P_DISABLE", "1", Level::note, "keeps NCCL off NVLink"},
     Suspect{"PYTORCH_NO_CUDA_MEMORY_CACHING", "1", Level::note,
             "makes PyTorch's own allocator call the driver for every tensor"},
-    Suspect{"PYTORCH_ALLOC_CONF", "", Level::note, tunes_torch},
-    Suspect{"PYTORCH_CUDA_ALLOC_CONF", "", Level::note, tunes_torch},
+    Suspect{"PYTORCH_ALLOC_CONF", "", Level::note, kTunesTorch},
+    Suspect{"PYTORCH_CUDA_ALLOC_CONF", "", Level::note, kTunesTorch},
     Suspect{"XLA_PYTHON_CLIENT_PREALLOCATE", "true", Level::note,
             "lets JAX take most of the GPU at once, out of the other libraries' reach"},
 };
@@ -75,7 +75,7 @@ Checks check_variables(const Survey& found) {
     add(Level::problem, "LD_LIBRARY_PATH",
         "has a toolkit's stubs folder, whose empty driver can hide the real one");
   }
-  for (const Suspect& suspect : suspects) {
+  for (const Suspect& suspect : kSuspects) {
     const auto value = lookup(environment, suspect.name);
     if (value && (suspect.value.empty() || lower(trim(*value)) == suspect.value)) {
       add(suspect.level, suspect.name, suspect.effect);

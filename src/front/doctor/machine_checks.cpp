@@ -52,8 +52,8 @@ Check check_commons(const std::string& path) {
 }  // namespace
 
 std::string_view name_of(Check::Level level) {
-  constexpr std::array names{"ok", "note", "problem"};
-  return names.at(static_cast<std::size_t>(level));
+  constexpr std::array kNames{"ok", "note", "problem"};
+  return kNames.at(static_cast<std::size_t>(level));
 }
 
 MachineChecks check_machine(const std::optional<std::string>& commons) {

@@ -56,7 +56,7 @@ Devices named_devices(const Survey& found, const std::string& text) {
 
 /// "free" alone asks for as many as one worker has.
 Devices free_for_one(const Survey& found, std::string text, const Request& request) {
-  if (text.find_first_of(":,") == std::string::npos && request.gpus_per_worker != every_gpu) {
+  if (text.find_first_of(":,") == std::string::npos && request.gpus_per_worker != kEveryGpu) {
     text += fmt::format(":{}", request.gpus_per_worker.value_or(1));
   }
   return select_devices(found, split_list(text)).devices;
@@ -66,7 +66,7 @@ Devices free_for_one(const Survey& found, std::string text, const Request& reque
 Devices sized(Devices wanted, const Devices& usable, const Request& request) {
   if (!request.gpus_per_worker) return wanted;
   if (wanted.size() == 1) wanted.assign(std::ranges::find(usable, wanted.front()), usable.end());
-  if (request.gpus_per_worker == every_gpu) return wanted;
+  if (request.gpus_per_worker == kEveryGpu) return wanted;
   if (wanted.size() < *request.gpus_per_worker) {
     throw RequestError{
         fmt::format("--gpus-per-worker {} is more than GPU {} can give; lower it or name others",
@@ -115,7 +115,7 @@ void check_cuda_can_follow(const Devices& own, const Inventory& inventory) {
 
 /// Of a worker's variables, those that `options` has a say in.
 EnvironmentChanges named_by(const OptionValues& options, const EnvironmentChanges& all) {
-  static constexpr std::pair<const char*, const char*> effects[] = {
+  static constexpr std::pair<const char*, const char*> kEffects[] = {
       {"share", "MOORAGE_SHARE"},
       {"require-pool", "MOORAGE_REQUIRE_POOL"},
       {"guard", "MOORAGE_GUARD"},
@@ -135,7 +135,7 @@ EnvironmentChanges named_by(const OptionValues& options, const EnvironmentChange
       {"workers-per-gpu", "MOORAGE_WORKERS_PER_GPU"},
       {"workers-per-gpu", "MOORAGE_POOL_LIMIT"}};
   EnvironmentChanges changes;
-  for (const auto& [option, variable] : effects) {
+  for (const auto& [option, variable] : kEffects) {
     if (options.contains(option)) changes[variable] = all.at(variable);
   }
   return changes;
@@ -162,7 +162,7 @@ Supervision take_logging(OptionValues& options) {
 EnvironmentChanges recording(const Plan& plan, const Supervision& logging, const Environment& now,
                              std::vector<std::string>& notices) {
   if (logging.log_dir.empty()) return {};
-  const auto folder = lookup(now, status::run_directory_variable);
+  const auto folder = lookup(now, status::kRunDirectoryVariable);
   if (!folder) return record_this_process(plan, logging);
   notices.push_back("this process is recorded in " + quote(*folder) + " already");
   return {};

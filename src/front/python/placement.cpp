@@ -43,7 +43,7 @@ OptionValues options_from(const nb::dict& keywords, Scope scope) {
   Environment environment = current_environment();
   // A placed process has had the variable's defaults, and the command line's changes to them.
   if (scope == Scope::worker && environment.contains("MOORAGE_DEVICE_UUID")) {
-    environment.erase(options::defaults_variable);
+    environment.erase(options::kDefaultsVariable);
   }
   return options::with_defaults(from_dict(keywords), scope, environment).values;
 }

@@ -17,10 +17,10 @@ constexpr std::uint64_t kLargestBlock = std::uint64_t{1} << 44;
 
 /// Without white space, no-break spaces included.
 std::string_view stripped(std::string_view cell) {
-  constexpr std::string_view no_break = "\xC2\xA0";
+  constexpr std::string_view kNoBreak = "\xC2\xA0";
   cell = trim(cell);
-  if (cell.starts_with(no_break)) cell.remove_prefix(no_break.size());
-  if (cell.ends_with(no_break)) cell.remove_suffix(no_break.size());
+  if (cell.starts_with(kNoBreak)) cell.remove_prefix(kNoBreak.size());
+  if (cell.ends_with(kNoBreak)) cell.remove_suffix(kNoBreak.size());
   return cell;
 }
 

@@ -12,25 +12,25 @@ namespace moorage::view {
 namespace {
 
 // The plot's edges, in the picture's units.
-constexpr double left = 68;
-constexpr double right = 988;
-constexpr double top = 26;
-constexpr double bottom = 236;
+constexpr double kLeft = 68;
+constexpr double kRight = 988;
+constexpr double kTop = 26;
+constexpr double kBottom = 236;
 
-constexpr std::array known_libraries{"torch", "cupy", "numba", "rmm"};
-constexpr std::size_t colours = 8;
+constexpr std::array kKnownLibraries{"torch", "cupy", "numba", "rmm"};
+constexpr std::size_t kColours = 8;
 
 using Levels = std::vector<std::uint64_t>;  ///< One for each sample.
 
 double time_step(double duration) {
-  constexpr double most_ticks = 8;
+  constexpr double kMostTicks = 8;
   for (const double step :
        {0.01, 0.02, 0.05, 0.1,  0.2,  0.5,   1.,    2.,    5.,     10.,    15.,   30.,
         60.,  120., 300., 600., 900., 1800., 3600., 7200., 10800., 21600., 43200.}) {
-    if (duration / step <= most_ticks) return step;
+    if (duration / step <= kMostTicks) return step;
   }
-  constexpr double day = 86'400;
-  return std::ceil(duration / most_ticks / day) * day;
+  constexpr double kDay = 86'400;
+  return std::ceil(duration / kMostTicks / kDay) * kDay;
 }
 
 /// "16 GiB" for "16.00 GiB".
@@ -65,8 +65,8 @@ class Chart {
     draw_axes();
     draw_stack(palette);
     if (limit_) {
-      line("limit", left, y(*limit_), right, y(*limit_));
-      label("note", left + 6, y(*limit_) - 6, "start", "limit " + format_bytes(*limit_));
+      line("limit", kLeft, y(*limit_), kRight, y(*limit_));
+      label("note", kLeft + 6, y(*limit_) - 6, "start", "limit " + format_bytes(*limit_));
     }
     draw_shortages();
     draw_peak();
@@ -74,9 +74,9 @@ class Chart {
   }
 
  private:
-  [[nodiscard]] double x(double time) const { return left + (right - left) * time / duration_; }
+  [[nodiscard]] double x(double time) const { return kLeft + (kRight - kLeft) * time / duration_; }
   [[nodiscard]] double y(std::uint64_t bytes) const {
-    return bottom - (bottom - top) * static_cast<double>(bytes) / ceiling_;
+    return kBottom - (kBottom - kTop) * static_cast<double>(bytes) / ceiling_;
   }
 
   void line(std::string_view style, double x1, double y1, double x2, double y2) {
@@ -91,15 +91,15 @@ class Chart {
   }
 
   void draw_axes() {
-    for (std::uint64_t bytes = 0; y(bytes) >= top; bytes += byte_step_) {
-      line("grid", left, y(bytes), right, y(bytes));
-      label("tick", left - 8, y(bytes) + 4, "end", bytes == 0 ? "0" : round_bytes(bytes));
+    for (std::uint64_t bytes = 0; y(bytes) >= kTop; bytes += byte_step_) {
+      line("grid", kLeft, y(bytes), kRight, y(bytes));
+      label("tick", kLeft - 8, y(bytes) + 4, "end", bytes == 0 ? "0" : round_bytes(bytes));
     }
     const double step = time_step(duration_);
     for (int tick = 0; tick * step <= duration_; ++tick) {
       const double at = x(tick * step);
-      line("grid", at, bottom, at, bottom + 5);
-      label("tick", at, bottom + 20, at > right - 25 ? "end" : "middle",
+      line("grid", at, kBottom, at, kBottom + 5);
+      label("tick", at, kBottom + 20, at > kRight - 25 ? "end" : "middle",
             format_seconds(tick * step));
     }
   }
@@ -127,8 +127,8 @@ class Chart {
       level += pool.outside_bytes();
     });
     for (auto band = bands.rbegin(); band != bands.rend(); ++band) {
-      svg_ +=
-          fmt::format(R"(<path class="{}" d="{}V{}Z"/>)", band->first, steps(band->second), bottom);
+      svg_ += fmt::format(R"(<path class="{}" d="{}V{}Z"/>)", band->first, steps(band->second),
+                          kBottom);
     }
     if (series_.most_host_bytes() == 0) return;
     for (std::size_t i = 0; i < levels.size(); ++i) levels[i] = samples_[i].pool.held_bytes;
@@ -136,7 +136,7 @@ class Chart {
   }
 
   [[nodiscard]] std::string steps(const Levels& levels) const {
-    std::string path = fmt::format("M{:.1f} {}", x(samples_.front().time), bottom);
+    std::string path = fmt::format("M{:.1f} {}", x(samples_.front().time), kBottom);
     for (std::size_t i = 0; i < levels.size(); ++i) {
       if (i > 0 && levels[i] == levels[i - 1]) continue;
       path += fmt::format("H{:.1f}V{:.1f}", x(samples_[i].time), y(levels[i]));
@@ -148,10 +148,10 @@ class Chart {
   void draw_shortages() {
     if (series_.shortages().empty()) return;
     for (const Shortage& shortage : series_.shortages()) {
-      line("shortage", x(shortage.time), 4, x(shortage.time), bottom);
+      line("shortage", x(shortage.time), 4, x(shortage.time), kBottom);
     }
     const double at = x(series_.shortages().back().time);
-    const bool leftwards = at > (left + right) / 2;
+    const bool leftwards = at > (kLeft + kRight) / 2;
     label("note alarm", at + (leftwards ? -6 : 6), 12, leftwards ? "end" : "start",
           "out of memory");
   }
@@ -159,10 +159,10 @@ class Chart {
   void draw_peak() {
     const double at_x = x(series_.peak_time());
     const double at_y = y(series_.peak_bytes());
-    const bool leftwards = at_x > (left + right) / 2;
+    const bool leftwards = at_x > (kLeft + kRight) / 2;
     svg_ += fmt::format(R"(<circle class="peak" cx="{:.1f}" cy="{:.1f}" r="4"/>)", at_x, at_y);
     // The limit's own label is at the left, just above its line.
-    const bool crowded = limit_ && at_x < left + 130 && std::abs(at_y - y(*limit_)) < 16;
+    const bool crowded = limit_ && at_x < kLeft + 130 && std::abs(at_y - y(*limit_)) < 16;
     label("note strong", at_x + (leftwards ? -9 : 9), at_y + (crowded ? 16 : -7),
           leftwards ? "end" : "start", "peak " + format_bytes(series_.peak_bytes()));
   }
@@ -178,7 +178,7 @@ class Chart {
 
 }  // namespace
 
-Palette::Palette(const Run& run) : libraries_{known_libraries.begin(), known_libraries.end()} {
+Palette::Palette(const Run& run) : libraries_{kKnownLibraries.begin(), kKnownLibraries.end()} {
   // Every chart goes through them all. Any more are named in the legends, but not drawn.
   constexpr std::size_t kMostLibraries = 256;
   for (const Timeline& timeline : run.timelines) {
@@ -194,7 +194,7 @@ Palette::Palette(const Run& run) : libraries_{known_libraries.begin(), known_lib
 std::string Palette::class_of(const std::string& library) const {
   const auto place =
       static_cast<std::size_t>(std::ranges::find(libraries_, library) - libraries_.begin());
-  return fmt::format("c{}", place % colours);
+  return fmt::format("c{}", place % kColours);
 }
 
 std::string format_seconds(double seconds) {

@@ -16,9 +16,9 @@ namespace {
 using status::LineBytes;
 using status::StackBytes;
 
-constexpr std::size_t most_rows = 10;
+constexpr std::size_t kMostRows = 10;
 /// A box narrower than this share of the graph could not be seen.
-constexpr std::uint64_t narrowest = 400;
+constexpr std::uint64_t kNarrowest = 400;
 
 std::uint64_t bytes_at(const StackBytes& stack, Moment moment) {
   return moment == Moment::peak ? stack.at_peak_bytes : stack.live_bytes;
@@ -65,7 +65,7 @@ class FlameGraph {
     std::string html;
     for (const auto& [frame, group] : callees) {
       const std::uint64_t bytes = sum(group);
-      if (bytes <= total_ / narrowest) break;
+      if (bytes <= total_ / kNarrowest) break;
       const std::string box =
           fmt::format(R"(<b class="f{}" title="{}: {}">{}</b>)", depth % 3, escaped(frame),
                       format_bytes(bytes), escaped(short_label(frame)));
@@ -87,9 +87,9 @@ std::string lines_table(std::vector<LineBytes> lines) {
   });
   const auto growing = static_cast<std::size_t>(
       std::ranges::count_if(lines, [](const LineBytes& line) { return line.growth_bytes > 0; }));
-  lines.erase(lines.begin() + static_cast<std::ptrdiff_t>(std::min(growing, most_rows)),
+  lines.erase(lines.begin() + static_cast<std::ptrdiff_t>(std::min(growing, kMostRows)),
               lines.begin() + static_cast<std::ptrdiff_t>(growing));
-  lines.resize(std::min(lines.size(), std::min(growing, most_rows) + most_rows));
+  lines.resize(std::min(lines.size(), std::min(growing, kMostRows) + kMostRows));
 
   std::string rows;
   for (const char* name : {"Line", "Keeps growing", "At the end", "At the peak"}) {

@@ -16,7 +16,7 @@
 namespace moorage::view {
 namespace {
 
-constexpr std::string_view style_sheet =
+constexpr std::string_view kStyleSheet =
 #include "report_css.inc"
     ;
 
@@ -81,13 +81,13 @@ std::string moves(const Series& series) {
 }
 
 std::string shortages(const Series& series) {
-  constexpr std::size_t most_told = 3;
+  constexpr std::size_t kMostTold = 3;
   const std::deque<Shortage>& all = series.shortages();
   std::string html;
-  for (std::size_t i = excess(all.size(), most_told); i < all.size(); ++i) {
+  for (std::size_t i = excess(all.size(), kMostTold); i < all.size(); ++i) {
     html += shortage_callout(all[i]);
   }
-  if (series.failures() > std::min(all.size(), most_told)) {
+  if (series.failures() > std::min(all.size(), kMostTold)) {
     html += element("p", fmt::format("{} allocations were refused in all.", series.failures()),
                     "quiet");
   }
@@ -121,8 +121,8 @@ std::string memory_card(const Run& run, const Timeline& timeline, std::uint64_t 
                         const Palette& palette) {
   const Series& series = timeline.pools.at(ordinal);
   // Of many like charts, only the first and those that may explain something are unfolded.
-  constexpr std::size_t most_unfolded = 2;
-  const bool open = run.timelines.size() <= most_unfolded ||
+  constexpr std::size_t kMostUnfolded = 2;
+  const bool open = run.timelines.size() <= kMostUnfolded ||
                     fate_of(run, timeline).kind == Fate::Kind::failed ||
                     (&timeline == run.timelines.data() && run.status.value_or(0) == 0);
   return card(card_title(run, timeline, ordinal) + memory_chart(series, run.duration, palette) +
@@ -132,7 +132,7 @@ std::string memory_card(const Run& run, const Timeline& timeline, std::uint64_t 
 
 /// The first is unfolded: a rank that failed, or else the pool with the highest peak.
 std::string lines_section(const Run& run) {
-  constexpr std::size_t most_cards = 16;
+  constexpr std::size_t kMostCards = 16;
   std::vector<std::pair<const Timeline*, std::uint64_t>> pools;
   for (const Timeline& timeline : run.timelines) {
     for (const auto& profile : timeline.profiles) pools.emplace_back(&timeline, profile.first);
@@ -143,12 +143,12 @@ std::string lines_section(const Run& run) {
                      pool.first->pools.at(pool.second).peak_bytes()};
   });
   std::string html = element("h2", "The lines that hold the memory");
-  for (std::size_t at = 0; at < std::min(pools.size(), most_cards); ++at) {
+  for (std::size_t at = 0; at < std::min(pools.size(), kMostCards); ++at) {
     const auto& [timeline, ordinal] = pools[at];
     html += card(card_title(run, *timeline, ordinal) + lines_card(timeline->profiles.at(ordinal)),
                  at == 0);
   }
-  if (pools.size() <= most_cards) return html;
+  if (pools.size() <= kMostCards) return html;
   return html + element("p", "The folded stacks have the other processes too.", "quiet");
 }
 
@@ -220,7 +220,7 @@ std::string report_page(const Run& run) {
 </body>
 </html>
 )",
-      escaped(command_line(run.command)), style_sheet,
+      escaped(command_line(run.command)), kStyleSheet,
       join({heading(run), outcome_section(run), overview_section(run, palette), lines_section(run),
             findings(run), memory(run, palette), placement(run), notices},
            "\n"));

@@ -37,11 +37,11 @@ void Series::add(Sample sample, const std::optional<std::string>& shortage) {
       shortages_.pop_back();
     }
     shortages_.push_back({sample.time, shortage.value_or("")});
-    if (shortages_.size() > most_shortages) shortages_.pop_front();
+    if (shortages_.size() > kMostShortages) shortages_.pop_front();
   }
   failures_ = std::max(failures_, pool.failures);
 
-  if (samples_.size() >= most_samples) thin();
+  if (samples_.size() >= kMostSamples) thin();
   samples_.push_back(std::move(sample));
 }
 
@@ -56,9 +56,9 @@ void Series::raise_peak(double time, std::uint64_t bytes) {
 }
 
 void Series::thin() {
-  constexpr double stretches = most_samples / 3.0;
+  constexpr double kStretches = kMostSamples / 3.0;
   const double first = samples_.front().time;
-  const double length = std::max((samples_.back().time - first) / stretches, 1e-3);
+  const double length = std::max((samples_.back().time - first) / kStretches, 1e-3);
   const auto stretch_of = [&](const Sample& sample) {
     return std::floor((sample.time - first) / length);
   };

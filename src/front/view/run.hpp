@@ -27,8 +27,8 @@ struct Shortage {
 /// One pool over time, in bounded memory however long the run was.
 class Series {
  public:
-  static constexpr std::size_t most_samples = 1200;
-  static constexpr std::size_t most_shortages = 10;
+  static constexpr std::size_t kMostSamples = 1200;
+  static constexpr std::size_t kMostShortages = 10;
   static constexpr std::size_t most_libraries = 64;
 
   /// In order of time; one that is earlier than the last counts as simultaneous with it.

@@ -21,15 +21,15 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::json;
 
-constexpr std::size_t largest_document = 16_MiB;
-constexpr std::size_t longest_line = 1_MiB;
+constexpr std::size_t kLargestDocument = 16_MiB;
+constexpr std::size_t kLongestLine = 1_MiB;
 constexpr std::size_t kMostWorkers = 1024;
-constexpr std::size_t most_messages = 1000;
-constexpr std::size_t most_exits = 100'000;
-constexpr std::size_t most_pools = 128;
+constexpr std::size_t kMostMessages = 1000;
+constexpr std::size_t kMostExits = 100'000;
+constexpr std::size_t kMostPools = 128;
 /// Low enough that the sum of a sample's figures, or of a profile's stacks, cannot overflow.
-constexpr std::uint64_t largest_number = std::uint64_t{1} << 54;
-constexpr double latest_time = 1e11;
+constexpr std::uint64_t kLargestNumber = std::uint64_t{1} << 54;
+constexpr double kLatestTime = 1e11;
 
 /// Each of these readers throws `Error` or `Json::exception` for what it cannot use.
 Json parse(std::string_view text) {
@@ -40,14 +40,14 @@ Json parse(std::string_view text) {
 }
 
 Json read_document(const fs::path& path) {
-  const auto text = read_regular_file(path, largest_document + 1);
+  const auto text = read_regular_file(path, kLargestDocument + 1);
   if (!text) throw Error{"it is missing or unreadable"};
-  if (text->size() > largest_document) throw Error{"it is over " + format_bytes(largest_document)};
+  if (text->size() > kLargestDocument) throw Error{"it is over " + format_bytes(kLargestDocument)};
   return parse(*text);
 }
 
 std::uint64_t number(const Json& value) {
-  if (!value.is_number_unsigned() || value.get<std::uint64_t>() > largest_number) {
+  if (!value.is_number_unsigned() || value.get<std::uint64_t>() > kLargestNumber) {
     throw Error{"a count is not a whole number in range"};
   }
   return value.get<std::uint64_t>();
@@ -60,7 +60,7 @@ std::optional<std::uint64_t> number_if_any(const Json& object, const char* name)
 
 double seconds(const Json& value) {
   const auto time = value.get<double>();
-  if (time < 0 || time > latest_time) throw Error{"a time is out of range"};
+  if (time < 0 || time > kLatestTime) throw Error{"a time is out of range"};
   return time;
 }
 
@@ -75,14 +75,14 @@ std::vector<status::LibraryBytes> libraries(const Json& object) {
 
 /// Runs that were recorded before pages could move have none of these.
 status::Paging paging_figures(const Json& row) {
-  // A total may pass `largest_number` within days, and none is added to another.
+  // A total may pass `kLargestNumber` within days, and none is added to another.
   const auto total = [&](const char* name) {
     const Json value = row.value(name, Json(0U));
     if (!value.is_number_unsigned()) throw Error{"a count is not a whole number in range"};
     return value.get<std::uint64_t>();
   };
-  constexpr double longest_stall = 1e9;
-  const double stalled = std::min(seconds(row.value("stalled_seconds", Json(0))), longest_stall);
+  constexpr double kLongestStall = 1e9;
+  const double stalled = std::min(seconds(row.value("stalled_seconds", Json(0))), kLongestStall);
   return {total("paged_in_bytes"), total("paged_out_bytes"),
           static_cast<std::uint64_t>(std::round(stalled * 1e9))};
 }
@@ -121,7 +121,7 @@ status::Profile profile_in(const Json& json) {
   using status::Profile;
   const Json& lines = json.at("lines");
   const Json& stacks = json.at("stacks");
-  if (lines.size() > Profile::most_lines || stacks.size() > Profile::most_stacks) {
+  if (lines.size() > Profile::kMostLines || stacks.size() > Profile::kMostStacks) {
     throw Error{"it has too many lines or stacks"};
   }
   Profile profile;
@@ -130,7 +130,7 @@ status::Profile profile_in(const Json& json) {
                              number(line.at("at_peak_bytes")), number(line.at("growth_bytes"))});
   }
   for (const Json& stack : stacks) {
-    if (stack.at("frames").size() > Profile::most_frames) throw Error{"a stack is too deep"};
+    if (stack.at("frames").size() > Profile::kMostFrames) throw Error{"a stack is too deep"};
     profile.stacks.push_back({stack.at("frames").get<std::vector<std::string>>(),
                               number(stack.at("live_bytes")), number(stack.at("at_peak_bytes"))});
   }
@@ -172,7 +172,7 @@ class RunReader {
       const Json json = read_document(path);
       if (json.at("format") != "moorage-run") throw Error{"its format is not moorage-run"};
       version = number(json.at("version"));
-      if (version <= status::run_format_version) {
+      if (version <= status::kRunFormatVersion) {
         run_.host = json.at("host");
         run_.started = seconds(json.at("started"));
         run_.command = json.at("command").get<std::vector<std::string>>();
@@ -185,7 +185,7 @@ class RunReader {
     }
     throw RequestError{
         fmt::format("{} is of version {}, and this moorage reads up to {}; install a newer one",
-                    quote(path.native()), version, status::run_format_version)};
+                    quote(path.native()), version, status::kRunFormatVersion)};
   }
 
   void read_plan() {
@@ -210,13 +210,13 @@ class RunReader {
       if (event == "end") {
         run_.cause = row.at("text");
         run_.status = number(row.at("status"));
-      } else if (event == "worker_exit" && run_.exits.size() < most_exits) {
+      } else if (event == "worker_exit" && run_.exits.size() < kMostExits) {
         run_.exits.push_back({number(row.at("rank")), number(row.at("restarts")),
                               number(row.at("status")), row.at("stopped").get<bool>()});
       } else if (event == "finding" || event == "notice") {
         std::vector<Message>& messages = event == "finding" ? run_.findings : run_.notices;
         Message message{time, row.at("text")};
-        if (messages.size() == most_messages) messages.erase(messages.begin());
+        if (messages.size() == kMostMessages) messages.erase(messages.begin());
         messages.push_back(std::move(message));
       }
     });
@@ -226,7 +226,7 @@ class RunReader {
     Timeline timeline;
     const auto series_of = [&](const Json& row) -> Series& {
       const std::uint64_t ordinal = number(row.at("ordinal"));
-      if (ordinal >= most_pools) throw Error{"the ordinal is out of range"};
+      if (ordinal >= kMostPools) throw Error{"the ordinal is out of range"};
       return timeline.pools[ordinal];
     };
     read_rows(name, [&](const std::string& event, double time, const Json& row) {
@@ -288,7 +288,7 @@ class RunReader {
     if (file.fail() && !file.eof()) {
       file.clear();
       file.ignore(std::numeric_limits<std::streamsize>::max(), '\n');
-      throw Error{"it is longer than " + format_bytes(longest_line)};
+      throw Error{"it is longer than " + format_bytes(kLongestLine)};
     }
     const auto size = static_cast<std::size_t>(file.gcount()) - (file.eof() ? 0 : 1);
     const std::string_view line = trim({buffer_.data(), size});
@@ -297,7 +297,7 @@ class RunReader {
 
   fs::path folder_;
   Run run_;
-  std::string buffer_ = std::string(longest_line + 1, '\0');
+  std::string buffer_ = std::string(kLongestLine + 1, '\0');
 };
 
 }  // namespace

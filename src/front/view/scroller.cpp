@@ -35,11 +35,11 @@ std::string Scroller::draw(const Snapshot& snapshot, const Screen& screen) {
 }
 
 bool Scroller::press(std::string_view keys) {
-  constexpr std::size_t longest_sequence = 16;
+  constexpr std::size_t kLongestSequence = 16;
   for (const char key : keys) {
     // Terminals send ESC, then [ or O, then digits and semicolons, then one other character.
     const bool opens = sequence_.size() == 1 && (key == '[' || key == 'O');
-    const bool goes_on = sequence_.size() > 1 && sequence_.size() < longest_sequence &&
+    const bool goes_on = sequence_.size() > 1 && sequence_.size() < kLongestSequence &&
                          ((key >= '0' && key <= '9') || key == ';');
     if (key == '\x1b') {
       sequence_ = key;

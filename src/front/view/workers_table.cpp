@@ -11,12 +11,12 @@
 namespace moorage::view {
 namespace {
 
-constexpr std::string_view bold = "1";
-constexpr std::string_view dim = "2";
-constexpr std::string_view red = "31";
-constexpr std::string_view magenta = "35";
-constexpr std::string_view cyan = "36";
-constexpr std::string_view yellow = "33";
+constexpr std::string_view kBold = "1";
+constexpr std::string_view kDim = "2";
+constexpr std::string_view kRed = "31";
+constexpr std::string_view kMagenta = "35";
+constexpr std::string_view kCyan = "36";
+constexpr std::string_view kYellow = "33";
 
 /// At most five columns: "512M", "31.7G".
 std::string brief(std::uint64_t bytes) {
@@ -122,7 +122,7 @@ class Table {
   void add(std::string text, std::string_view style = {}) {
     lines_.push_back({std::move(text), style});
   }
-  void add_heading(std::string text) { lines_.push_back({std::move(text), bold, true}); }
+  void add_heading(std::string text) { lines_.push_back({std::move(text), kBold, true}); }
 
   /// Breaks at spaces where it can.
   void add_wrapped(std::string_view text, std::string_view indent, std::string_view style) {
@@ -191,7 +191,7 @@ class Table {
     if (paging.has_begun()) name += " (" + paging_text(paging) + ')';
     add(fmt::format("{}{}{}{}", process.simulated ? "(simulated) " : "", name,
                     name.empty() ? "" : ": ", printable(process.command)),
-        dim);
+        kDim);
   }
 
   void add_worker(const LiveWorker& worker) {
@@ -208,41 +208,41 @@ class Table {
       if (const auto limit = pool->limit_bytes) {
         cells[7] = brief(*limit);
         cells[8] = percentage(pool->live_bytes, *limit);
-        if (pool->live_bytes >= *limit / 10 * 9) style = yellow;
+        if (pool->live_bytes >= *limit / 10 * 9) style = kYellow;
       }
-      if (pool->asleep) style = dim;
+      if (pool->asleep) style = kDim;
       cells[9] = worker.guarded ? brief(pool->outside_bytes()) : "";
       cells[10] = pool->asleep ? "asleep" : brief(pool->host_bytes);
       cells[11] = brief_count(pool->failures);
-      if (pool->failures > 0) style = red;
+      if (pool->failures > 0) style = kRed;
     }
     std::ranges::replace(cells, std::string{}, std::string{"-"});
     add(worker_row(cells), style);
   }
 
   void add_loans(const status::PoolFigures& pool) {
-    if (pool.lent_bytes > 0) add(fmt::format("{:13}has lent {}", "", brief(pool.lent_bytes)), dim);
+    if (pool.lent_bytes > 0) add(fmt::format("{:13}has lent {}", "", brief(pool.lent_bytes)), kDim);
     if (pool.borrowed_bytes > 0) {
-      add(fmt::format("{:13}has borrowed {}", "", brief(pool.borrowed_bytes)), yellow);
+      add(fmt::format("{:13}has borrowed {}", "", brief(pool.borrowed_bytes)), kYellow);
     }
   }
 
   void add_details(const status::PoolFigures& pool) {
-    if (pool.paging.has_begun()) add(fmt::format("{:13}{}", "", paging_text(pool.paging)), yellow);
+    if (pool.paging.has_begun()) add(fmt::format("{:13}{}", "", paging_text(pool.paging)), kYellow);
     for (const status::LibraryBytes& library : pool.libraries) {
       add(fmt::format("{:13}{:<17} {:>5} {:>5}", "", cut(printable(library.name), 17),
                       brief(library.live_bytes), brief(library.peak_bytes)),
-          cyan);
+          kCyan);
     }
     for (const status::LibraryBytes& line : pool.lines) {
       add(fmt::format("{:31}{:>5} {}", "", brief(line.live_bytes),
                       end_of(printable(line.name), excess(columns_, 37))),
-          magenta);
+          kMagenta);
     }
     for (const status::LibraryBytes& library : pool.outside) {
       add(fmt::format("{:13}{:<48} {:>5}", "", cut(printable(library.name), 48),
                       brief(library.live_bytes)),
-          dim);
+          kDim);
     }
   }
 
@@ -257,8 +257,8 @@ std::vector<Line> table_lines(const Snapshot& snapshot, std::size_t columns, boo
   Table table{columns, detail};
   // First, so that a short terminal does not hide them.
   for (const status::Finding& finding : snapshot.findings) {
-    table.add_wrapped(status::summary_of(finding, snapshot.names), "", yellow);
-    table.add_wrapped("at " + status::line_text(finding.site), "  ", yellow);
+    table.add_wrapped(status::summary_of(finding, snapshot.names), "", kYellow);
+    table.add_wrapped("at " + status::line_text(finding.site), "  ", kYellow);
   }
   if (!snapshot.findings.empty()) table.add("");
   if (!snapshot.gpus.empty()) {

@@ -54,8 +54,8 @@ void note(ProgramEvent event, pid_t pid, const char* program) {
   next_fexecve.get();
   moorage::guard::remember_alias();
   const char* rank = std::getenv("RANK");
-  logs = {ProgramLog{std::getenv(moorage::status::run_folder_variable), rank},
-          ProgramLog{std::getenv(moorage::status::doctor_folder_variable), rank}};
+  logs = {ProgramLog{std::getenv(moorage::status::kRunFolderVariable), rank},
+          ProgramLog{std::getenv(moorage::status::kDoctorFolderVariable), rank}};
   note(ProgramEvent::arrival, getpid(), "");
 }
 

@@ -29,7 +29,7 @@ Environment examined_environment(const std::string& folder) {
   }
   return changed(std::move(environment), {{"LD_PRELOAD", lookup(guarded, "LD_PRELOAD")},
                                           {"LD_LIBRARY_PATH", lookup(guarded, "LD_LIBRARY_PATH")},
-                                          {status::doctor_folder_variable, folder}});
+                                          {status::kDoctorFolderVariable, folder}});
 }
 
 /// While it lives, the signals that concern the child are taken by `wait_for` alone.
@@ -55,12 +55,12 @@ class HeldSignals {
 
   /// Returns the child's status as a shell gives it. Calls `meanwhile` a few times a second.
   int wait_for(pid_t child, const std::function<void()>& meanwhile) const {
-    constexpr timespec interval{.tv_nsec = 200'000'000};
+    constexpr timespec kInterval{.tv_nsec = 200'000'000};
     int status = 0;
     while (waitpid(child, &status, WNOHANG) == 0) {
       meanwhile();
       siginfo_t sender{};
-      const int number = sigtimedwait(&held_, &sender, &interval);
+      const int number = sigtimedwait(&held_, &sender, &kInterval);
       // What the terminal sends has reached the child already.
       if (number > 0 && number != SIGCHLD && sender.si_code != SI_KERNEL) kill(child, number);
     }

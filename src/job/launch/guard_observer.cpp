@@ -24,11 +24,11 @@ using namespace std::chrono_literals;
 using status::Finding;
 
 /// Workers tend to make a mistake together, so the folder is read this long after it changes.
-constexpr auto settling_time = 200ms;
+constexpr auto kSettlingTime = 200ms;
 /// How long a child has to show that a late CUDA_VISIBLE_DEVICES was set for its sake.
-constexpr auto patience_for_child = 30s;
-constexpr std::size_t records_kept = 512;
-constexpr const char* refusal_cause = "the strict guard refused a context on another worker's GPU";
+constexpr auto kPatienceForChild = 30s;
+constexpr std::size_t kRecordsKept = 512;
+constexpr const char* kRefusalCause = "the strict guard refused a context on another worker's GPU";
 
 class GuardObserver final : public Observer {
  public:
@@ -44,12 +44,12 @@ class GuardObserver final : public Observer {
       folder_.emplace("run");
     } catch (const Error& error) {
       job.say(fmt::format("each worker's guard must report for itself: {}", error.what()));
-      return {{status::run_folder_variable, std::nullopt}};
+      return {{status::kRunFolderVariable, std::nullopt}};
     }
     const std::string& path = folder_->path();
     watch_folder(job);
-    return {{status::run_folder_variable, path},
-            {status::job_variable, path.substr(path.rfind('/') + 1)}};
+    return {{status::kRunFolderVariable, path},
+            {status::kJobVariable, path.substr(path.rfind('/') + 1)}};
   }
 
   void finish(JobControl& job) override {
@@ -77,7 +77,7 @@ class GuardObserver final : public Observer {
   };
 
   [[nodiscard]] std::vector<status::Process> read() {
-    std::vector<status::Process> processes = folder_->read_and_prune(records_kept);
+    std::vector<status::Process> processes = folder_->read_and_prune(kRecordsKept);
     for (status::Process& process : processes) {
       // The workers of one job count as running together, even if one is done before another
       // starts.
@@ -124,7 +124,7 @@ class GuardObserver final : public Observer {
 
   void look_soon(JobControl& job) {
     if (timer_) return;
-    timer_ = job.loop().after(settling_time, [this, &job] {
+    timer_ = job.loop().after(kSettlingTime, [this, &job] {
       timer_.reset();
       bool look_again = !keep_folder();
       for (const Finding& finding : status::judge(read())) {
@@ -142,7 +142,7 @@ class GuardObserver final : public Observer {
   bool is_certain(const Finding& finding) {
     if (finding.kind != Finding::Kind::late_visibility) return true;
     const auto now = EventLoop::Clock::now();
-    return now - first_seen_.try_emplace(finding.key(), now).first->second > patience_for_child ||
+    return now - first_seen_.try_emplace(finding.key(), now).first->second > kPatienceForChild ||
            std::ranges::any_of(finding.processes.front().late_changes,
                                &status::LateChange::relied_on);
   }
@@ -163,14 +163,14 @@ class GuardObserver final : public Observer {
     if (finding.fails_job && !std::exchange(failed_, true)) {
       job.fail(finding.kind == Finding::Kind::shared_device
                    ? "the guard found two workers on one GPU"
-                   : refusal_cause);
+                   : kRefusalCause);
     }
   }
 
   /// The worker has printed the finding itself, but may yet leave with status 0 through `_exit`.
   void fail_for_lost_refusal(JobControl& job) {
     if (status::has_lost(folder_->path(), status::Loss::refusal) && !std::exchange(failed_, true)) {
-      job.fail(refusal_cause);
+      job.fail(kRefusalCause);
     }
   }
 

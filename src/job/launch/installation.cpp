@@ -14,10 +14,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* guard_file = "lib/libmoorage_guard.so";
+constexpr const char* kGuardFile = "lib/libmoorage_guard.so";
 /// AddressSanitizer refuses to run after a preloaded library. The guard's default options say
 /// this too, but a program may have its own.
-constexpr const char* any_link_order = "verify_asan_link_order=0";
+constexpr const char* kAnyLinkOrder = "verify_asan_link_order=0";
 
 /// Another name for `folder`, in the state directory.
 fs::path alias_of(const fs::path& folder) {
@@ -77,14 +77,14 @@ Environment with_installation(Environment environment, const fs::path& folder, H
 
   const std::string hook = folder / "_boot";
   remove_entry(environment, "PYTHONPATH", hook);
-  const bool wants_hook = guarded || shared || environment.contains(rank_notice_variable);
+  const bool wants_hook = guarded || shared || environment.contains(kRankNoticeVariable);
   if (wants_hook && has_python_package(folder)) put_first(environment, "PYTHONPATH", hook);
 
-  const fs::path guard = folder / guard_file;
+  const fs::path guard = folder / kGuardFile;
   const bool has_space = guard.string().find(' ') != std::string::npos;
   remove_entry(environment, "LD_PRELOAD", has_space ? guard.filename() : guard);
-  if (has_space) remove_entry(environment, "LD_PRELOAD", alias_of(folder) / guard_file);
-  remove_entry(environment, "ASAN_OPTIONS", any_link_order);
+  if (has_space) remove_entry(environment, "LD_PRELOAD", alias_of(folder) / kGuardFile);
+  remove_entry(environment, "ASAN_OPTIONS", kAnyLinkOrder);
   if (!guarded || !fs::exists(guard)) return environment;
 
   // LD_PRELOAD splits at spaces too. A search by name is the last resort, because the guard is lost
@@ -92,12 +92,12 @@ Environment with_installation(Environment environment, const fs::path& folder, H
   if (!has_space) {
     put_first(environment, "LD_PRELOAD", guard);
   } else if (host == Host::ours && make_alias(folder)) {
-    put_first(environment, "LD_PRELOAD", alias_of(folder) / guard_file);
+    put_first(environment, "LD_PRELOAD", alias_of(folder) / kGuardFile);
   } else {
     put_first(environment, "LD_LIBRARY_PATH", guard.parent_path());
     put_first(environment, "LD_PRELOAD", guard.filename());
   }
-  put_first(environment, "ASAN_OPTIONS", any_link_order);
+  put_first(environment, "ASAN_OPTIONS", kAnyLinkOrder);
   return environment;
 }
 
@@ -107,7 +107,7 @@ Environment on_simulated_machine(Environment environment, std::string_view machi
     throw RequestError{fmt::format("every process reads machine {} again; save it to a file first",
                                    quote(machine))};
   }
-  environment[simulate_variable] =
+  environment[kSimulateVariable] =
       is_built_in_machine(machine) ? inventory.name : fs::absolute(machine).string();
   put_first(environment, "LD_LIBRARY_PATH", home() / "lib/simulator");
   return with_absolute_paths(std::move(environment));

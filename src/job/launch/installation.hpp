@@ -9,7 +9,7 @@
 namespace moorage {
 
 /// The end of a sentence that the import hook prints on the import of Lightning or accelerate.
-inline constexpr const char* rank_notice_variable = "MOORAGE_RANK_NOTICE";
+inline constexpr const char* kRankNoticeVariable = "MOORAGE_RANK_NOTICE";
 
 /// Where an environment will be used. Another host has the installation, but not our state.
 enum class Host { ours, any };

@@ -34,7 +34,7 @@ std::string name_of(const Worker& worker, bool simulated) {
 
 Placement place_worker(const Worker& worker, bool simulated, const Environment& inherited) {
   // An outer job's notice is not about this one's ranks.
-  const Environment own = changed(inherited, {{rank_notice_variable, std::nullopt}});
+  const Environment own = changed(inherited, {{kRankNoticeVariable, std::nullopt}});
   Placement placement{with_installation(changed(own, worker.env))};
   if (!simulated || (worker.cpus - thread_cpus()).empty()) {
     placement.cpus = worker.cpus;

@@ -22,7 +22,7 @@ pid_t spawn_keeper(int orders, const std::vector<int>& passed) {
   ArgumentVector arguments{Command{"keeper", std::to_string(orders)}};
   Environment own = current_environment();
   // Under `doctor`, the guard must follow the keeper to know which workers it starts.
-  if (!own.contains(status::doctor_folder_variable)) own.erase("LD_PRELOAD");
+  if (!own.contains(status::kDoctorFolderVariable)) own.erase("LD_PRELOAD");
   ArgumentVector environment{own};
 
   posix_spawn_file_actions_t actions;
@@ -50,7 +50,7 @@ pid_t spawn_keeper(int orders, const std::vector<int>& passed) {
   errno = failure;
   if (failure != 0) throw_errno("cannot start " + program);
   // Inside a worker, the outer job must not wait for a guard in the keeper: this job has its own.
-  status::ProgramLog{std::getenv(status::run_folder_variable), std::getenv("RANK")}.note(
+  status::ProgramLog{std::getenv(status::kRunFolderVariable), std::getenv("RANK")}.note(
       status::ProgramEvent::arrival, pid, "");
   return pid;
 }

@@ -24,7 +24,7 @@ std::optional<std::string> made_absolute(const std::string& path) {
 void repeat_paths_in_flags(std::string& flags) try {
   for (const options::Setting& setting : options::parse_variable(flags)) {
     const bool is_commons = setting.name == "commons" && lower(trim(setting.value)) != "none";
-    if (setting.name != options::config_option && setting.name != "log-dir" && !is_commons)
+    if (setting.name != options::kConfigOption && setting.name != "log-dir" && !is_commons)
       continue;
     const auto path = made_absolute(setting.value);
     if (!path) continue;
@@ -41,9 +41,9 @@ Environment with_absolute_paths(Environment environment) {
   for (auto& [name, value] : environment) {
     const bool is_path = name == "MOORAGE_STATE_DIR" || name == "MOORAGE_CACHE_DIR" ||
                          name == "MOORAGE_ALLOCATION_LOG" || name == "MOORAGE_SIMULATE_SHARED" ||
-                         (name == simulate_variable && !is_built_in_machine(value));
+                         (name == kSimulateVariable && !is_built_in_machine(value));
     if (is_path) value = made_absolute(value).value_or(value);
-    if (name == options::defaults_variable) repeat_paths_in_flags(value);
+    if (name == options::kDefaultsVariable) repeat_paths_in_flags(value);
   }
   return environment;
 }

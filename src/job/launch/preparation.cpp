@@ -116,7 +116,7 @@ void note_untrue_local_rank(Worker& worker, const Request& request, std::string_
   // Worker 0 is always right, and worker 1 is wrong if any is.
   const bool wanted = !request.share.empty() || request.guard != Guard::off;
   if (worker.local_rank != 1 || has_true_local_rank(worker) || !wanted) return;
-  worker.env[rank_notice_variable] = fmt::format(
+  worker.env[kRankNoticeVariable] = fmt::format(
       "takes LOCAL_RANK for a worker's number on its node, but here it is the ordinal of its GPU, "
       "so workers may each lead, or each train a model of their own; if they are to work as one, "
       "{}",

@@ -70,8 +70,8 @@ void bind_this_process(const Placement& placement) {
   if (placement.cpus.empty()) return;
   // A thread not yet bound may start another, so go round until a pass changes nothing.
   std::set<pid_t> bound;
-  constexpr int most_passes = 16;
-  for (int pass = 0; pass < most_passes; ++pass) {
+  constexpr int kMostPasses = 16;
+  for (int pass = 0; pass < kMostPasses; ++pass) {
     const std::size_t before = bound.size();
     std::error_code no_proc;
     for (const auto& entry : fs::directory_iterator{"/proc/self/task", no_proc}) {

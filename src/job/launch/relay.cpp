@@ -8,10 +8,10 @@
 namespace moorage {
 namespace {
 
-constexpr std::size_t longest_line = 1_MiB;  // A longer one is broken, to bound our memory.
-constexpr std::size_t longest_unfinished = 1_KiB;
-constexpr std::size_t tail_bytes = 4_KiB;
-constexpr std::size_t tail_lines = 10;
+constexpr std::size_t kLongestLine = 1_MiB;  // A longer one is broken, to bound our memory.
+constexpr std::size_t kLongestUnfinished = 1_KiB;
+constexpr std::size_t kTailBytes = 4_KiB;
+constexpr std::size_t kTailLines = 10;
 
 std::string without_colours(std::string_view line) {
   std::string text;
@@ -44,9 +44,9 @@ void Relay::take(std::string_view bytes) {
     }
     bytes.remove_prefix(end + 1);
   }
-  if (line_.size() > longest_line) end_line();
+  if (line_.size() > kLongestLine) end_line();
   const std::string_view shown =
-      std::string_view{line_.empty() ? frame_ : line_}.substr(0, longest_unfinished);
+      std::string_view{line_.empty() ? frame_ : line_}.substr(0, kLongestUnfinished);
   console_->set_unfinished(writer_, trim(shown).empty() ? "" : tag_ + std::string{shown});
 }
 
@@ -73,8 +73,8 @@ void Relay::finish() {
 }
 
 void Tail::take(std::string_view bytes) {
-  bytes_ += bytes.substr(excess(bytes.size(), tail_bytes));
-  bytes_.erase(0, excess(bytes_.size(), tail_bytes));
+  bytes_ += bytes.substr(excess(bytes.size(), kTailBytes));
+  bytes_.erase(0, excess(bytes_.size(), kTailBytes));
 }
 
 std::vector<std::string> Tail::lines() const {
@@ -84,7 +84,7 @@ std::vector<std::string> Tail::lines() const {
     const std::string text = without_colours(split(line, '\r').back());
     if (!trim(text).empty()) lines.push_back(printable(text));
   }
-  lines.erase(lines.begin(), lines.end() - std::min<std::ptrdiff_t>(std::ssize(lines), tail_lines));
+  lines.erase(lines.begin(), lines.end() - std::min<std::ptrdiff_t>(std::ssize(lines), kTailLines));
   return lines;
 }
 

@@ -45,7 +45,7 @@ std::string description(const Command& command, std::uint64_t started, bool supe
   return fmt::format(
       R"({{"format": "moorage-run", "version": {}, "moorage": "{}", "host": {}, "started": {}, )"
       R"("command": [{}], "supervised": {}}})",
-      status::run_format_version, MOORAGE_VERSION, json_string(status::identify_self().host),
+      status::kRunFormatVersion, MOORAGE_VERSION, json_string(status::identify_self().host),
       status::json_seconds(started), join(words, ", "), supervised);
 }
 
@@ -62,8 +62,8 @@ std::string begin_run(const std::string& plan, const Command& command, const std
 }
 
 EnvironmentChanges variables_for(const std::string& folder, const Supervision& supervision) {
-  EnvironmentChanges changes{{status::run_directory_variable, folder},
-                             {status::peak_folder_variable, std::nullopt}};
+  EnvironmentChanges changes{{status::kRunDirectoryVariable, folder},
+                             {status::kPeakFolderVariable, std::nullopt}};
   if (supervision.log_allocations) changes["MOORAGE_ALLOCATION_LOG"] = folder;
   return changes;
 }
@@ -79,10 +79,10 @@ class RunRecorder final : public Observer {
       folder_ = begin_run(plan_, command_, supervision_.log_dir, true);
       events_.emplace(folder_ + "/events.jsonl");
     });
-    if (!events_) return {{status::run_directory_variable, std::nullopt}};
+    if (!events_) return {{status::kRunDirectoryVariable, std::nullopt}};
     EnvironmentChanges changes = variables_for(folder_, supervision_);
     try {
-      changes[status::peak_folder_variable] = peaks_.emplace("run").path();
+      changes[status::kPeakFolderVariable] = peaks_.emplace("run").path();
     } catch (const Error& error) {
       job.say(fmt::format("the record may miss a killed worker's last peak: {}", error.what()));
     }

@@ -22,12 +22,12 @@ using namespace std::chrono_literals;
 using Clock = EventLoop::Clock;
 
 // For what successful workers leave running, such as a `tee` that is still writing their output.
-constexpr auto time_to_finish = 500ms;
-constexpr auto first_back_off = 250ms;
-constexpr auto longest_back_off = 32s;
-constexpr auto memory_check_interval = 100ms;      // NVML has no event for memory coming free.
-constexpr auto patience_after_kill = 30s;          // Releasing much pinned memory takes a while.
-constexpr std::size_t descriptors_per_worker = 6;  // Both ends of two pipes, and two logs.
+constexpr auto kTimeToFinish = 500ms;
+constexpr auto kFirstBackOff = 250ms;
+constexpr auto kLongestBackOff = 32s;
+constexpr auto kMemoryCheckInterval = 100ms;      // NVML has no event for memory coming free.
+constexpr auto kPatienceAfterKill = 30s;          // Releasing much pinned memory takes a while.
+constexpr std::size_t kDescriptorsPerWorker = 6;  // Both ends of two pipes, and two logs.
 
 bool has_controlling_terminal() {
   return static_cast<bool>(Descriptor{open("/dev/tty", O_RDONLY | O_CLOEXEC | O_NONBLOCK)});
@@ -133,7 +133,7 @@ class Supervisor final : public JobControl {
       Environment& environment = kept.placement.environment;
       environment["TORCHELASTIC_RESTART_COUNT"] = std::to_string(restarts);
       environment["TORCHELASTIC_MAX_RESTARTS"] = std::to_string(job_.supervision.max_restarts);
-      if (restarts > 0) environment.erase(rank_notice_variable);
+      if (restarts > 0) environment.erase(kRankNoticeVariable);
       kept.out =
           writers.emplace_back(output_.open_stream(worker.rank, STDOUT_FILENO, worker.out)).get();
       kept.err =
@@ -163,7 +163,7 @@ class Supervisor final : public JobControl {
     if (exit.wait_status != 0) {
       stop(SIGTERM);
     } else if (running_ == 0) {
-      deadline_ = loop_.after(time_to_finish, [this] { stop(SIGTERM); });
+      deadline_ = loop_.after(kTimeToFinish, [this] { stop(SIGTERM); });
     }
   }
 
@@ -185,7 +185,7 @@ class Supervisor final : public JobControl {
   void kill_all() {
     keeper_->signal(SIGKILL);
     loop_.cancel(deadline_);
-    deadline_ = loop_.after(patience_after_kill, [this] {
+    deadline_ = loop_.after(kPatienceAfterKill, [this] {
       fail("some processes survive KILL; they may be stuck in a driver");
       say("leaving the keeper process to wait for them");
       keeper_->abandon();
@@ -274,7 +274,7 @@ class Supervisor final : public JobControl {
   bool prepare_restart(unsigned restart) {
     summarise();
     const auto back_off = std::min<Clock::duration>(
-        first_back_off * (1 << std::min(restart - 1, 16U)), longest_back_off);
+        kFirstBackOff * (1 << std::min(restart - 1, 16U)), kLongestBackOff);
     say(fmt::format("restart {} of {} in {:g} s", restart, job_.supervision.max_restarts,
                     std::chrono::duration<double>{back_off}.count()));
     flush();
@@ -296,7 +296,7 @@ class Supervisor final : public JobControl {
           device.needed_bytes > 0 ? device.needed_bytes : free_at_start_[device.uuid] / 20 * 19;
       const auto free_now = [&] { return job_.free_memory(device.uuid).value_or(UINT64_MAX); };
       while (free_now() < wanted && Clock::now() < deadline) {
-        if (!wait(memory_check_interval)) return false;
+        if (!wait(kMemoryCheckInterval)) return false;
       }
       if (const std::uint64_t free = free_now(); free < device.needed_bytes) {
         say(fmt::format(
@@ -311,7 +311,7 @@ class Supervisor final : public JobControl {
   }
 
   Job job_;
-  RaisedFileLimit file_limit_{descriptors_per_worker * job_.workers.size()};
+  RaisedFileLimit file_limit_{kDescriptorsPerWorker * job_.workers.size()};
   bool share_terminal_;
   EventLoop loop_;
   Output output_;

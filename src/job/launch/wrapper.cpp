@@ -84,7 +84,7 @@ int run_wrapped(const Command& command, const Plan& plan, const Request& request
   Placement placement{with_installation(changed(current_environment(), plan.workers.front().env))};
   placement.argv0 = std::move(argv0);
   Environment& environment = placement.environment;
-  environment.try_emplace(status::wrap_variable, fmt::format("wrap-{}", getpid()));
+  environment.try_emplace(status::kWrapVariable, fmt::format("wrap-{}", getpid()));
   check_command(command, environment);
   if (!has_python_package()) {
     for (const std::string& warning : make_up_for_adapters(environment)) {

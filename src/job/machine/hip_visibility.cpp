@@ -11,14 +11,14 @@ namespace {
 
 using Gpus = std::vector<const Gpu*>;
 
-constexpr std::string_view no_uuid = "GPU-XX";
+constexpr std::string_view kNoUuid = "GPU-XX";
 
 /// ROCr trims, reads numbers as C does, and takes a unique UUID prefix in any case.
 const Gpu* rocr_match(std::string_view entry, const Gpus& gpus) {
   const std::string text = lower(trim(entry));
   if (text.starts_with("gpu-")) {
     const auto matches = [&](const Gpu* gpu) {
-      return text.size() > 4 && gpu->uuid != no_uuid && lower(gpu->uuid).starts_with(text);
+      return text.size() > 4 && gpu->uuid != kNoUuid && lower(gpu->uuid).starts_with(text);
     };
     return std::ranges::count_if(gpus, matches) == 1 ? *std::ranges::find_if(gpus, matches)
                                                      : nullptr;
@@ -34,7 +34,7 @@ const Gpu* rocr_match(std::string_view entry, const Gpus& gpus) {
 const Gpu* hip_match(std::string_view entry, const Gpus& gpus) {
   for (std::size_t index = 0; index < gpus.size(); ++index) {
     const std::string& uuid = gpus[index]->uuid;
-    const bool by_uuid = entry.starts_with("GPU-") && uuid != no_uuid && uuid.starts_with(entry);
+    const bool by_uuid = entry.starts_with("GPU-") && uuid != kNoUuid && uuid.starts_with(entry);
     if (by_uuid || entry == std::to_string(index)) return gpus[index];
   }
   return nullptr;

@@ -12,8 +12,8 @@ namespace moorage {
 std::string_view name_of(Vendor vendor) { return vendor == Vendor::amd ? "amd" : "nvidia"; }
 
 std::string_view name_of(Addressing addressing) {
-  static constexpr std::array names{"unknown", "none", "hmm", "ats"};
-  return names.at(static_cast<std::size_t>(addressing));
+  static constexpr std::array kNames{"unknown", "none", "hmm", "ats"};
+  return kNames.at(static_cast<std::size_t>(addressing));
 }
 
 std::optional<PciAddress> PciAddress::parse(std::string_view text) {

@@ -15,19 +15,19 @@
 namespace moorage {
 namespace {
 
-constexpr std::size_t largest_file = 1_MiB;
+constexpr std::size_t kLargestFile = 1_MiB;
 
 struct BuiltIn {
   std::string_view name;
   std::string_view json;
 };
 
-constexpr BuiltIn built_ins[] = {
+constexpr BuiltIn kBuiltIns[] = {
 #include "built_in_machines.inc"
 };
 
 const BuiltIn* find_built_in(std::string_view name) {
-  for (const BuiltIn& machine : built_ins) {
+  for (const BuiltIn& machine : kBuiltIns) {
     if (machine.name == lower(trim(name))) return &machine;
   }
   return nullptr;
@@ -49,13 +49,13 @@ std::string from_utf16(std::string_view bytes, bool little_endian) {
 }
 
 std::string read_text(std::ifstream& file) {
-  std::string text(largest_file + 1, '\0');
+  std::string text(kLargestFile + 1, '\0');
   file.read(text.data(), static_cast<std::streamsize>(text.size()));
   if (file.bad()) throw RequestError{"it cannot be read; give the path of a JSON file"};
   text.resize(static_cast<std::size_t>(file.gcount()));
-  if (text.size() > largest_file) {
+  if (text.size() > kLargestFile) {
     throw RequestError{fmt::format("it is over {}; write one with `moorage devices --json`",
-                                   format_bytes(largest_file))};
+                                   format_bytes(kLargestFile))};
   }
   if (text.starts_with("\xff\xfe")) return from_utf16(text, true);
   if (text.starts_with("\xfe\xff")) return from_utf16(text, false);
@@ -66,7 +66,7 @@ std::string read_text(std::ifstream& file) {
 
 std::vector<std::string> built_in_machines() {
   std::vector<std::string> names;
-  for (const BuiltIn& machine : built_ins) names.emplace_back(machine.name);
+  for (const BuiltIn& machine : kBuiltIns) names.emplace_back(machine.name);
   return names;
 }
 
@@ -92,7 +92,7 @@ Inventory load_machine(std::string_view name_or_path) {
 }
 
 std::optional<Inventory> simulated_machine() {
-  const char* name = std::getenv(simulate_variable);
+  const char* name = std::getenv(kSimulateVariable);
   if (name == nullptr || *name == '\0') return std::nullopt;
   return load_machine(name);
 }

@@ -10,7 +10,7 @@
 namespace moorage {
 
 /// Names the simulated machine that a process runs on: a built-in name or an absolute path.
-inline constexpr const char* simulate_variable = "MOORAGE_SIMULATE";
+inline constexpr const char* kSimulateVariable = "MOORAGE_SIMULATE";
 
 [[nodiscard]] std::vector<std::string> built_in_machines();
 [[nodiscard]] bool is_built_in_machine(std::string_view name);

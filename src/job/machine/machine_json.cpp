@@ -19,10 +19,10 @@ using Json = nlohmann::ordered_json;
 /// Many times what the largest machine has: each GPU, slice, node and network card is one.
 constexpr std::size_t kMostObjects = 20'000;
 constexpr std::size_t kMostNearPairs = 8192;
-constexpr std::size_t most_fields = 256;
-constexpr std::size_t most_gpus = 1024;
-constexpr std::size_t most_slices = 64;
-constexpr std::uint64_t most_bytes = std::uint64_t{1} << 60;
+constexpr std::size_t kMostFields = 256;
+constexpr std::size_t kMostGpus = 1024;
+constexpr std::size_t kMostSlices = 64;
+constexpr std::uint64_t kMostBytes = std::uint64_t{1} << 60;
 
 /// A place in the document, which knows its own name for the messages. Absent reads as null.
 class Field {
@@ -49,7 +49,7 @@ class Field {
     return {absent, path};
   }
 
-  [[nodiscard]] std::vector<Field> items(std::size_t most = IdSet::max_id + 1) const {
+  [[nodiscard]] std::vector<Field> items(std::size_t most = IdSet::kMaxId + 1) const {
     if (!*this) return {};
     if (!value_->is_array() || value_->size() > most) {
       refuse(fmt::format("a list of at most {}", most));
@@ -74,14 +74,14 @@ class Field {
     return *this && value_->get<bool>();
   }
 
-  [[nodiscard]] unsigned id() const { return static_cast<unsigned>(number(IdSet::max_id)); }
+  [[nodiscard]] unsigned id() const { return static_cast<unsigned>(number(IdSet::kMaxId)); }
   /// sysfs writes -1 for no answer.
   [[nodiscard]] std::optional<unsigned> id_if_known() const {
     if (!*this || (value_->is_number() && value_->get<double>() == -1)) return std::nullopt;
     return id();
   }
   [[nodiscard]] std::optional<std::uint64_t> bytes() const {
-    return *this ? std::optional{number(most_bytes)} : std::nullopt;
+    return *this ? std::optional{number(kMostBytes)} : std::nullopt;
   }
 
   [[nodiscard]] IdSet ids() const {
@@ -141,8 +141,8 @@ class ShapeCheck final : public JsonNestingCheck {
     if (!open_objects_.back().insert(lower(trim(name))).second) {
       throw RequestError{fmt::format("an object has {} twice; remove one", quote(name))};
     }
-    if (open_objects_.back().size() <= most_fields) return true;
-    throw RequestError{fmt::format("an object has over {} fields; remove some", most_fields)};
+    if (open_objects_.back().size() <= kMostFields) return true;
+    throw RequestError{fmt::format("an object has over {} fields; remove some", kMostFields)};
   }
 
  private:
@@ -238,7 +238,7 @@ Gpu read_gpu(const Field& field, const Inventory& machine, std::set<std::string>
   if (field["cpus"]) gpu.cpus = read_cpus(field["cpus"], machine.cpus);
   gpu.addressing = read_choice(field["addressing"], {Addressing::unknown, Addressing::none,
                                                      Addressing::hmm, Addressing::ats});
-  for (const Field& slice : field["mig"].items(most_slices)) {
+  for (const Field& slice : field["mig"].items(kMostSlices)) {
     gpu.mig.push_back({read_uuid(slice["uuid"], "MIG-"), slice["gi"].id(),
                        slice["ci"] ? slice["ci"].id() : 0, slice["profile"].text_or(""),
                        slice["memory_bytes"].bytes()});
@@ -320,13 +320,13 @@ Inventory machine_from_json(std::string_view text) {
   if (!root["gpus"]) root["gpus"].refuse("a list, which may be empty");
   std::set<std::string> uuids;
   std::size_t slices = 0;
-  for (const Field& gpu : root["gpus"].items(most_gpus)) {
+  for (const Field& gpu : root["gpus"].items(kMostGpus)) {
     machine.gpus.push_back(read_gpu(gpu, machine, uuids));
     slices += machine.gpus.back().mig.size();
-    if (slices > most_gpus) gpu["mig"].refuse(fmt::format("within {} slices in all", most_gpus));
+    if (slices > kMostGpus) gpu["mig"].refuse(fmt::format("within {} slices in all", kMostGpus));
   }
   std::ranges::sort(machine.gpus, {}, &Gpu::index);
-  for (const Field& index : root["inaccessible_gpus"].items(most_gpus)) {
+  for (const Field& index : root["inaccessible_gpus"].items(kMostGpus)) {
     machine.inaccessible_gpus.push_back(GpuIndex{index.id()});
   }
   std::size_t pairs = 0;

@@ -26,13 +26,13 @@ bool Occupancy::is_free(const Device& device) const {
 }
 
 std::string Occupancy::str() const {
-  constexpr std::size_t most_named = 3;
+  constexpr std::size_t kMostNamed = 3;
   std::vector<std::string> names;
-  for (std::size_t at = 0; at < std::min(holders.size(), most_named); ++at) {
+  for (std::size_t at = 0; at < std::min(holders.size(), kMostNamed); ++at) {
     names.push_back(holders[at].str());
   }
-  if (holders.size() > most_named) {
-    names.push_back(fmt::format("{} more", holders.size() - most_named));
+  if (holders.size() > kMostNamed) {
+    names.push_back(fmt::format("{} more", holders.size() - kMostNamed));
   }
   return names.empty() ? format_bytes(used_bytes.value_or(0)) + " in use" : join(names, ", ");
 }

@@ -10,10 +10,10 @@
 namespace moorage {
 
 std::string option_behind(std::string_view variable) {
-  constexpr std::string_view prefix = "MOORAGE_";
-  if (!variable.starts_with(prefix)) return "";
+  constexpr std::string_view kPrefix = "MOORAGE_";
+  if (!variable.starts_with(kPrefix)) return "";
   if (variable == "MOORAGE_HOST_LIMIT_TOTAL") return "host-limit";
-  std::string option = lower(variable.substr(prefix.size()));
+  std::string option = lower(variable.substr(kPrefix.size()));
   std::ranges::replace(option, '_', '-');
   return option;
 }

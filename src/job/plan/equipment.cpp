@@ -11,7 +11,7 @@
 namespace moorage {
 namespace {
 
-constexpr unsigned default_port = 29500;
+constexpr unsigned kDefaultPort = 29500;
 
 std::optional<std::string> as_text(std::optional<std::uint64_t> number) {
   return number ? std::optional{std::to_string(*number)} : std::nullopt;
@@ -131,7 +131,7 @@ void set_rank_variables(Plan& plan, const Environment& inherited, const Request&
     worker.env["WORLD_SIZE"] = as_text(shape.world_size);
     worker.env["LOCAL_WORLD_SIZE"] = as_text(shape.local_size);
     worker.env["MASTER_ADDR"] = master;
-    worker.env["MASTER_PORT"] = port.value_or(std::to_string(default_port));
+    worker.env["MASTER_PORT"] = port.value_or(std::to_string(kDefaultPort));
   }
 }
 

@@ -15,13 +15,13 @@ namespace moorage {
 namespace {
 
 // In the order of the enumerations.
-constexpr std::array visible_names{"own", "all", "rotated"};
-constexpr std::array bind_names{"node", "cores", "none"};
-constexpr std::array memory_names{"device",  "plain",  "overflow", "paged",
+constexpr std::array kVisibleNames{"own", "all", "rotated"};
+constexpr std::array kBindNames{"node", "cores", "none"};
+constexpr std::array kMemoryNames{"device",  "plain",  "overflow", "paged",
                                   "managed", "system", "auto"};
-constexpr std::array guard_names{"warn", "strict", "off"};
+constexpr std::array kGuardNames{"warn", "strict", "off"};
 
-constexpr unsigned most_ranks = 1'000'000;
+constexpr unsigned kMostRanks = 1'000'000;
 
 template <typename Enum>
 Enum choice(std::string_view text, std::span<const char* const> names) {
@@ -43,13 +43,13 @@ unsigned count(std::string_view text, unsigned least, unsigned most) {
 }
 
 std::chrono::milliseconds duration(std::string_view text) {
-  constexpr double day = 86'400;
+  constexpr double kDay = 86'400;
   const std::string clean{trim(text)};
   double seconds = -1;
   const std::string_view unit =
       std::from_chars(clean.data(), clean.data() + clean.size(), seconds).ptr;
-  if ((!unit.empty() && trim(unit) != "s") || !(seconds >= 0 && seconds <= day)) {
-    throw RequestError{fmt::format("{} will not do; give seconds from 0 to {}", quote(text), day)};
+  if ((!unit.empty() && trim(unit) != "s") || !(seconds >= 0 && seconds <= kDay)) {
+    throw RequestError{fmt::format("{} will not do; give seconds from 0 to {}", quote(text), kDay)};
   }
   return std::chrono::milliseconds{std::lround(seconds * 1000)};
 }
@@ -136,43 +136,43 @@ void follow_gpu_size(Request& request, const OptionValues& values) {
 
 using Text = std::string_view;
 
-constexpr Option options[] = {
+constexpr Option kOptions[] = {
     {"devices", "LIST", "Indices, ranges such as 2-5, UUIDs, free or free:N [all visible]",
      Scope::ranks, [](Request& to, Text text) { to.devices = split_list(filled(text)); }},
     {"workers", "N", "Workers on this node [one per device]", Scope::job,
-     [](Request& to, Text text) { to.workers = count(text, 1, most_workers_per_node); }},
+     [](Request& to, Text text) { to.workers = count(text, 1, kMostWorkersPerNode); }},
     {"workers-per-gpu", "K", "Share each device among K workers and divide its memory [1]",
      Scope::worker,
-     [](Request& to, Text text) { to.workers_per_gpu = count(text, 1, most_workers_per_node); }},
+     [](Request& to, Text text) { to.workers_per_gpu = count(text, 1, kMostWorkersPerNode); }},
     {"gpus-per-worker", "N|all", "Give each worker N neighbouring devices of the list [1]",
      Scope::worker,
      [](Request& to, Text text) {
        to.gpus_per_worker =
-           lower(trim(text)) == "all" ? every_gpu : count(text, 1, most_workers_per_node);
+           lower(trim(text)) == "all" ? kEveryGpu : count(text, 1, kMostWorkersPerNode);
      }},
     {"tp", "N", "Tensor-parallel size", Scope::ranks,
-     [](Request& to, Text text) { to.tp = count(text, 1, most_ranks); }},
+     [](Request& to, Text text) { to.tp = count(text, 1, kMostRanks); }},
     {"pp", "N", "Pipeline-parallel size", Scope::ranks,
-     [](Request& to, Text text) { to.pp = count(text, 1, most_ranks); }},
+     [](Request& to, Text text) { to.pp = count(text, 1, kMostRanks); }},
     {"dp", "N", "Data-parallel size", Scope::ranks,
-     [](Request& to, Text text) { to.dp = count(text, 1, most_ranks); }},
+     [](Request& to, Text text) { to.dp = count(text, 1, kMostRanks); }},
     {"base-gpu-id", "N", "Place in the device list of this node's first rank [0]", Scope::ranks,
-     [](Request& to, Text text) { to.base_gpu_id = count(text, 0, most_workers_per_node); }},
+     [](Request& to, Text text) { to.base_gpu_id = count(text, 0, kMostWorkersPerNode); }},
     {"gpu-id-step", "N", "Distance in the device list between ranks [1]", Scope::ranks,
-     [](Request& to, Text text) { to.gpu_id_step = count(text, 0, most_workers_per_node); }},
+     [](Request& to, Text text) { to.gpu_id_step = count(text, 0, kMostWorkersPerNode); }},
     {"nnodes", "N", "Nodes in the job [1]", Scope::job,
-     [](Request& to, Text text) { to.nnodes = count(text, 1, most_ranks); }},
+     [](Request& to, Text text) { to.nnodes = count(text, 1, kMostRanks); }},
     {"node-rank", "N", "This node's number [0]", Scope::job,
-     [](Request& to, Text text) { to.node_rank = count(text, 0, most_ranks); }},
+     [](Request& to, Text text) { to.node_rank = count(text, 0, kMostRanks); }},
     {"master-addr", "HOST", "Rank 0's host [$MASTER_ADDR, or 127.0.0.1 on one node]", Scope::ranks,
      [](Request& to, Text text) { to.master_addr = trim(filled(text)); }},
     {"master-port", "PORT", "Rank 0's port [$MASTER_PORT, or 29500]", Scope::ranks,
      [](Request& to, Text text) { to.master_port = count(text, 1, 65535); }},
     {"visible", "own|all|rotated", "The GPUs that a worker sees [own; all with --tp or --pp]",
      Scope::ranks,
-     [](Request& to, Text text) { to.visible = choice<Visible>(text, visible_names); }},
+     [](Request& to, Text text) { to.visible = choice<Visible>(text, kVisibleNames); }},
     {"bind", "node|cores|none", "The CPUs near the GPU, or disjoint whole cores of them [node]",
-     Scope::worker, [](Request& to, Text text) { to.bind = choice<Bind>(text, bind_names); }},
+     Scope::worker, [](Request& to, Text text) { to.bind = choice<Bind>(text, kBindNames); }},
     {"cpus", "LIST", "The CPUs that may be used, such as 0-19,40-59 [all allowed]", Scope::worker,
      [](Request& to, Text text) { to.cpus = IdSet::parse(filled(text)); }},
     {"share", "LIST", "Libraries that use the pool, native, all or none [torch,cupy,numba,rmm,jax]",
@@ -186,7 +186,7 @@ constexpr Option options[] = {
     {"gpu-size", "SIZE", "Show the program a GPU of this size that is all its own", Scope::worker,
      [](Request& to, Text text) { to.gpu_size = Size::parse(text); }},
     {"memory", "MODE", "Pages: device, plain, overflow, paged, managed, system or auto [device]",
-     Scope::worker, [](Request& to, Text text) { to.memory = choice<Memory>(text, memory_names); }},
+     Scope::worker, [](Request& to, Text text) { to.memory = choice<Memory>(text, kMemoryNames); }},
     {"headroom", "SIZE", "Device memory that the pool leaves to others", Scope::worker,
      [](Request& to, Text text) { to.headroom = Size::parse(text); }},
     {"host-limit", "SIZE", "Cap on the host memory of all your pools on this node together [50%]",
@@ -196,11 +196,11 @@ constexpr Option options[] = {
     {"commons", "DIR", "Also lend and take turns with the users who may write to DIR [none]",
      Scope::worker, [](Request& to, Text text) { to.commons = commons_folder(text); }},
     {"guard", "warn|strict|off", "On a context on a foreign GPU: report it, or fail the job [warn]",
-     Scope::worker, [](Request& to, Text text) { to.guard = choice<Guard>(text, guard_names); }},
+     Scope::worker, [](Request& to, Text text) { to.guard = choice<Guard>(text, kGuardNames); }},
     {"lines", "", "Record which line of the program made each allocation", Scope::worker,
      [](Request& to, Text text) { to.lines = is_on(text); }},
     {"max-restarts", "N", "Times to restart all workers after a failure [0]", Scope::job,
-     [](Request& to, Text text) { to.supervision.max_restarts = count(text, 0, most_ranks); }},
+     [](Request& to, Text text) { to.supervision.max_restarts = count(text, 0, kMostRanks); }},
     {"grace", "SECONDS", "Time between TERM and KILL [10]", Scope::job,
      [](Request& to, Text text) { to.supervision.grace = duration(text); }},
     {"log-dir", "DIR", "Keep each rank's output, and a record for `moorage report`, in this folder",
@@ -212,10 +212,10 @@ constexpr Option options[] = {
 }  // namespace
 
 std::string_view name_of(Memory memory) {
-  return memory_names.at(static_cast<std::size_t>(memory));
+  return kMemoryNames.at(static_cast<std::size_t>(memory));
 }
 
-std::string_view name_of(Guard guard) { return guard_names.at(static_cast<std::size_t>(guard)); }
+std::string_view name_of(Guard guard) { return kGuardNames.at(static_cast<std::size_t>(guard)); }
 
 std::vector<std::string> everything_to_share() {
   std::vector<std::string> all = Request{}.share;
@@ -223,7 +223,7 @@ std::vector<std::string> everything_to_share() {
   return all;
 }
 
-std::span<const Option> request_options() { return options; }
+std::span<const Option> request_options() { return kOptions; }
 
 void carry_over_memory(OptionValues& values, const Environment& environment) {
   const auto mode = lookup(environment, "MOORAGE_MEMORY");
@@ -237,10 +237,10 @@ void carry_over_memory(OptionValues& values, const Environment& environment) {
 Request parse_request(const OptionValues& values, Scope scope) {
   Request request;
   for (const auto& [name, text] : values) {
-    const Option* option = std::ranges::find(options, name, &Option::name);
-    if (option == std::end(options) || option->scope > scope) {
+    const Option* option = std::ranges::find(kOptions, name, &Option::name);
+    if (option == std::end(kOptions) || option->scope > scope) {
       std::vector<std::string> names;
-      for (const Option& other : options) {
+      for (const Option& other : kOptions) {
         if (other.scope <= scope) names.emplace_back(other.name);
       }
       throw RequestError{

@@ -31,9 +31,9 @@ enum class Guard { warn, strict, off };
   return memory != Memory::plain && memory != Memory::managed && memory != Memory::system;
 }
 
-inline constexpr unsigned most_workers_per_node = 1024;
+inline constexpr unsigned kMostWorkersPerNode = 1024;
 /// Stands for `--gpus-per-worker all`.
-inline constexpr unsigned every_gpu = ~0U;
+inline constexpr unsigned kEveryGpu = ~0U;
 
 struct Supervision {
   unsigned max_restarts = 0;

@@ -42,7 +42,7 @@ std::string describe_layout(const Request& request) {
 }
 
 unsigned gpus_each(const Request& request, std::size_t devices) {
-  if (request.gpus_per_worker != every_gpu) return request.gpus_per_worker.value_or(1);
+  if (request.gpus_per_worker != kEveryGpu) return request.gpus_per_worker.value_or(1);
   return static_cast<unsigned>(devices - std::min<std::size_t>(request.base_gpu_id, devices - 1));
 }
 
@@ -71,9 +71,9 @@ Shape shape_job(const Request& request, std::size_t devices) {
                                      describe_layout(request), local, *request.workers)};
     }
   }
-  if (local > most_workers_per_node) {
+  if (local > kMostWorkersPerNode) {
     throw RequestError{fmt::format("{} workers on one node are too many; ask for at most {}", local,
-                                   most_workers_per_node)};
+                                   kMostWorkersPerNode)};
   }
   const auto size = static_cast<unsigned>(local);
   return {size, size * nodes, size * request.node_rank};

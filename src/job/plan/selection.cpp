@@ -11,7 +11,8 @@
 namespace moorage {
 namespace {
 
-constexpr std::array filters{"ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"};
+constexpr std::array kFilters{"ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES",
+                              "CUDA_VISIBLE_DEVICES"};
 
 bool has(const Inventory& inventory, Vendor vendor) {
   return std::ranges::count(inventory.gpus, vendor, &Gpu::vendor) > 0;
@@ -20,7 +21,7 @@ bool has(const Inventory& inventory, Vendor vendor) {
 /// "CUDA_VISIBLE_DEVICES='4,5'", for each variable that filters this machine's GPUs.
 std::string describe_filters(const Inventory& inventory, const Environment& environment) {
   std::vector<std::string> settings;
-  for (const std::string_view name : filters) {
+  for (const std::string_view name : kFilters) {
     const auto value = lookup(environment, name);
     if (value && (name.starts_with("CUDA") || has(inventory, Vendor::amd))) {
       settings.push_back(fmt::format("{}={}", name, quote(*value)));
@@ -152,7 +153,7 @@ Visibility usable_devices(const Inventory& inventory, const Environment& environ
   const bool amd = !has(inventory, Vendor::nvidia) && has(inventory, Vendor::amd);
   Visibility usable =
       amd ? hip_visibility(inventory, environment) : cuda_visibility(inventory, environment);
-  const bool listed = std::ranges::any_of(filters, [&](std::string_view name) {
+  const bool listed = std::ranges::any_of(kFilters, [&](std::string_view name) {
     return (amd || name.starts_with("CUDA")) && environment.contains(name);
   });
   if (!listed) {

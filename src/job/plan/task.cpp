@@ -19,7 +19,7 @@ struct Launcher {
   Scheduler scheduler = Scheduler::none;
 };
 
-constexpr Launcher launchers[] = {
+constexpr Launcher kLaunchers[] = {
     // Our own LOCAL_RANK is an ordinal, so a worker's place is read from our own variable.
     {"MOORAGE_LOCAL_RANK", "RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE"},
     {"LOCAL_RANK", "RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE"},
@@ -36,7 +36,7 @@ constexpr Launcher launchers[] = {
 };
 
 /// Ranks that launchers set without saying which tasks share a node.
-constexpr std::string_view signs_of_a_launcher[] = {
+constexpr std::string_view kSignsOfALauncher[] = {
     "RANK", "PMIX_RANK", "PMI_RANK", "PMI_ID", "JSM_NAMESPACE_RANK", "ALPS_APP_PE", "MPIRUN_RANK"};
 
 std::optional<unsigned> number(const Environment& environment, std::string_view name,
@@ -67,7 +67,7 @@ std::optional<unsigned> slurm_local_size(const Environment& environment) {
     const auto nodes = open == std::string::npos
                            ? 1
                            : parse_unsigned(entry.substr(open + 2, entry.size() - open - 3));
-    if (!tasks || !nodes || *tasks > most_workers_per_node) return std::nullopt;
+    if (!tasks || !nodes || *tasks > kMostWorkersPerNode) return std::nullopt;
     if (node < *nodes) return static_cast<unsigned>(*tasks);
     node -= *nodes;
   }
@@ -100,11 +100,11 @@ std::vector<IdSet> slurm_masks(const Environment& environment) {
   std::vector<IdSet> masks;
   for (const std::string& entry :
        split_list(lookup(environment, "SLURM_CPU_BIND_LIST").value_or(""))) {
-    if (!entry.starts_with("0x") || entry.size() > IdSet::max_id / 4) return {};
-    constexpr std::size_t word_digits = 2 * sizeof(unsigned long);
+    if (!entry.starts_with("0x") || entry.size() > IdSet::kMaxId / 4) return {};
+    constexpr std::size_t kWordDigits = 2 * sizeof(unsigned long);
     std::vector<unsigned long> words;
     for (std::string_view rest = std::string_view{entry}.substr(2); !rest.empty();) {
-      const std::size_t digits = std::min(word_digits, rest.size());
+      const std::size_t digits = std::min(kWordDigits, rest.size());
       const auto word = parse_unsigned(rest.substr(rest.size() - digits), 16);
       if (!word) return {};
       words.push_back(*word);
@@ -122,15 +122,15 @@ bool slurm_masks_differ(const Environment& environment) {
 
 /// The count that ends an entry such as "a100:2", "gres/gpu=2" or "gres/gpu:per_task:2".
 std::optional<unsigned> slurm_gpus_per_task(const Environment& environment) {
-  constexpr std::pair<std::string_view, std::string_view> sources[] = {
+  constexpr std::pair<std::string_view, std::string_view> kSources[] = {
       {"SLURM_GPUS_PER_TASK", ""},
       {"SLURM_TRES_PER_TASK", "gpu"},
       {"SLURM_TRES_BIND", "per_task"},
       {"SLURM_GPU_BIND", "per_task"}};
-  for (const auto& [name, mark] : sources) {
+  for (const auto& [name, mark] : kSources) {
     for (const std::string& entry : split_list(lookup(environment, name).value_or(""))) {
       const auto count = parse_unsigned(entry.substr(entry.find_last_of(":=") + 1));
-      if (entry.find(mark) != std::string::npos && count > 0U && count <= most_workers_per_node) {
+      if (entry.find(mark) != std::string::npos && count > 0U && count <= kMostWorkersPerNode) {
         return static_cast<unsigned>(*count);
       }
     }
@@ -146,7 +146,7 @@ void read_slurm(Task& task, const Environment& environment) {
   const std::uint64_t on_node = std::max<std::uint64_t>(
       parse_unsigned(lookup(environment, "SLURM_GPUS_ON_NODE").value_or("")).value_or(0),
       split_list(lookup(environment, "SLURM_STEP_GPUS").value_or("")).size());
-  if (on_node > 0) task.node_gpus = std::min<std::uint64_t>(on_node, most_workers_per_node);
+  if (on_node > 0) task.node_gpus = std::min<std::uint64_t>(on_node, kMostWorkersPerNode);
 }
 
 /// Flux does not say how many tasks a node has, but spreads them evenly unless told otherwise.
@@ -154,7 +154,7 @@ void read_flux(Task& task, const Environment& environment) {
   const unsigned nodes = number(environment, "FLUX_JOB_NNODES", INT32_MAX).value_or(0);
   if (nodes == 0 || !task.world_size) return;
   const unsigned even = (*task.world_size + nodes - 1) / nodes;
-  if (even > task.local_rank && even <= most_workers_per_node) task.local_size = even;
+  if (even > task.local_rank && even <= kMostWorkersPerNode) task.local_size = even;
 }
 
 /// MVAPICH's users copy their real launcher's ranks, often just the local one, into its variables.
@@ -165,7 +165,7 @@ bool is_copy_for_mvapich(const Launcher& launcher, const Environment& environmen
     const auto value = lookup(environment, name);
     return !value || value == lookup(environment, original);
   };
-  return std::any_of(&launcher + 1, std::end(launchers), [&](const Launcher& real) {
+  return std::any_of(&launcher + 1, std::end(kLaunchers), [&](const Launcher& real) {
     return (real.scheduler != Scheduler::slurm || !outside_slurm_step(environment)) &&
            agrees(launcher.local_rank, real.local_rank) && agrees(launcher.rank, real.rank) &&
            agrees(launcher.world_size, real.world_size);
@@ -175,13 +175,13 @@ bool is_copy_for_mvapich(const Launcher& launcher, const Environment& environmen
 }  // namespace
 
 std::optional<Task> find_task(const Environment& environment) {
-  for (const Launcher& launcher : launchers) {
-    const auto local_rank = number(environment, launcher.local_rank, most_workers_per_node - 1);
+  for (const Launcher& launcher : kLaunchers) {
+    const auto local_rank = number(environment, launcher.local_rank, kMostWorkersPerNode - 1);
     if (!local_rank || is_copy_for_mvapich(launcher, environment)) continue;
     Task task{.rank = number(environment, launcher.rank, INT32_MAX).value_or(*local_rank),
               .local_rank = *local_rank,
               .world_size = number(environment, launcher.world_size, INT32_MAX),
-              .local_size = number(environment, launcher.local_size, most_workers_per_node),
+              .local_size = number(environment, launcher.local_size, kMostWorkersPerNode),
               .scheduler = launcher.scheduler,
               .read_by_jax = environment.contains("SLURM_LOCALID") ||
                              environment.contains("OMPI_COMM_WORLD_LOCAL_RANK")};
@@ -192,7 +192,7 @@ std::optional<Task> find_task(const Environment& environment) {
       task.own_cpus = environment.contains("OMPI_MCA_orte_bound_at_launch");
     }
     if (task.scheduler == Scheduler::flux) read_flux(task, environment);
-    if (&launcher == launchers && environment.contains("MOORAGE_DEVICE_UUID")) {
+    if (&launcher == kLaunchers && environment.contains("MOORAGE_DEVICE_UUID")) {
       task.gpus = std::max<std::size_t>(
           1, split_list(lookup(environment, "MOORAGE_DEVICE_UUIDS").value_or("")).size());
     }
@@ -211,7 +211,7 @@ std::optional<Task> find_task(const Environment& environment) {
 }
 
 std::optional<std::string> unknown_launcher(const Environment& environment) {
-  for (const std::string_view name : signs_of_a_launcher) {
+  for (const std::string_view name : kSignsOfALauncher) {
     if (const auto value = lookup(environment, name)) {
       return fmt::format(
           "{}={} comes from a launcher that moorage does not know, so every task takes itself for "

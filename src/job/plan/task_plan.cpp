@@ -59,7 +59,7 @@ Shape shape_of(const Task& task, const Request& request, std::size_t devices) {
                                    describe_layout(request), *task.world_size)};
   }
   // Where the launcher does not say, every task must guess alike, or their cores would overlap.
-  const unsigned guess = std::min({room_for_workers(request, devices), most_workers_per_node,
+  const unsigned guess = std::min({room_for_workers(request, devices), kMostWorkersPerNode,
                                    task.world_size.value_or(UINT32_MAX)});
   Shape shape{.local_size = task.local_size.value_or(std::max(guess, task.local_rank + 1))};
   shape.world_size = task.world_size.value_or(std::max(shape.local_size, task.rank + 1));

@@ -15,10 +15,10 @@
 namespace moorage {
 namespace {
 
-constexpr std::array<std::string_view, 4> placing_options{"workers-per-gpu", "gpus-per-worker",
+constexpr std::array<std::string_view, 4> kPlacingOptions{"workers-per-gpu", "gpus-per-worker",
                                                           "bind", "cpus"};
 /// Each may be followed by a device's UUID, with underscores, to hold for that device alone.
-constexpr std::array<std::string_view, 4> figures_by_device{
+constexpr std::array<std::string_view, 4> kFiguresByDevice{
     "MOORAGE_POOL_SIZE", "MOORAGE_POOL_LIMIT", "MOORAGE_GPU_SIZE", "MOORAGE_HEADROOM"};
 
 bool is_in_worker(const Environment& inherited) {
@@ -79,7 +79,7 @@ void add_figures_by_device(Worker& worker, const Survey& survey, const Request& 
     set_runtime_variables(there, request);
     std::string uuid = device.uuid().substr(4);
     std::ranges::replace(uuid, '-', '_');
-    for (const std::string_view name : figures_by_device) {
+    for (const std::string_view name : kFiguresByDevice) {
       const std::optional<std::string>& value = there.env.find(name)->second;
       if (value != worker.env.find(name)->second)
         worker.env[fmt::format("{}_{}", name, uuid)] = value;
@@ -99,7 +99,7 @@ bool is_named_by(const OptionValues& given, std::string_view variable) {
 
 bool applies_to_wrapped(const Option& option) {
   return option.name.starts_with("log-") ||
-         (option.scope == Scope::worker && std::ranges::count(placing_options, option.name) == 0);
+         (option.scope == Scope::worker && std::ranges::count(kPlacingOptions, option.name) == 0);
 }
 
 bool needs_machine(const Request& request) {
@@ -131,7 +131,7 @@ Plan plan_wrapped(const Survey& survey, const Request& request, const OptionValu
       worker.devices.empty() ? cuda_only(devices_of(survey.inventory)) : worker.devices;
   const auto neighbours = parse_unsigned(lookup(inherited, "LOCAL_WORLD_SIZE").value_or(""));
   const auto workers = static_cast<unsigned>(
-      std::clamp<std::uint64_t>(in_worker ? neighbours.value_or(1) : 1, 1, most_workers_per_node));
+      std::clamp<std::uint64_t>(in_worker ? neighbours.value_or(1) : 1, 1, kMostWorkersPerNode));
   if (!worker.devices.empty()) worker.device = worker.devices.front();
   worker.pool =
       budgeted.empty() ? pool_without_device(request) : pool_on(budgeted, survey, request, workers);
@@ -152,7 +152,7 @@ Plan plan_wrapped(const Survey& survey, const Request& request, const OptionValu
     const auto is_outer_figure = [&name](std::string_view figure) {
       return name.starts_with(std::string{figure} + '_');
     };
-    if (std::ranges::any_of(figures_by_device, is_outer_figure)) worker.env[name] = std::nullopt;
+    if (std::ranges::any_of(kFiguresByDevice, is_outer_figure)) worker.env[name] = std::nullopt;
   }
   add_figures_by_device(worker, survey, request, static_cast<unsigned>(budgeted.size()));
   return plan;

@@ -12,7 +12,7 @@
 namespace moorage::torchrun {
 namespace {
 
-constexpr Flag own_flags[] = {
+constexpr Flag kOwnFlags[] = {
     {"nnodes", "N|MIN:MAX", "Nodes in the job [1]"},
     {"nproc-per-node", "N|gpu|cpu|auto", "Workers on this node [1]"},
     {"standalone", "", "One node, on a free port"},
@@ -44,7 +44,7 @@ constexpr Flag own_flags[] = {
     {"start-method", "METHOD", "spawn, fork or forkserver, for --run-path"},
 };
 
-constexpr Flag help_flag{"help", "", "", 'h'};
+constexpr Flag kHelpFlag{"help", "", "", 'h'};
 
 RequestError refusal(std::string_view fault) {
   return RequestError{fmt::format("{}; see `moorage torchrun --help`", fault)};
@@ -100,10 +100,10 @@ class Reader {
     const std::size_t end = is_long ? std::min(word.find('='), word.size()) : 2;
     const std::string typed = word.substr(0, end);
     const Flag* flag = is_long ? find_long(typed) : find_short(word[1]);
-    if (flag == &help_flag) {
+    if (flag == &kHelpFlag) {
       line_.wants_help = true;
     } else if (flag != nullptr) {
-      const bool is_torchruns = !matching(own_flags, flag->name, true).empty();
+      const bool is_torchruns = !matching(kOwnFlags, flag->name, true).empty();
       const auto attached = end == word.size()
                                 ? std::nullopt
                                 : std::optional{word.substr(word[end] == '=' ? end + 1 : end)};
@@ -130,9 +130,9 @@ class Reader {
   }
 
   static const Flag* find_short(char letter) {
-    if (letter == help_flag.letter) return &help_flag;
-    const Flag* found = std::ranges::find(own_flags, letter, &Flag::letter);
-    return found == std::end(own_flags) || letter == 0 ? nullptr : found;
+    if (letter == kHelpFlag.letter) return &kHelpFlag;
+    const Flag* found = std::ranges::find(kOwnFlags, letter, &Flag::letter);
+    return found == std::end(kOwnFlags) || letter == 0 ? nullptr : found;
   }
 
   /// An abbreviation means what it means to torchrun, whatever options moorage has.
@@ -140,9 +140,9 @@ class Reader {
     std::string name = typed.substr(2);
     std::ranges::replace(name, '_', '-');
     if (name.empty()) return nullptr;
-    if (help_flag.name.starts_with(name)) return &help_flag;
-    for (const auto& found : {matching(own_flags, name, true), matching(added_, name, true),
-                              matching(own_flags, name, false)}) {
+    if (kHelpFlag.name.starts_with(name)) return &kHelpFlag;
+    for (const auto& found : {matching(kOwnFlags, name, true), matching(added_, name, true),
+                              matching(kOwnFlags, name, false)}) {
       if (found.size() == 1) return found.front();
       if (found.empty()) continue;
       throw refusal(fmt::format("{} could be --{} or --{}; write it out", quote(typed),
@@ -160,7 +160,7 @@ class Reader {
                       quote(typed)));
     }
     std::vector<std::string> names;
-    for (const Flag& flag : own_flags) names.emplace_back(flag.name);
+    for (const Flag& flag : kOwnFlags) names.emplace_back(flag.name);
     for (const Flag& flag : added_) names.emplace_back(flag.name);
     const auto meant = options::likely_meant(typed, names);
     throw refusal(fmt::format(
@@ -175,7 +175,7 @@ class Reader {
 };
 
 void add_variables(OptionValues& flags, const Environment& environment) {
-  for (const Flag& flag : own_flags) {
+  for (const Flag& flag : kOwnFlags) {
     const auto value = lookup(environment, variable_for(flag.name));
     if (!value || !flag.has_variable) continue;
     const auto number = parse_unsigned(trim(*value));
@@ -192,7 +192,7 @@ void add_variables(OptionValues& flags, const Environment& environment) {
 
 }  // namespace
 
-std::span<const Flag> torchrun_flags() { return own_flags; }
+std::span<const Flag> torchrun_flags() { return kOwnFlags; }
 
 std::vector<Flag> added_flags() {
   std::vector<Flag> flags;
@@ -225,14 +225,14 @@ CommandLine parse_command_line(std::span<const std::string> words, const Environ
 }
 
 std::string substitute(std::string_view text, const Environment& values) {
-  constexpr std::string_view name_letters =
+  constexpr std::string_view kNameLetters =
       "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
   std::string result;
   for (std::size_t at = 0; (at = text.find('$')) != std::string_view::npos;) {
     result += text.substr(0, at);
     text.remove_prefix(at + 1);
     const std::size_t brace = text.starts_with('{') ? 1 : 0;
-    const std::size_t end = std::min(text.find_first_not_of(name_letters, brace), text.size());
+    const std::size_t end = std::min(text.find_first_not_of(kNameLetters, brace), text.size());
     const auto value = lookup(values, text.substr(brace, end - brace));
     if (value && (brace == 0 || text.substr(end).starts_with('}'))) {
       result += *value;

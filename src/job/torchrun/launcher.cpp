@@ -75,8 +75,8 @@ void behave_as_torchrun(Job& job, std::vector<int> signals) {
 /// The port for rank 0's store. Under torchrun a busy port stops the job before any worker could
 /// join another job's store by mistake, and so it does here.
 unsigned settle_port(const Settings& settings, Descriptor& claim) {
-  constexpr unsigned usual = 29500;
-  if (!settings.master_port) return free_port(settings.standalone ? 0 : usual, claim);
+  constexpr unsigned kUsual = 29500;
+  if (!settings.master_port) return free_port(settings.standalone ? 0 : kUsual, claim);
   if (settings.node_rank == 0 && !reserve_port(*settings.master_port, claim)) {
     throw Error{fmt::format("port {} is in use; give --master-port another, or use --standalone",
                             *settings.master_port)};
@@ -113,13 +113,13 @@ Job native_job(const CommandLine& line, Settings settings) {
 }
 
 /// The flags that say what a worker is. torchrun does not get them, since it starts moorage.
-constexpr std::array worker_flags{"module", "no-python", "run-path", "virtual-local-rank"};
+constexpr std::array kWorkerFlags{"module", "no-python", "run-path", "virtual-local-rank"};
 
 /// torchrun's command line for starting `moorage torchrun --as-worker` as each worker.
 Command agent_command(const std::string& torchrun, const CommandLine& line,
                       const Settings& settings, const Node& node) {
   OptionValues flags = line.flags;
-  for (const char* name : worker_flags) flags.erase(name);
+  for (const char* name : kWorkerFlags) flags.erase(name);
   if (settings.workers != "xpu") flags["nproc-per-node"] = std::to_string(node.plan.workers.size());
   OptionValues options = settings.options;
   for (const char* name : {"max-restarts", "log-dir"}) {
@@ -162,11 +162,11 @@ Job handed_over_job(const CommandLine& line, Settings settings) {
   settings.node_rank = 0;
   Node node = place_node(settings);
   const Request& request = settings.request;
-  EnvironmentChanges changes{{status::job_variable, "torchrun-" + random_id()}};
+  EnvironmentChanges changes{{status::kJobVariable, "torchrun-" + random_id()}};
   if (!request.devices.empty()) {
     changes.merge(showing(job_devices(node.survey, request), node.survey));
   }
-  for (const char* name : worker_flags) changes[variable_for(name)] = std::nullopt;
+  for (const char* name : kWorkerFlags) changes[variable_for(name)] = std::nullopt;
 
   Job job{
       .supervision = {.grace = request.supervision.grace, .log_dir = request.supervision.log_dir},
@@ -197,7 +197,7 @@ Job handed_over_job(const CommandLine& line, Settings settings) {
   if (line.flags.contains("virtual-local-rank")) own.flags["virtual-local-rank"] = "1";
   const auto local_rank = parse_unsigned(line.added.at("as-worker"));
   const auto count = parse_unsigned(lookup(inherited, "LOCAL_WORLD_SIZE").value_or(""));
-  if (!local_rank || local_rank >= count || count > most_workers_per_node) {
+  if (!local_rank || local_rank >= count || count > kMostWorkersPerNode) {
     throw RequestError{"--as-worker is for torchrun to give, after a hand-over; leave it out"};
   }
   const Plan plan = place_ranks(found, settle(own, {}), static_cast<unsigned>(*count));

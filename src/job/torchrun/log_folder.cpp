@@ -17,7 +17,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* error_file_variable = "TORCHELASTIC_ERROR_FILE";
+constexpr const char* kErrorFileVariable = "TORCHELASTIC_ERROR_FILE";
 
 fs::path make_unique_folder(const fs::path& parent, std::string prefix) {
   std::ranges::replace(prefix, '/', '_');
@@ -44,7 +44,7 @@ void remove_empty_folders(const fs::path& folder) {
 LogFolder::LogFolder(const Settings& settings, const Environment& inherited)
     : logging_{settings.logging},
       role_{settings.role},
-      own_error_file_{lookup(inherited, error_file_variable).value_or("")} {
+      own_error_file_{lookup(inherited, kErrorFileVariable).value_or("")} {
   if (logging_.folder == "/dev/null") return;
   root_ = logging_.folder;
   if (root_.empty()) {
@@ -65,7 +65,7 @@ void LogFolder::prepare(std::vector<JobWorker>& workers, unsigned restarts, JobC
     const fs::path folder = job_folder_ / fmt::format("attempt_{}/{}", restarts, local);
     std::error_code reported_on_opening;
     if (!root_.empty()) fs::create_directories(folder, reported_on_opening);
-    worker.placement.environment[error_file_variable] = root_.empty() ? "" : folder / "error.json";
+    worker.placement.environment[kErrorFileVariable] = root_.empty() ? "" : folder / "error.json";
 
     const bool shown = logging_.shown_ranks.empty() || logging_.shown_ranks.contains(local);
     const std::string tag =
@@ -88,7 +88,7 @@ void LogFolder::prepare(std::vector<JobWorker>& workers, unsigned restarts, JobC
 }
 
 std::string LogFolder::explain_failure(const JobWorker& worker) {
-  const std::string& path = worker.placement.environment.at(error_file_variable);
+  const std::string& path = worker.placement.environment.at(kErrorFileVariable);
   const auto text = read_regular_file(path, 1_MiB);
   if (text && !own_error_file_.empty()) std::ofstream{own_error_file_} << *text;
   if (const std::string error = describe_error(text.value_or("")); !error.empty()) {

@@ -115,7 +115,7 @@ unsigned count_workers(const Settings& settings, const Survey& survey) {
   const std::size_t count = settings.workers == "cpu" || devices == 0
                                 ? survey.inventory.cpus.size()
                                 : room_for_workers(settings.request, devices);
-  return static_cast<unsigned>(std::min<std::size_t>(count, most_workers_per_node));
+  return static_cast<unsigned>(std::min<std::size_t>(count, kMostWorkersPerNode));
 }
 
 Plan place_ranks(const Survey& survey, const Settings& settings, unsigned count) {

@@ -12,7 +12,7 @@
 namespace moorage::torchrun {
 namespace {
 
-constexpr unsigned most_nodes = 1'000'000;
+constexpr unsigned kMostNodes = 1'000'000;
 
 unsigned whole_number(std::string_view flag, std::string_view text, unsigned least, unsigned most) {
   const auto value = parse_unsigned(trim(text));
@@ -24,13 +24,13 @@ unsigned whole_number(std::string_view flag, std::string_view text, unsigned lea
 }
 
 Streams parse_streams(std::string_view flag, std::string_view text) {
-  constexpr unsigned both = 3;
-  if (text.find(':') == std::string_view::npos) return {whole_number(flag, text, 0, both)};
+  constexpr unsigned kBoth = 3;
+  if (text.find(':') == std::string_view::npos) return {whole_number(flag, text, 0, kBoth)};
   Streams streams;
   for (const std::string& entry : split_list(text)) {
     const std::size_t colon = std::min(entry.find(':'), entry.size());
-    streams.by_local_rank[whole_number(flag, entry.substr(0, colon), 0, most_workers_per_node)] =
-        whole_number(flag, entry.substr(std::min(colon + 1, entry.size())), 0, both);
+    streams.by_local_rank[whole_number(flag, entry.substr(0, colon), 0, kMostWorkersPerNode)] =
+        whole_number(flag, entry.substr(std::min(colon + 1, entry.size())), 0, kBoth);
   }
   return streams;
 }
@@ -73,20 +73,20 @@ class Settler {
   void read_sizes() {
     const std::string nodes = value("nnodes", "1");
     const std::size_t colon = nodes.find(':');
-    const unsigned least = whole_number("nnodes", nodes.substr(0, colon), 1, most_nodes);
-    settings_.nodes = whole_number("nnodes", nodes.substr(colon + 1), least, most_nodes);
+    const unsigned least = whole_number("nnodes", nodes.substr(0, colon), 1, kMostNodes);
+    settings_.nodes = whole_number("nnodes", nodes.substr(colon + 1), least, kMostNodes);
     need_torchrun(least != settings_.nodes, "a range of nodes");
-    settings_.node_rank = whole_number("node-rank", value("node-rank", "0"), 0, most_nodes);
+    settings_.node_rank = whole_number("node-rank", value("node-rank", "0"), 0, kMostNodes);
 
     const std::string& workers = settings_.workers = trim(value("nproc-per-node", "1"));
     if (workers == "xpu") {
       need_torchrun(true, "--nproc-per-node xpu");
     } else if (workers != "gpu" && workers != "cpu" && workers != "auto") {
       const auto count = parse_unsigned(workers);
-      if (!count || *count == 0 || *count > most_workers_per_node) {
+      if (!count || *count == 0 || *count > kMostWorkersPerNode) {
         throw RequestError{
             fmt::format("--nproc-per-node: {} will not do; give gpu, cpu, auto or 1 to {}",
-                        quote(workers), most_workers_per_node)};
+                        quote(workers), kMostWorkersPerNode)};
       }
     }
   }
@@ -166,7 +166,7 @@ class Settler {
   /// others.
   void count_free_devices(Request& request) const {
     const auto workers = parse_unsigned(settings_.workers);
-    if (!workers || request.gpus_per_worker == every_gpu || request.devices.size() != 1 ||
+    if (!workers || request.gpus_per_worker == kEveryGpu || request.devices.size() != 1 ||
         lower(request.devices.front()) != "free") {
       return;
     }
@@ -216,7 +216,7 @@ class Settler {
     logging.redirects = parse_streams("redirects", value("redirects", "0"));
     logging.tee = parse_streams("tee", value("tee", "0"));
     for (const std::string& rank : split_list(value("local-ranks-filter"))) {
-      logging.shown_ranks.insert(whole_number("local-ranks-filter", rank, 0, most_nodes));
+      logging.shown_ranks.insert(whole_number("local-ranks-filter", rank, 0, kMostNodes));
     }
     logging.tag_template =
         lookup(environment_, "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE").value_or("");

@@ -34,7 +34,7 @@ class Parts {
 
 /// Empty without `--lines`.
 std::string what_the_lines_hold(const pool::Shortage& shortage) {
-  const auto lines = largest_lines(shortage.observer, status::PoolFigures::most_lines);
+  const auto lines = largest_lines(shortage.observer, status::PoolFigures::kMostLines);
   Parts parts;
   for (const status::LibraryBytes& line : lines) parts.add(line.name, line.live_bytes);
   return lines.empty() ? "" : parts.after("The lines that hold most: ");

@@ -28,7 +28,7 @@ constinit std::atomic<int> shared_ordinals_end{0};
 
 /// Never destroyed. The mutex comes before any pool's.
 struct SeparatePools {
-  std::mutex mutex;
+  Mutex<Rank::process> mutex;
   std::vector<Pool*> all;
 };
 SeparatePools& separate_pools() {
@@ -68,7 +68,7 @@ status::PoolFigures figures_of(Pool& pool) {
   }
   for (const OutsideUse& use : outside_use(pool.ordinal()))
     figures.outside.push_back({use.library, use.bytes});
-  figures.lines = largest_lines(&pool.observer(), status::PoolFigures::most_lines);
+  figures.lines = largest_lines(&pool.observer(), status::PoolFigures::kMostLines);
   return figures;
 }
 

@@ -54,7 +54,7 @@ void ProcessObserver::starting(pool::Settings& settings, const gpu::Device& devi
   if (const std::string folder = variable_text(kLogVariable); !folder.empty()) {
     log_.emplace(folder, device_);
   }
-  if (variable_text(lines::lines_variable) == "1") lines_.emplace();
+  if (variable_text(lines::kLinesVariable) == "1") lines_.emplace();
   is_settled_ = true;
 }
 

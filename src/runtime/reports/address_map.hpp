@@ -24,23 +24,23 @@ class AddressMap {
 
   std::optional<Value> take(std::uint64_t address) {
     std::size_t hole = find(address);
-    if (slots_[hole].address == vacant) return std::nullopt;
+    if (slots_[hole].address == kVacant) return std::nullopt;
     const Value value = slots_[hole].value;
     // A search ends at a vacant slot, so those that were pushed past the hole move into it.
-    for (std::size_t at = wrapped(hole + 1); slots_[at].address != vacant; at = wrapped(at + 1)) {
+    for (std::size_t at = wrapped(hole + 1); slots_[at].address != kVacant; at = wrapped(at + 1)) {
       if (wrapped(at - home_of(slots_[at].address)) < wrapped(at - hole)) continue;
       slots_[std::exchange(hole, at)] = slots_[at];
     }
-    slots_[hole].address = vacant;
+    slots_[hole].address = kVacant;
     --count_;
     return value;
   }
 
  private:
-  static constexpr std::uint64_t vacant = UINT64_MAX;
+  static constexpr std::uint64_t kVacant = UINT64_MAX;
 
   struct Slot {
-    std::uint64_t address = vacant;
+    std::uint64_t address = kVacant;
     Value value{};
   };
 
@@ -51,14 +51,14 @@ class AddressMap {
   /// The address's slot, or the vacant one where it belongs.
   [[nodiscard]] std::size_t find(std::uint64_t address) const {
     std::size_t at = home_of(address);
-    while (slots_[at].address != address && slots_[at].address != vacant) at = wrapped(at + 1);
+    while (slots_[at].address != address && slots_[at].address != kVacant) at = wrapped(at + 1);
     return at;
   }
   [[gnu::noinline]] void grow() {
     const auto old = std::exchange(slots_, std::vector<Slot>(2 * slots_.size()));
     mask_ = slots_.size() - 1;
     for (const Slot& slot : old) {
-      if (slot.address != vacant) slots_[find(slot.address)] = slot;
+      if (slot.address != kVacant) slots_[find(slot.address)] = slot;
     }
   }
 

@@ -6,15 +6,15 @@
 namespace moorage::lines {
 namespace {
 
-constexpr const char* others = "(others)";
+constexpr const char* kOthers = "(others)";
 
 }  // namespace
 
 StackId Holdings::intern(Stack stack) {
-  if (stacks_.size() >= most_stacks && !stack_ids_.contains(stack.frames)) {
+  if (stacks_.size() >= kMostStacks && !stack_ids_.contains(stack.frames)) {
     stack.frames = {stack.place};
-    if (stacks_.size() >= 2 * most_stacks && !stack_ids_.contains(stack.frames)) {
-      stack = {{others}, others};
+    if (stacks_.size() >= 2 * kMostStacks && !stack_ids_.contains(stack.frames)) {
+      stack = {{kOthers}, kOthers};
     }
   }
   if (const auto known = stack_ids_.find(stack.frames); known != stack_ids_.end()) {
@@ -57,7 +57,7 @@ void Holdings::release(const Block& block) {
 }
 
 void Holdings::end_stretch() {
-  if (++stretch_ == most_stretches) {
+  if (++stretch_ == kMostStretches) {
     stretch_ /= 2;
     stretch_length_ *= 2;
     for (Line& line : lines_) {
@@ -73,8 +73,8 @@ void Holdings::end_stretch() {
 /// A model's weights rise once, a cache levels off, and a step's tensors fall again. A leak rises
 /// again and again, and has done so lately.
 std::uint64_t Holdings::growth_of(const Line& line) const {
-  constexpr int fewest_rises = 3;
-  constexpr std::size_t lately = 3;
+  constexpr int kFewestRises = 3;
+  constexpr std::size_t kLately = 3;
   // The stretch under way is left out: a program that is ending frees everything in it.
   if (stretch_ == 0) return 0;
   const std::size_t last = stretch_ - 1;
@@ -83,7 +83,7 @@ std::uint64_t Holdings::growth_of(const Line& line) const {
   for (; first > 0 && line.floors[first - 1] <= line.floors[first]; --first) {
     rises += line.floors[first - 1] < line.floors[first] ? 1 : 0;
   }
-  if (rises < fewest_rises || line.floors[last - lately] == line.floors[last]) return 0;
+  if (rises < kFewestRises || line.floors[last - kLately] == line.floors[last]) return 0;
   return line.floors[last] - line.floors[first];
 }
 
@@ -115,7 +115,7 @@ status::Profile Holdings::profile() const {
   std::ranges::stable_sort(profile.lines, std::greater{}, [](const status::LineBytes& line) {
     return std::pair{line.growth_bytes, std::max(line.live_bytes, line.at_peak_bytes)};
   });
-  profile.lines.resize(std::min(profile.lines.size(), Profile::most_lines));
+  profile.lines.resize(std::min(profile.lines.size(), Profile::kMostLines));
   std::ranges::stable_sort(profile.lines, std::greater{}, [](const status::LineBytes& line) {
     return std::pair{line.live_bytes, line.at_peak_bytes};
   });
@@ -126,10 +126,10 @@ status::Profile Holdings::profile() const {
   }
   std::ranges::stable_sort(holding, std::greater{}, [&](auto* one) { return weight(one->amount); });
   for (const KnownStack* stack : holding) {
-    if (profile.stacks.size() + 1 < Profile::most_stacks) {
+    if (profile.stacks.size() + 1 < Profile::kMostStacks) {
       profile.stacks.push_back({*stack->frames});
-    } else if (profile.stacks.size() < Profile::most_stacks) {
-      profile.stacks.push_back({{others}});
+    } else if (profile.stacks.size() < Profile::kMostStacks) {
+      profile.stacks.push_back({{kOthers}});
     }
     profile.stacks.back().live_bytes += stack->amount.live;
     profile.stacks.back().at_peak_bytes += stack->amount.at(peak_);

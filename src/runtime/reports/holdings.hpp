@@ -25,7 +25,7 @@ enum class StackId : std::uint32_t {};
 class Holdings {
  public:
   /// Past this many, a new stack is kept as its line alone, and past twice as many as "(others)".
-  static constexpr std::size_t most_stacks = 20'000;
+  static constexpr std::size_t kMostStacks = 20'000;
 
   [[nodiscard]] StackId intern(Stack stack);
   void allocated(std::uint64_t address, std::uint64_t bytes, StackId stack);
@@ -38,7 +38,7 @@ class Holdings {
 
  private:
   /// The run so far is cut into at most this many stretches, with equally many allocations each.
-  static constexpr std::size_t most_stretches = 16;
+  static constexpr std::size_t kMostStretches = 16;
 
   /// Bytes now and at the pool's peak. A new peak must not cost a visit to every amount, so each
   /// notes what it held when it is first changed after one.
@@ -61,7 +61,7 @@ class Holdings {
     std::string source;
     Amount amount;
     /// The least that it held in each stretch: what a step takes and gives back does not count.
-    std::array<std::uint64_t, most_stretches> floors{};
+    std::array<std::uint64_t, kMostStretches> floors{};
   };
   struct KnownStack {
     const std::vector<std::string>* frames;

@@ -18,9 +18,9 @@ namespace moorage::lines {
 namespace {
 
 /// Room for the library's name, a native thread's mark and the mark of a gap.
-constexpr std::size_t most_kept = status::Profile::most_frames - 3;
-constexpr std::size_t outermost_kept = 4;
-constexpr std::size_t longest_name = 300;
+constexpr std::size_t kMostKept = status::Profile::kMostFrames - 3;
+constexpr std::size_t kOutermostKept = 4;
+constexpr std::size_t kLongestName = 300;
 
 bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
   return std::ranges::count(names, name) > 0;
@@ -73,13 +73,13 @@ std::size_t frame_to_name(const std::vector<Frame>& frames) {
 /// The end of a path, or the start of a function's name, says most.
 std::string place_text(const Frame& frame) {
   const std::string place = frame.line > 0 ? place_of(frame) : frame.file;
-  return place.size() > longest_name ? "..." + place.substr(place.size() - longest_name) : place;
+  return place.size() > kLongestName ? "..." + place.substr(place.size() - kLongestName) : place;
 }
 
 std::string label_of(const Frame& frame) {
   return frame.function.empty()
              ? place_text(frame)
-             : fmt::format("{} ({})", frame.function.substr(0, longest_name), place_text(frame));
+             : fmt::format("{} ({})", frame.function.substr(0, kLongestName), place_text(frame));
 }
 
 /// Keeps the frame at `named`, the innermost, and the others that `matters`.
@@ -93,10 +93,10 @@ Stack shortened(const std::vector<Frame>& frames, std::size_t named, Matters mat
   Stack stack{.place = place_text(line), .source = source_line(line)};
   for (std::size_t at = 0; at < kept.size(); ++at) {
     const bool is_near_an_end =
-        at < outermost_kept || kept.size() - at < most_kept - outermost_kept;
+        at < kOutermostKept || kept.size() - at < kMostKept - kOutermostKept;
     if (is_near_an_end || kept[at] == named) {
       stack.frames.push_back(label_of(frames[kept[at]]));
-    } else if (at == outermost_kept) {
+    } else if (at == kOutermostKept) {
       stack.frames.emplace_back("...");
     }
   }

@@ -58,8 +58,8 @@ class Publication {
   explicit Publication(const Subjects& subjects)
       : subjects_{subjects}, self_{status::identify_self()} {
     self_.born = status::now();
-    expects_timeline_ = std::getenv(status::run_directory_variable) != nullptr;
-    if (const char* folder = std::getenv(status::peak_folder_variable)) peak_folder_ = folder;
+    expects_timeline_ = std::getenv(status::kRunDirectoryVariable) != nullptr;
+    if (const char* folder = std::getenv(status::kPeakFolderVariable)) peak_folder_ = folder;
     if (const char* count = std::getenv("TORCHELASTIC_RESTART_COUNT")) {
       restarts_ = std::strtoull(count, nullptr, 10);
     }
@@ -192,7 +192,7 @@ class Publication {
   /// Asked when a pool starts and no sooner, because `moorage.attach` may name it until then.
   bool find_run_directory() {
     const std::lock_guard lock{files_mutex_};
-    const char* folder = std::getenv(status::run_directory_variable);
+    const char* folder = std::getenv(status::kRunDirectoryVariable);
     if (run_directory_.empty() && folder != nullptr) run_directory_ = folder;
     return expects_timeline_ = !run_directory_.empty();
   }

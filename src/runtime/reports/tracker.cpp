@@ -11,12 +11,12 @@
 namespace moorage::lines {
 namespace {
 
-constexpr std::size_t deepest_python_stack = 256;
-constexpr std::size_t deepest_native_stack = 48;
-constexpr std::size_t most_known = 100'000;
+constexpr std::size_t kDeepestPythonStack = 256;
+constexpr std::size_t kDeepestNativeStack = 48;
+constexpr std::size_t kMostKnown = 100'000;
 /// Another thread's stack can be read only through system calls, so the answer is kept this long,
 /// unless Python allocates meanwhile.
-constexpr std::chrono::milliseconds borrowing_time{10};
+constexpr std::chrono::milliseconds kBorrowingTime{10};
 
 /// For a few letters, this is quicker than calling `std::hash`.
 std::uint64_t hash_of(std::string_view library) {
@@ -82,13 +82,13 @@ std::optional<StackId> Tracker::borrowed_python_stack(std::string_view library, 
   auto stack = python_stack(python, python.thread_or_main(last_thread_), library, true, lock);
   // The thread that allocated last may be one that has no Python frames just now.
   if (!stack) stack = python_stack(python, python.thread_or_main(0), library, true, lock);
-  if (stack) borrowed_ = {library_hash, *stack, now + borrowing_time};
+  if (stack) borrowed_ = {library_hash, *stack, now + kBorrowingTime};
   return stack;
 }
 
 std::optional<StackId> Tracker::python_stack(PythonReader& python, Address thread,
                                              std::string_view library, bool elsewhere, Lock& lock) {
-  std::array<RawFrame, deepest_python_stack> room;
+  std::array<RawFrame, kDeepestPythonStack> room;
   const std::span<const RawFrame> raw = python.walk(thread, room);
   if (raw.empty()) return std::nullopt;
   const std::uint64_t key = mixed(python.hash_of_walk(), hash_of(library) + (elsewhere ? 1 : 0));
@@ -129,7 +129,7 @@ std::optional<StackId> Tracker::python_stack(PythonReader& python, Address threa
 }
 
 StackId Tracker::native_stack(std::string_view library, Lock& lock) {
-  std::array<std::uintptr_t, deepest_native_stack> room{};
+  std::array<std::uintptr_t, kDeepestNativeStack> room{};
   const std::span<const std::uintptr_t> calls = native_calls(room);
   std::uint64_t key = hash_of(library);
   for (const std::uintptr_t call : calls) key = mixed(key, call);
@@ -142,7 +142,7 @@ StackId Tracker::native_stack(std::string_view library, Lock& lock) {
 }
 
 StackId Tracker::remember(std::uint64_t key, Stack stack, std::vector<Witness> witnesses) {
-  if (known_.size() >= most_known || codes_.size() >= most_known) {
+  if (known_.size() >= kMostKnown || codes_.size() >= kMostKnown) {
     known_.clear();
     codes_.clear();
   }

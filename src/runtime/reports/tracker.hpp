@@ -15,7 +15,7 @@
 namespace moorage::lines {
 
 /// Set to 1 by `--lines`.
-inline constexpr const char* lines_variable = "MOORAGE_LINES";
+inline constexpr const char* kLinesVariable = "MOORAGE_LINES";
 
 /// Tags each allocation of one pool with the place in the program that made it. Thread-safe.
 ///

@@ -12,8 +12,8 @@ namespace moorage::simulated {
 namespace {
 
 // An H100 on PCIe 5.
-constexpr double link_bytes_per_nanosecond = 40;
-constexpr double device_bytes_per_nanosecond = 2500;
+constexpr double kLinkBytesPerNanosecond = 40;
+constexpr double kDeviceBytesPerNanosecond = 2500;
 
 bool may_use(const Context& context, const Mapping& mapping, Use use) {
   switch (mapping.kind) {
@@ -74,7 +74,7 @@ double Driver::nanoseconds_for(Range range) {
         is_known ? std::min(range.end(), found->first + found->second.bytes) : range.end();
     const bool is_on_host = !is_known || found->second.pages->storage.label().on_host;
     sum += static_cast<double>(end - address) /
-           (is_on_host ? link_bytes_per_nanosecond : device_bytes_per_nanosecond);
+           (is_on_host ? kLinkBytesPerNanosecond : kDeviceBytesPerNanosecond);
     address = end;
   }
   return sum;

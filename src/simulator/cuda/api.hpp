@@ -40,7 +40,7 @@ CUresult simulated_recapture(CUstream handle, CUstreamCaptureMode mode, CUgraph 
 
 namespace moorage::simulated {
 
-constexpr int driver_version = kNewestCuda;
+constexpr int kDriverVersion = kNewestCuda;
 
 /// Ends the entry point that is running, with this result.
 struct Refusal {

@@ -9,7 +9,7 @@ using namespace moorage::simulated;
 namespace {
 
 /// A primary context on an H100 under CUDA 13.
-constexpr std::uint64_t context_bytes = 520 << 20;
+constexpr std::uint64_t kContextBytes = 520 << 20;
 
 CUresult start(Driver& state) {
   watch_for_fork_and_exit();
@@ -17,7 +17,7 @@ CUresult start(Driver& state) {
     Hardware hardware = visible_hardware();
     state.numa_nodes = std::move(hardware.numa_nodes);
     for (DeviceModel& model : hardware.devices) {
-      state.devices.push_back({.model = std::move(model), .context_cost = context_bytes});
+      state.devices.push_back({.model = std::move(model), .context_cost = kContextBytes});
     }
     return CUDA_SUCCESS;
   } catch (const Refusal& refusal) {
@@ -73,7 +73,7 @@ CUresult cuInit(unsigned flags) {
 
 CUresult cuDriverGetVersion(int* version) {
   if (version == nullptr) return CUDA_ERROR_INVALID_VALUE;
-  *version = driver_version;
+  *version = kDriverVersion;
   return CUDA_SUCCESS;
 }
 

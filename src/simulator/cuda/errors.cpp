@@ -15,7 +15,7 @@ struct ResultText {
 
 #define MOORAGE_RESULT(name, description) \
   ResultText { CUDA_##name, "CUDA_" #name, description }
-constexpr std::array result_texts{
+constexpr std::array kResultTexts{
     MOORAGE_RESULT(SUCCESS, "no error"),
     MOORAGE_RESULT(ERROR_INVALID_VALUE, "invalid argument"),
     MOORAGE_RESULT(ERROR_OUT_OF_MEMORY, "out of memory"),
@@ -53,8 +53,8 @@ constexpr std::array result_texts{
 
 CUresult describe(CUresult result, const char** text, const char* ResultText::* field) {
   if (text == nullptr) return CUDA_ERROR_INVALID_VALUE;
-  const auto* found = std::ranges::find(result_texts, result, &ResultText::result);
-  *text = found != result_texts.end() ? found->*field : nullptr;
+  const auto* found = std::ranges::find(kResultTexts, result, &ResultText::result);
+  *text = found != kResultTexts.end() ? found->*field : nullptr;
   return *text != nullptr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 

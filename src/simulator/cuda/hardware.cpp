@@ -12,7 +12,7 @@ namespace moorage::simulated {
 namespace {
 
 /// For machines that do not say how much memory a GPU has.
-constexpr std::uint64_t unstated_memory_bytes = 16_GiB;
+constexpr std::uint64_t kUnstatedMemoryBytes = 16_GiB;
 
 /// The 32 digits after "GPU-" or "MIG-".
 CUuuid uuid_of(std::string_view text) {
@@ -34,7 +34,7 @@ DeviceModel model_of(const moorage::Device& device, const Inventory& inventory) 
   return {.name = device.slice ? gpu.model + " MIG " + device.slice->profile : gpu.model,
           .uuid = uuid_of(device.uuid()),
           .pci = gpu.pci.value_or(PciAddress{}).str(),
-          .memory_bytes = memory.value_or(unstated_memory_bytes),
+          .memory_bytes = memory.value_or(kUnstatedMemoryBytes),
           .numa_node = gpu.numa_node ? static_cast<int>(*gpu.numa_node) : -1,
           .slice = device.slice.has_value(),
           .integrated = gpu.shares_host_memory(),

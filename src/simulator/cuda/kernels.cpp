@@ -12,8 +12,8 @@ using namespace moorage::simulated;
 
 namespace {
 
-constexpr std::size_t most_parameter_bytes = 32764;
-constexpr double empty_kernel_nanoseconds = 2000;
+constexpr std::size_t kMostParameterBytes = 32764;
+constexpr double kEmptyKernelNanoseconds = 2000;
 
 /// Set while this thread is in a kernel's body, and so holds the driver's lock.
 thread_local bool is_in_kernel = false;
@@ -69,7 +69,7 @@ CUresult launch(std::string_view symbol, const CUlaunchConfig* config, CUfunctio
     auto run = [&state, body = kernel.body, copy = copy_arguments(kernel, parameters, extra)] {
       Stream& running = state.timeline.running();
       if (running.context->owner().has_faulted) return;
-      running.nanoseconds += empty_kernel_nanoseconds;
+      running.nanoseconds += kEmptyKernelNanoseconds;
       is_in_kernel = true;
       body(copy.data());
       is_in_kernel = false;
@@ -96,11 +96,11 @@ int make_kernel(moorage_sim_body body, std::span<const size_t> sizes, bool is_fu
     Kernel kernel{.body = body, .is_function = is_function};
     std::uint64_t end = 0;
     for (const std::uint64_t bytes : sizes) {
-      require(bytes > 0 && bytes <= most_parameter_bytes);
+      require(bytes > 0 && bytes <= kMostParameterBytes);
       const std::uint64_t alignment = std::min<std::uint64_t>(bytes & -bytes, 8);
       end = kernel.parameters.emplace_back(moorage::round_up(end, alignment), bytes).end();
     }
-    require(end <= most_parameter_bytes);
+    require(end <= kMostParameterBytes);
     out(handle) = state.new_handle<void*>();
     state.kernels[*handle] = std::move(kernel);
   });

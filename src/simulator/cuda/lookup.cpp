@@ -83,7 +83,7 @@ using namespace moorage::simulated;
 
 CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint64_t flags,
                           CUdriverProcAddressQueryResult* status) {
-  if (name == nullptr || function == nullptr || version > driver_version ||
+  if (name == nullptr || function == nullptr || version > kDriverVersion ||
       flags > CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) {
     return CUDA_ERROR_INVALID_VALUE;
   }

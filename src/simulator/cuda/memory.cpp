@@ -14,7 +14,7 @@ namespace moorage::simulated {
 std::shared_ptr<Pages> Driver::device_pages(CUdevice ordinal, std::uint64_t bytes) {
   Device& owner = device(ordinal);
   // The real driver packs small allocations together, and gives the others whole pages.
-  const std::uint64_t charge = round_up(bytes, bytes > 1_MiB ? granularity : 512);
+  const std::uint64_t charge = round_up(bytes, bytes > 1_MiB ? kGranularity : 512);
   require(charge >= bytes && charge <= owner.model.memory_bytes, CUDA_ERROR_OUT_OF_MEMORY);
   auto pages = std::make_shared<Pages>(Label{.bytes = bytes, .device = owner.model.uuid});
   owner.claim(charge);
@@ -66,7 +66,7 @@ std::uint64_t Driver::place(std::shared_ptr<Pages> pages, Mapping::Kind kind) {
   Context& owner = current_context().owner();
   const std::uint64_t bytes = pages->storage.label().bytes;
   const std::uint64_t address =
-      reserve_addresses(bytes, bytes > 1_MiB ? granularity : host_page_bytes());
+      reserve_addresses(bytes, bytes > 1_MiB ? kGranularity : host_page_bytes());
   try {
     pages->storage.map(address, true);
   } catch (const Refusal&) {

@@ -36,7 +36,7 @@ PointerAttribute attribute_of(Driver& state, std::uint64_t start, const Mapping&
   using enum Mapping::Kind;
   const bool is_on_host = mapping.pages->storage.label().on_host;
   const bool is_ordered = mapping.mempool != nullptr;
-  const std::uint64_t mapping_start = round_down(start, granularity);
+  const std::uint64_t mapping_start = round_down(start, kGranularity);
   switch (which) {
     case CU_POINTER_ATTRIBUTE_CONTEXT:
       return wide(reinterpret_cast<std::uint64_t>(mapping.context));
@@ -72,7 +72,7 @@ PointerAttribute attribute_of(Driver& state, std::uint64_t start, const Mapping&
     case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
       return wide(reinterpret_cast<std::uint64_t>(handle_of(state, mapping.mempool)));
     case CU_POINTER_ATTRIBUTE_MAPPING_SIZE:
-      return wide(round_up(start + mapping.bytes, granularity) - mapping_start);
+      return wide(round_up(start + mapping.bytes, kGranularity) - mapping_start);
     case CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR:
       return wide(mapping_start);
     default:

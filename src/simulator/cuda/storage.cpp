@@ -13,12 +13,12 @@
 namespace moorage::simulated {
 namespace {
 
-constexpr int placeholder_flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-constexpr std::uint64_t trailer_magic = 0x6d6f6f7273696d31;
+constexpr int kPlaceholderFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+constexpr std::uint64_t kTrailerMagic = 0x6d6f6f7273696d31;
 
 /// Follows the bytes in a file of their own.
 struct Trailer {
-  std::uint64_t magic = trailer_magic;
+  std::uint64_t magic = kTrailerMagic;
   Label label;
 };
 
@@ -54,10 +54,10 @@ Storage::Storage(const Label& label) : label_{label} {
 Storage::Storage(int fd) {
   struct stat file{};
   Trailer trailer;
-  constexpr auto size = static_cast<off_t>(sizeof trailer);
-  require(fstat(fd, &file) == 0 && file.st_size > size &&
-          pread(fd, &trailer, sizeof trailer, file.st_size - size) == size &&
-          trailer.magic == trailer_magic);
+  constexpr auto kSize = static_cast<off_t>(sizeof trailer);
+  require(fstat(fd, &file) == 0 && file.st_size > kSize &&
+          pread(fd, &trailer, sizeof trailer, file.st_size - kSize) == kSize &&
+          trailer.magic == kTrailerMagic);
   label_ = trailer.label;
   allow_many_descriptors();
   own_file_.reset(fcntl(fd, F_DUPFD_CLOEXEC, 0));
@@ -123,7 +123,7 @@ std::uint64_t reserve_addresses(std::uint64_t bytes, std::uint64_t alignment, st
   bytes = round_up(bytes, host_page_bytes());
   const std::uint64_t padded = bytes + excess(alignment, host_page_bytes());
   require(bytes != 0 && padded >= bytes, CUDA_ERROR_OUT_OF_MEMORY);
-  void* mapped = mmap(as_pointer(hint), padded, PROT_NONE, placeholder_flags, -1, 0);
+  void* mapped = mmap(as_pointer(hint), padded, PROT_NONE, kPlaceholderFlags, -1, 0);
   require(mapped != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY);
   const auto first = reinterpret_cast<std::uint64_t>(mapped);
   const std::uint64_t address = round_up(first, alignment);
@@ -138,7 +138,7 @@ void free_addresses(std::uint64_t address, std::uint64_t bytes) {
 
 void clear_addresses(std::uint64_t address, std::uint64_t bytes) {
   const void* mapped =
-      mmap(as_pointer(address), bytes, PROT_NONE, placeholder_flags | MAP_FIXED, -1, 0);
+      mmap(as_pointer(address), bytes, PROT_NONE, kPlaceholderFlags | MAP_FIXED, -1, 0);
   require(mapped != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY);
 }
 

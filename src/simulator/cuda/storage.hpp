@@ -9,7 +9,7 @@
 
 namespace moorage::simulated {
 
-constexpr std::uint64_t granularity = 2 << 20;
+constexpr std::uint64_t kGranularity = 2 << 20;
 
 /// What an importing process must learn about exported memory.
 struct Label {

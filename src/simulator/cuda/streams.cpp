@@ -230,9 +230,9 @@ CUresult cuLaunchHostFunc(CUstream handle, CUhostFn function, void* data) {
 CUresult cuEventCreate(CUevent* handle, unsigned flags) {
   return entry(__func__, [&](Driver& state) {
     Context& context = state.current_context();
-    constexpr unsigned known =
+    constexpr unsigned kKnown =
         CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING | CU_EVENT_INTERPROCESS;
-    require((flags & ~known) == 0);
+    require((flags & ~kKnown) == 0);
     require((flags & CU_EVENT_INTERPROCESS) == 0 || (flags & CU_EVENT_DISABLE_TIMING) != 0);
     out(handle) = state.new_handle<CUevent>();
     state.events[*handle] = {.context = &context.owner(),

@@ -106,16 +106,16 @@ CUresult cuMemGetAllocationGranularity(size_t* bytes, const CUmemAllocationProp*
                                        CUmemAllocationGranularity_flags) {
   return virtual_memory_entry(__func__, [&](Driver& state) {
     check_properties(state, properties);
-    out(bytes) = granularity;
+    out(bytes) = kGranularity;
   });
 }
 
 CUresult cuMemAddressReserve(CUdeviceptr* address, size_t bytes, size_t alignment, CUdeviceptr hint,
                              unsigned long long flags) {
   return virtual_memory_entry(__func__, [&](Driver& state) {
-    require(address != nullptr && flags == 0 && bytes > 0 && bytes % granularity == 0 &&
+    require(address != nullptr && flags == 0 && bytes > 0 && bytes % kGranularity == 0 &&
             hint % host_page_bytes() == 0 && (alignment == 0 || std::has_single_bit(alignment)));
-    *address = reserve_addresses(bytes, std::max(alignment, granularity), hint);
+    *address = reserve_addresses(bytes, std::max(alignment, kGranularity), hint);
     state.reservations[*address] = bytes;
   });
 }
@@ -133,7 +133,7 @@ CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes) {
 CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
                      const CUmemAllocationProp* properties, unsigned long long flags) {
   return virtual_memory_entry(__func__, [&](Driver& state) {
-    require(handle != nullptr && flags == 0 && bytes > 0 && bytes % granularity == 0);
+    require(handle != nullptr && flags == 0 && bytes > 0 && bytes % kGranularity == 0);
     check_properties(state, properties);
     const bool exportable =
         properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -175,7 +175,7 @@ CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset,
                   CUmemGenericAllocationHandle handle, unsigned long long flags) {
   return virtual_memory_entry(__func__, [&](Driver& state) {
     const auto& pages = find_pages(state, handle);
-    require(flags == 0 && bytes > 0 && bytes % granularity == 0 && address % granularity == 0);
+    require(flags == 0 && bytes > 0 && bytes % kGranularity == 0 && address % kGranularity == 0);
     require(offset == 0 && bytes == pages->storage.label().bytes, CUDA_ERROR_NOT_SUPPORTED);
     const auto after = state.reservations.upper_bound(address);
     require(after != state.reservations.begin());

@@ -17,7 +17,7 @@ TEST(Series, ThinningKeepsSpikesAndTheLevelOfAnIdleStretch) {
     series.add({turn < 10'000 ? turn : turn + 50'000.0, {.live_bytes = live}});
   }
   const std::vector<Sample>& kept = series.samples();
-  EXPECT_LE(kept.size(), Series::most_samples);
+  EXPECT_LE(kept.size(), Series::kMostSamples);
   EXPECT_TRUE(std::ranges::is_sorted(kept, {}, &Sample::time));
   const auto live_at = [&](double time) {
     return std::prev(std::ranges::upper_bound(kept, time, {}, &Sample::time))->pool.live_bytes;

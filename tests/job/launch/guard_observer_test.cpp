@@ -38,7 +38,7 @@ TEST(GuardObserver, NamesEveryWorkerThoughTheirRecordsArePruned) {
   plan.workers.front().env["MOORAGE_GUARD"] = "warn";
   const auto observer = guard_observer(plan);
   Listener job;
-  const std::string folder = observer->start(job).at(status::run_folder_variable).value();
+  const std::string folder = observer->start(job).at(status::kRunFolderVariable).value();
 
   const auto end_with_a_stray_context = [&](std::uint64_t rank) {
     status::Publisher{folder}.publish(

@@ -98,7 +98,7 @@ void check_devices(const Plan& plan, const Survey& survey, const Request& reques
   const Environment& inherited = survey.constraints.environment;
   const std::vector<Device> usable = usable_devices(survey.inventory, inherited).devices;
   for (const Worker& worker : plan.workers) {
-    if (request.gpus_per_worker != every_gpu) {
+    if (request.gpus_per_worker != kEveryGpu) {
       EXPECT_EQ(worker.devices.size(), request.gpus_per_worker.value_or(1));
     }
     EXPECT_EQ(worker.devices.front(), worker.device);

@@ -82,14 +82,14 @@ TEST(Holdings, OnlyALeakKeepsGrowingHoweverLongTheRun) {
 
 TEST(Holdings, EndlessNewStacksLoseTheirNamesButNoBytes) {
   Holdings holdings;
-  const std::uint64_t count = 2 * Holdings::most_stacks + 500;
+  const std::uint64_t count = 2 * Holdings::kMostStacks + 500;
   for (std::uint64_t block = 0; block < count; ++block) {
     holdings.allocated(block, 1, holdings.intern(at_line(std::to_string(block))));
   }
   EXPECT_EQ(holdings.largest_lines(1).front(), (status::LibraryBytes{"(others)", 500}));
   const status::Profile profile = holdings.profile();
-  EXPECT_EQ(profile.lines.size(), status::Profile::most_lines);
-  ASSERT_EQ(profile.stacks.size(), status::Profile::most_stacks);
+  EXPECT_EQ(profile.lines.size(), status::Profile::kMostLines);
+  ASSERT_EQ(profile.stacks.size(), status::Profile::kMostStacks);
   EXPECT_EQ(profile.stacks.back().live_bytes, count - 500 - (profile.stacks.size() - 2));
 }
 

@@ -46,7 +46,7 @@ TEST(Naming, ADeepStackIsCutAroundTheLineThatIsNamed) {
   std::vector<Frame> frames(200, installed("deep/recursion.py"));
   frames[100] = {"/job/train.py", 5, "hook"};
   const Stack stack = python_stack_of(frames, "torch", true);
-  EXPECT_LE(stack.frames.size(), status::Profile::most_frames);
+  EXPECT_LE(stack.frames.size(), status::Profile::kMostFrames);
   EXPECT_THAT(stack.frames, Contains("hook (/job/train.py:5)"));
 }
 

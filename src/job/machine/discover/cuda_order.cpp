@@ -20,7 +20,7 @@
 namespace moorage {
 namespace {
 
-constexpr int patience_ms = 30'000;  // Starting CUDA on idle GPUs can take many seconds.
+constexpr int kPatienceMs = 30'000;  // Starting CUDA on idle GPUs can take many seconds.
 
 /// What the program prints, or nothing if it cannot start or falls silent.
 std::string output_of(const std::string& program, const Environment& environment) {
@@ -41,7 +41,7 @@ std::string output_of(const std::string& program, const Environment& environment
 
   std::string text;
   for (pollfd watch{reader.get(), POLLIN, 0};;) {
-    const int ready = poll(&watch, 1, patience_ms);
+    const int ready = poll(&watch, 1, kPatienceMs);
     if (ready < 0 && errno == EINTR) continue;
     if (ready <= 0) {
       kill(pid, SIGKILL);

@@ -17,9 +17,9 @@ namespace {
 
 /// In a container, NVML may give the host's process ids, which here belong to somebody else.
 bool is_the_listed_process(const std::string& folder) {
-  constexpr const char* first_namespace = "pid:[4026531836]";  // A constant of the kernel's.
+  constexpr const char* kFirstNamespace = "pid:[4026531836]";  // A constant of the kernel's.
   std::error_code unreadable;
-  return std::filesystem::read_symlink("/proc/self/ns/pid", unreadable) == first_namespace ||
+  return std::filesystem::read_symlink("/proc/self/ns/pid", unreadable) == kFirstNamespace ||
          SystemFiles{}.read(folder + "/maps").value_or("").find("/libcuda.so") != std::string::npos;
 }
 

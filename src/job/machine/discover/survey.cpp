@@ -120,7 +120,7 @@ Survey survey_simulated(const Inventory& machine) {
   found.inventory.inaccessible_gpus.clear();
   // A file with exactly this host's CPUs stands for this host, whose limits then apply.
   const bool is_host =
-      !is_built_in_machine(std::getenv(simulate_variable)) &&
+      !is_built_in_machine(std::getenv(kSimulateVariable)) &&
       parse_ids(SystemFiles{}.read("/sys/devices/system/cpu/online")) == machine.cpus;
   found.constraints =
       is_host ? host_constraints(machine) : whole_machine(machine, current_environment());

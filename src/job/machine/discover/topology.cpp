@@ -12,7 +12,7 @@ namespace {
 
 IdSet to_set(hwloc_const_bitmap_t bitmap) {
   IdSet set;
-  for (int id = hwloc_bitmap_first(bitmap); id >= 0 && id <= int{IdSet::max_id};
+  for (int id = hwloc_bitmap_first(bitmap); id >= 0 && id <= int{IdSet::kMaxId};
        id = hwloc_bitmap_next(bitmap, id)) {
     set.insert(static_cast<unsigned>(id));
   }

@@ -35,7 +35,7 @@ std::string read_config(const std::string& path) {
 
 std::vector<Setting> parse_variable(std::string_view text) {
   if (text.size() > kLongestText) {
-    refuse(defaults_variable, fmt::format("it is over {}; shorten it", format_bytes(kLongestText)));
+    refuse(kDefaultsVariable, fmt::format("it is over {}; shorten it", format_bytes(kLongestText)));
   }
   OptionValues values;
   CLI::App parser;
@@ -51,35 +51,35 @@ std::vector<Setting> parse_variable(std::string_view text) {
     const auto keep = [&values, name](const std::string& value) { values[name] = value; };
     parser.add_option_function<std::string>("--" + name, keep)->take_last();
   };
-  add(config_option, false);
+  add(kConfigOption, false);
   for (const Option& option : request_options())
     add(std::string{option.name}, option.value.empty());
   try {
     parser.parse(std::string{text});
   } catch (const CLI::Error& error) {
-    refuse(defaults_variable,
+    refuse(kDefaultsVariable,
            fmt::format("{}; write flags as on the command line",
                        printable(std::string_view{error.what()}.substr(0, 200))));
   }
   for (const std::string& word : parser.remaining()) {
-    refuse_name(defaults_variable, word.substr(0, word.find('=')), "--");
+    refuse_name(kDefaultsVariable, word.substr(0, word.find('=')), "--");
   }
   std::vector<Setting> settings;
   for (const auto& [name, value] : values) {
     if (value.starts_with("--")) {
-      refuse(defaults_variable, fmt::format("--{} has no value; give one or leave it out", name));
+      refuse(kDefaultsVariable, fmt::format("--{} has no value; give one or leave it out", name));
     }
-    check_value(settings.emplace_back(Setting{name, value, defaults_variable}));
+    check_value(settings.emplace_back(Setting{name, value, kDefaultsVariable}));
   }
   return settings;
 }
 
 Settings with_defaults(OptionValues given, Scope scope, const Environment& environment) {
   std::vector<Setting> defaults;
-  if (const auto text = lookup(environment, defaults_variable)) defaults = parse_variable(*text);
-  const auto named = std::ranges::find(defaults, config_option, &Setting::name);
-  if (named != defaults.end()) given.try_emplace(config_option, named->value);
-  if (const auto path = given.extract(config_option)) {
+  if (const auto text = lookup(environment, kDefaultsVariable)) defaults = parse_variable(*text);
+  const auto named = std::ranges::find(defaults, kConfigOption, &Setting::name);
+  if (named != defaults.end()) given.try_emplace(kConfigOption, named->value);
+  if (const auto path = given.extract(kConfigOption)) {
     Config config = parse_config(read_config(path.mapped()), path.mapped());
     std::ranges::move(config.settings, std::back_inserter(defaults));
     for (const std::string& warning : config.warnings) {

@@ -11,8 +11,8 @@
 
 namespace moorage::options {
 
-inline constexpr const char* defaults_variable = "MOORAGE_OPTIONS";
-inline constexpr const char* config_option = "config";
+inline constexpr const char* kDefaultsVariable = "MOORAGE_OPTIONS";
+inline constexpr const char* kConfigOption = "config";
 
 struct Setting {
   std::string name;

@@ -8,10 +8,10 @@
 namespace moorage::options {
 namespace {
 
-constexpr std::size_t longest_name = 64;
+constexpr std::size_t kLongestName = 64;
 
 /// What torchrun, srun, mpirun, SGLang, vLLM and dask-cuda call our options.
-constexpr std::pair<std::string_view, std::string_view> foreign_names[] = {
+constexpr std::pair<std::string_view, std::string_view> kForeignNames[] = {
     {"nproc-per-node", "workers"},
     {"nproc", "workers"},
     {"ntasks-per-node", "workers"},
@@ -65,8 +65,8 @@ std::string plain_name(std::string_view typed) {
 
 std::optional<std::string> likely_meant(std::string_view typed,
                                         const std::vector<std::string>& names) {
-  const std::string name = plain_name(typed.substr(0, longest_name));
-  for (const auto& [theirs, ours] : foreign_names) {
+  const std::string name = plain_name(typed.substr(0, kLongestName));
+  for (const auto& [theirs, ours] : kForeignNames) {
     if (name == theirs && std::ranges::count(names, ours) > 0) return std::string{ours};
   }
   const auto distance = [&](const std::string& known) { return edits_between(name, known); };

@@ -7,7 +7,7 @@
 namespace moorage::pool {
 namespace {
 
-constexpr auto relaxed = std::memory_order_relaxed;
+constexpr auto kRelaxed = std::memory_order_relaxed;
 
 }  // namespace
 
@@ -20,12 +20,12 @@ void Meter::settle(Usage& usage, unsigned client) {
   const std::unique_lock lock{mutex_, std::try_to_lock};
   for (const unsigned index : {client, kAllClients}) {
     Usage::Account& account = usage.accounts_[index];
-    const std::uint64_t live = account.live.load(relaxed);
-    if (live <= account.ceiling.load(relaxed)) continue;
+    const std::uint64_t live = account.live.load(kRelaxed);
+    if (live <= account.ceiling.load(kRelaxed)) continue;
     if (lock) {
       share_out(&usage, index);
     } else {
-      account.ceiling.store(live + kRaceAllowance, relaxed);
+      account.ceiling.store(live + kRaceAllowance, kRelaxed);
     }
   }
 }
@@ -35,7 +35,7 @@ void Meter::share_out(const Usage* asker, unsigned account) {
   std::uint64_t total = 0;
   std::uint64_t others = 0;
   for (const Usage* usage : usages_) {
-    const std::uint64_t live = usage->accounts_[account].live.load(relaxed);
+    const std::uint64_t live = usage->accounts_[account].live.load(kRelaxed);
     total += live;
     others += usage != asker && live > 0 ? 1 : 0;
   }
@@ -47,13 +47,13 @@ void Meter::share_out(const Usage* asker, unsigned account) {
   const std::uint64_t share = slack / (others + 2);
   for (Usage* usage : usages_) {
     Usage::Account& part = usage->accounts_[account];
-    std::uint64_t ceiling = part.live.load(relaxed);
+    std::uint64_t ceiling = part.live.load(kRelaxed);
     if (usage == asker) {
       ceiling += slack - share * others;
     } else if (ceiling > 0) {
       ceiling += share;
     }
-    part.ceiling.store(ceiling, relaxed);
+    part.ceiling.store(ceiling, kRelaxed);
   }
 }
 
@@ -61,8 +61,8 @@ Meter::Figures Meter::figures(unsigned account) {
   const std::lock_guard lock{mutex_};
   Figures sum;
   for (const Usage* usage : usages_) {
-    sum.live += usage->accounts_[account].live.load(relaxed);
-    sum.allocations += usage->accounts_[account].allocations.load(relaxed);
+    sum.live += usage->accounts_[account].live.load(kRelaxed);
+    sum.allocations += usage->accounts_[account].allocations.load(kRelaxed);
   }
   sum.peak = peaks_[account] = std::max(peaks_[account], sum.live);
   sum.freed = excess(marks_[account], sum.live);
