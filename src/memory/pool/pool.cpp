@@ -526,8 +526,7 @@ std::optional<std::uint64_t> Pool::idle_bytes() {
   exports().try_collect();
   const std::unique_lock lock{mutex_, std::try_to_lock};
   if (!lock) return std::nullopt;
-  const std::uint64_t kept = running_->placer.device_bytes_in_use() +
-                             table().program_bytes(Store::device) + registrations().free_bytes();
+  const std::uint64_t kept = running_->placer.device_bytes_in_use() + registrations().free_bytes();
   return excess(budget_.taken(Store::device), kept) +
          round_down(stranded().bytes(), table().page_bytes());
 }

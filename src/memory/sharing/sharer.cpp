@@ -9,6 +9,7 @@
 #include "base/files.hpp"
 #include "base/quiet_thread.hpp"
 #include "driver/gpu/gate.hpp"
+#include "memory/program/program_memory.hpp"
 #include "memory/sharing/controls.hpp"
 #include "memory/sharing/neighbours.hpp"
 #include "memory/sharing/timeouts.hpp"
@@ -258,7 +259,10 @@ bool Sharer::borrow_for_driver(std::uint64_t bytes) {
       bytes > 0 ? excess(bytes, free_on(gpu)) : std::min(kUnknownNeed, gpu.total_bytes() / 16);
   // Such memory cannot move, so a recall would be met with the pool's pages. Only the driver's own
   // needs, such as a kernel's code, may go a little past that.
-  const std::uint64_t movable = can_move_pages(pool_) ? pool_.stats().held_bytes : 0;
+  std::uint64_t movable = can_move_pages(pool_) ? pool_.stats().held_bytes : 0;
+  for (const auto& pinned : program::program_memory().pinned_in(pool_)) {
+    movable = excess(movable, pinned.bytes);
+  }
   const std::uint64_t most =
       excess(movable + (bytes == 0 ? kUnknownNeed : 0), card_.loans().borrowed_bytes());
   if (ask({.bytes = lacking, .may_owe = most, .is_for_pool = false}) != Lent::nothing) return true;

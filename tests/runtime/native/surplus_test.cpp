@@ -14,6 +14,17 @@ TEST_F(ServedSurplus, ManyMediumBlocksHaveGoneBackWhenTheLastFreeReturns) {
   EXPECT_LE(stats().held_bytes, 128_MiB);
 }
 
+TEST_F(ServedSurplus, AFreedBlockGoesBackBesideLargerPagesOfTheProgramsOwn) {
+  const CUmemAllocationProp properties{.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                       .location = {.type = CU_MEM_LOCATION_TYPE_DEVICE}};
+  CUmemGenericAllocationHandle pages = 0;
+  EXPECT_OK(cu.cuMemCreate(&pages, 512_MiB, &properties, 0));
+  EXPECT_OK(cu.cuMemFree(allocate(300_MiB)));
+  EXPECT_GE(stats().held_bytes, 512_MiB);
+  EXPECT_LE(stats().held_bytes, 512_MiB + 64_MiB);
+  EXPECT_OK(cu.cuMemRelease(pages));
+}
+
 TEST_F(ServedSurplus, AStreamsBlocksHaveGoneBackWhenItHasBeenWaitedFor) {
   CUstream stream = new_stream();
   Gate endless{new_stream()};
