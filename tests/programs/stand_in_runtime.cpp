@@ -68,7 +68,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   *least = 0;
   *greatest = -1;
-  return cudaSuccess;
+  return call(+[] { return CUDA_SUCCESS; });  // The range is a context's, so the runtime opens one.
 }
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int /*priority*/) {
   return call(cuStreamCreate, stream, flags);

@@ -98,9 +98,11 @@ def test_a_weak_reference_finds_a_driver_only_if_there_is_one(shop):
 
 
 def test_a_call_to_a_driver_that_is_missing_says_so(shop):
-    library = shop.compile("libbold.so", "int start() { return cuInit(0); }")
-    program = shop.python(f"import ctypes\nctypes.CDLL('{library}').start()")
-    assert "--guard off" in shop.cli("wrap", *program).stderr
+    """This library is bound before the guard can hide its names from it."""
+    library = shop.compile("libbold.so", "int start() { return cuInit(0); }", "-Wl,-z,now")
+    main = "int start(); int main() { start(); }"
+    program = shop.compile("bold", main, library, "-Wl,--allow-shlib-undefined")
+    assert "--guard off" in shop.cli("wrap", program, status=None).stderr
 
 
 ALLOCATES = """

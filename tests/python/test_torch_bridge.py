@@ -174,10 +174,16 @@ except torch.OutOfMemoryError:
     assert run(code, gpus=2) == expected
 
 
-def test_with_no_compiler_its_own_allocator_obeys_the_pools_limit(start, tmp_path):
-    code = """
+@pytest.mark.parametrize(
+    ("expandable", "taken", "refusal"),
+    [(False, 64, "could not allocate 256.00 MiB"), (True, 80, "for torch is refused")],
+)
+def test_with_no_compiler_its_own_allocator_obeys_the_pools_limit(
+    start, tmp_path, expandable, taken, refusal
+):
+    code = f"""
 kept = full(64 * MiB, 3)
-assert moorage.stats()["libraries"]["torch"]["live_bytes"] == 64 * MiB
+assert moorage.stats()["libraries"]["torch"]["live_bytes"] == {taken} * MiB
 try:
     empty(256 * MiB)
 except RuntimeError:  # To word its OutOfMemoryError, it needs more of a driver than is here.
@@ -186,11 +192,11 @@ empty(128 * MiB)
 moorage.Buffer(128 * MiB)
 assert values(kept[:MiB]) == [3]
 """
-    settings = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    settings = {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"}
     done = start(
         code, "--pool-limit", "256MiB", CXX="false", MOORAGE_CACHE_DIR=tmp_path, **settings
     )
-    assert done.stdout == "refused\n" and "could not allocate 256.00 MiB" in done.stderr
+    assert done.stdout == "refused\n" and refusal in done.stderr
 
 
 def test_a_tensor_that_an_unrecorded_stream_still_reads_is_neither_reused_nor_unmapped(start):

@@ -11,6 +11,7 @@ No call is undefined on a real driver, and no result depends on an address. CASE
 import ctypes
 import os
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_int, c_uint64, c_void_p
 from dataclasses import dataclass, field
@@ -291,8 +292,14 @@ class Program:
         if IS_WRAPPED:
             import moorage
 
-            moorage.trim(device=0)
-            left = [moorage.stats(0)[f"{name}_bytes"] for name in ("live", "held", "host")]
+            # The pager's thread may be making a spare host page, which goes when the paging ends.
+            deadline = time.monotonic() + 20
+            while True:
+                moorage.trim(device=0)
+                left = [moorage.stats(0)[f"{name}_bytes"] for name in ("live", "held", "host")]
+                if left[2] == 0 or time.monotonic() > deadline:
+                    break
+                time.sleep(0.05)
             expect(left == [0, 0, 0], f"live, held and host bytes at the end: {left}")
         expect(ON_GPU or self.cuda.moorage_sim_violations() == 0, "the driver saw a misuse")
 
