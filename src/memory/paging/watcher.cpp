@@ -70,7 +70,7 @@ bool add_if_captured(const Work& work) {
 }
 
 // Host memory running out in these ends the process.
-// NOLINTBEGIN(bugprone-exception-escape)
+// NOLINTBEGIN(bugprone-exception-escape,bugprone-unhandled-exception-at-new)
 
 void before_work(const Work* work) noexcept {
   if (add_if_captured(*work)) return;
@@ -153,7 +153,7 @@ constexpr WorkListener kWorkListener{
                        CUgraph graph) noexcept { graphs().instantiated(executable, graph); },
     .kept = note_kept};
 
-// NOLINTEND(bugprone-exception-escape)
+// NOLINTEND(bugprone-exception-escape,bugprone-unhandled-exception-at-new)
 
 }  // namespace
 

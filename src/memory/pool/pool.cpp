@@ -49,7 +49,7 @@ Pool::Pool(const Settings& settings, std::unique_ptr<Observer> observer, RoomPro
 
 Pool::~Pool() {
   if (!has_started()) return;
-  registrations().end_all();
+  running_->registrations.end_all();
   lanes_.forget_pages();
   gpu::if_possible([this] {
     // It keeps the context open while the rest goes.
@@ -106,7 +106,7 @@ bool Pool::start_afresh(const std::function<bool(Tag)>& survivors) {
       running_->heap.survive_reset() && std::ranges::any_of(live, survives, &RangeView::tag);
   lanes_.drop_holders(UINT32_MAX);
   arenas_.close_all();
-  registrations().end_all();
+  running_->registrations.end_all();
   running_->placer.forget_stock();
   running_->space.keeps_host_pages = false;
   const bool has_objects = maps_pages() && std::ranges::count(live, 0, &RangeView::tag) > 0;

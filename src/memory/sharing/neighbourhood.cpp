@@ -53,7 +53,8 @@ std::uint64_t inode_of(int descriptor) {
 /// Word by word, so that a reader finds each figure whole.
 template <typename Figures>
 void show_words(Figures& shown, const Figures& figures) {
-  using Words = std::array<std::uint64_t, sizeof(Figures) / sizeof(std::uint64_t)>;
+  constexpr std::size_t kWordBytes = 8;
+  using Words = std::array<std::uint64_t, sizeof(Figures) / kWordBytes>;
   auto* next = reinterpret_cast<std::uint64_t*>(&shown);
   for (const std::uint64_t word : std::bit_cast<Words>(figures)) {
     const std::atomic_ref place{*next++};
