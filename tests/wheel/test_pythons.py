@@ -13,6 +13,8 @@ import pytest
 
 SOURCE = Path(__file__).resolve().parents[2]
 PYTHONS = list(dict.fromkeys(os.environ["PYTHONS"].split()))
+# An install from git compiles everything.
+pytestmark = pytest.mark.timeout(1200)
 
 
 class Installation:
