@@ -15,6 +15,9 @@ rm -rf "$prefix"
 mkdir "$prefix"
 tar xf dist/aarch64/*.tar.gz --strip-components=1 -C "$prefix"
 cp -r python/moorage/* "$build"/moorage/_core.*.so "$prefix/lib/moorage"
+# As pip would leave it. --lines passes over installed packages.
+mkdir "$prefix/lib/moorage.dist-info"
+echo moorage/ >"$prefix/lib/moorage.dist-info/RECORD"
 cp tools/aarch64/{cc,emulate} "$root"/usr/bin/{python3,env} "$prefix/bin"
 cc -O1 -static tools/aarch64/stand_in.c -o "$prefix/bin/stand-in" -DROOT="\"$root\"" \
   -DQEMU="\"$(command -v qemu-aarch64)\""
