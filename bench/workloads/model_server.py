@@ -67,6 +67,13 @@ class Server:
         digest = hashlib.sha256(found.numpy().tobytes()).hexdigest()
         return {"seconds": seconds, "digest": digest}
 
+    def multiply(self) -> None:
+        """Through cuBLAS, outside the graph."""
+        assert self.model(self.question).std() > 0.1
+
+    def wait(self) -> None:
+        torch.cuda.synchronize()
+
     def by_hand(self) -> list[float]:
         """The graph is useless afterwards, since the weights have new addresses."""
         return [timed(self.model.cpu), timed(self.model.cuda)]

@@ -64,7 +64,9 @@ def test_a_server_with_a_graph_goes_through_ten_deep_sleeps():
         model("load", GiB)
         digest = model("ask")["digest"]
         listed = len(on_gpu())
-        for _ in range(10):
+        # Each kind of call gets to be the one that wakes it.
+        for first_request in ("ask", "small_steps", "wait", "multiply", "free_bytes") * 2:
+            model(first_request)
             seconds_to_answer(model, digest)
             model.command("sleep", "--deep")
             assert model("figures")["deep_asleep"]
