@@ -152,7 +152,9 @@ std::optional<std::vector<std::uint64_t>> AddressSearch::find(std::span<const Ra
       run(workspace, {&copies, 1}, windows);
       copies.end = copies.start;
     }
-    const CUresult result = cuda().cuMemcpyAsync(copies.end, start, end - start, stream_.handle());
+    // cuMemcpyAsync would take a freed address for the host's, read it, and crash.
+    const CUresult result =
+        cuda().cuMemcpyDtoDAsync(copies.end, start, end - start, stream_.handle());
     if (result == CUDA_ERROR_INVALID_VALUE) continue;
     cuda().check(result, "copying a variable");
     copies.end += round_up(end - start, sizeof(std::uint64_t));
