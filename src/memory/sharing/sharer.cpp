@@ -6,12 +6,12 @@
 
 #include <algorithm>
 
-#include "base/files.hpp"
 #include "base/quiet_thread.hpp"
 #include "driver/gpu/checkpoint.hpp"
 #include "driver/gpu/gate.hpp"
 #include "memory/sharing/controls.hpp"
 #include "memory/sharing/neighbours.hpp"
+#include "memory/sharing/request_pass.hpp"
 #include "memory/sharing/timeouts.hpp"
 #include "records/identity.hpp"
 
@@ -21,31 +21,15 @@ namespace {
 using namespace std::chrono_literals;
 using pool::Lent;
 
-constexpr auto kTick = 100ms;
 /// While a program that takes turns works, so that its pauses are seen and timed.
 constexpr auto kShortTick = 10ms;
 /// Its files are looked for once in so many ticks: a cleaner of /tmp may have taken them.
 constexpr unsigned kTicksPerCheck = 5;
-constexpr auto kTimeBetweenFetches = 1s;
-constexpr auto kTimeBetweenSleeps = 5s;  ///< If one fails.
 /// Each request has a thread, since one that waits must hold up neither the others nor the card.
 constexpr unsigned kMostCalls = 32;
 
 /// More than a context or a kernel's code takes on any GPU so far.
 constexpr std::uint64_t kUnknownNeed = 1_GiB;
-
-/// False if requests are paused. An error ends the request, and becomes `fault`.
-template <typename Action>
-bool as_request(Action action, std::string& fault) {
-  const gpu::Pass pass{gpu::Passes::request};
-  const bool may_begin = static_cast<bool>(pass);
-  try {
-    if (may_begin) action();
-  } catch (const std::exception& error) {
-    gpu::if_possible([&] { fault = error.what(); });
-  }
-  return may_begin;
-}
 
 Card card_of(pool::Pool& pool, std::uint64_t pool_size, const SharingSettings& settings) {
   const status::Process self = status::identify_self();
@@ -112,7 +96,7 @@ void Sharer::run() noexcept {
       if (now < next_tick) return;
       next_tick = now + kTick - kShortTick;
       card_.settle();
-      start_chore_if_due(show());
+      chores_.start_if_due(show());
       lender_.end_standing_back();
       if (ticks++ % kTicksPerCheck == 0) listener = card_.keep();
     });
@@ -383,7 +367,7 @@ Lent Sharer::ask(Borrower::Need need, bool is_coming_home) {
   activity_.note(&Rhythm::was_short);
   if (gained == 0) return Lent::nothing;
   // The caller is using that room, or will ask again: a fetch now would borrow it twice.
-  next_fetch_ = Clock::now() + kTimeBetweenFetches;
+  chores_.put_off_fetching();
   return gained >= need.bytes ? Lent::all : Lent::part;
 }
 
@@ -413,91 +397,6 @@ bool Sharer::claim_host(std::uint64_t bytes) {
     if (!borrower_.borrow_on_host(bytes, is_for_a_turn) && tries > 0) break;
   }
   return false;
-}
-
-void Sharer::start_chore_if_due(const Holdings& now) {
-  if (has_chore_ || gpu::is_checkpointed) return;
-  const Clock::time_point time = Clock::now();
-  const Clock::time_point worked_at = activity_.look().worked_at();
-  const Clock::duration quiet = time - worked_at;
-  const bool is_working = quiet < 2 * kTick && worked_at > lender_.lent_at();
-  void (Sharer::*chore)() = nullptr;
-  if (settings_.deep_sleep_after && quiet >= *settings_.deep_sleep_after &&
-      worked_at != refused_after_) {
-    if (time >= next_sleep_ && activity_.waiters == 0) chore = &Sharer::sleep_deeply_if_idle;
-  } else if (pool_.paging_counters().is_asleep) {
-    return;
-  } else if (settings_.sleep_after && quiet >= *settings_.sleep_after && now.held > 0) {
-    if (time >= next_sleep_) chore = &Sharer::sleep_if_idle;
-  } else if (is_working && time >= next_fetch_.load() && !borrower_.is_asking() &&
-             Activity::waiters_on_any_gpu == 0 && wanted_back(pool_) > 0) {
-    chore = &Sharer::fetch_pages;
-  }
-  if (chore == nullptr && time >= next_take_back_) {
-    const Loans loans = card_.loans();
-    if (loans.repaid_bytes() > 0 || (loans.lent_bytes() > 0 && wanted_back(pool_) > 0)) {
-      chore = &Sharer::take_back;
-    }
-  }
-  if (chore == nullptr) return;
-  has_chore_ = true;
-  try {
-    start_quiet_thread([this, chore] {
-      std::string fault;
-      as_request([&] { (this->*chore)(); }, fault);
-      has_chore_ = false;
-    });
-  } catch (const std::system_error&) {
-    has_chore_ = false;
-  }
-}
-
-void Sharer::sleep_if_idle() try {
-  if (activity_.pauses()) sleep_pool(pool_);
-} catch (const Error& error) {
-  next_sleep_ = Clock::now() + kTimeBetweenSleeps;
-  if (std::exchange(has_told_of_sleep_, true)) return;
-  write_quietly(STDERR_FILENO, fmt::format("moorage: --sleep-after on cuda:{}: {}\n",
-                                           pool_.ordinal(), error.what()));
-}
-
-void Sharer::sleep_deeply_if_idle() {
-  if (!activity_.pauses()) return;
-  std::string refusal;
-  try {
-    refusal = settings_.sleep_deeply().refusal;
-    if (refusal.empty()) return;
-    refusal = fmt::format("the sleep is not deep, because {}.", refusal);
-    refused_after_ = activity_.look().worked_at();
-  } catch (const Error& error) {
-    refusal = error.what();
-    next_sleep_ = Clock::now() + kTimeBetweenSleeps;
-  }
-  if (std::exchange(has_told_of_deep_sleep_, true)) return;
-  write_quietly(STDERR_FILENO, fmt::format("moorage: --deep-sleep-after on cuda:{}: {}\n",
-                                           pool_.ordinal(), refusal));
-}
-
-/// Takes back what borrowers have let go, before a stranger does, and recalls what is overdue.
-void Sharer::take_back() {
-  if (borrower_.is_asking() || pool_.budget().stands_back) return;
-  next_take_back_ = Clock::now() + kTimeBetweenFetches;
-  const std::uint64_t overdue = wanted_back(pool_);
-  if (overdue > 0) borrower_.recall(lacking_for(pool_, overdue));
-  const std::uint64_t before = pool_.stats().held_bytes;
-  restock(pool_, card_.loans().repaid_bytes());
-  if (overdue > 0 && pool_.stats().held_bytes > before) bring_home(pool_);
-  if (card_.loans().repaid_bytes() == 0 && wanted_back(pool_) == 0) next_take_back_ = {};
-}
-
-/// A working program whose pages are on the host gets them back once its neighbours can spare the
-/// room. Bringing them home drains its work, so that is not tried before there is some. Room that
-/// is simply free, its pager finds by itself.
-void Sharer::fetch_pages() {
-  next_fetch_ = Clock::now() + kTimeBetweenFetches;
-  const std::uint64_t lacking = lacking_for(pool_, wanted_back(pool_));
-  if (lacking == 0 || pool_.budget().stands_back) return;
-  if (ask({.bytes = lacking, .can_page = true}, true) != Lent::nothing) bring_home(pool_);
 }
 
 }  // namespace moorage::peers

@@ -2,24 +2,11 @@
 
 #include <optional>
 
-#include "memory/sharing/controls.hpp"
-#include "memory/sharing/lender.hpp"
+#include "memory/sharing/chores.hpp"
 #include "memory/sharing/membership.hpp"
 #include "memory/sharing/queue.hpp"
 
 namespace moorage::peers {
-
-/// How a shared pool deals with the user's other processes.
-struct SharingSettings {
-  std::optional<std::chrono::duration<double>> sleep_after;
-  std::optional<std::chrono::duration<double>> deep_sleep_after;
-  Priority priority = Priority::normal;
-  /// How long the program may keep an equal waiting while it works.
-  std::chrono::duration<double> turn{10};
-  std::vector<HostBound> host_bounds;
-  DeepSleep (*sleep_deeply)() = nullptr;  ///< Of the whole process.
-  void (*after_command)() = [] {};        ///< Called before a user's command is answered.
-};
 
 /// A started shared pool's dealings with other processes: what it asks of them, and the thread
 /// that keeps its card fresh and takes requests for it. Thread-safe, and never destroyed.
@@ -68,12 +55,6 @@ class Sharer {
   [[nodiscard]] std::uint64_t host_room_for(std::uint64_t bytes, bool is_coming_home);
   [[nodiscard]] std::uint64_t unused_promise();
 
-  void start_chore_if_due(const Holdings& now);
-  void sleep_if_idle();
-  void sleep_deeply_if_idle();
-  void fetch_pages();
-  void take_back();
-
   pool::Pool& pool_;
   const SharingSettings settings_;
   OwnCard& card_ = own_card(pool_.ordinal());
@@ -82,17 +63,12 @@ class Sharer {
   Lender lender_{pool_, card_, activity_, borrower_,
                  std::chrono::round<Clock::duration>(settings_.turn)};
   Queue queue_{pool_.device().uuid(), card_, activity_, lender_};
+  Chores chores_{
+      pool_, settings_, card_, activity_, borrower_, lender_, [this](std::uint64_t bytes) {
+        return ask({.bytes = bytes, .can_page = true}, true) != pool::Lent::nothing;
+      }};
 
   std::atomic<unsigned> calls_{0};
-  std::atomic<bool> has_chore_{false};
-  std::atomic<Clock::time_point> next_fetch_{};
-  // Only whoever has set `has_chore_` uses these.
-  Clock::time_point next_sleep_;
-  Clock::time_point next_take_back_;
-  bool has_told_of_sleep_ = false;
-  Clock::time_point refused_after_;  ///< The last work before a deep sleep was refused.
-  bool has_told_of_deep_sleep_ = false;
-
   std::atomic<std::uint64_t> asked_by_members_{0};  ///< The bytes of their requests under way.
   std::optional<Membership> membership_;
 };

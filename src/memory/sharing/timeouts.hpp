@@ -5,13 +5,16 @@
 
 namespace moorage::peers {
 
+/// How often a process rewrites its card.
+inline constexpr std::chrono::milliseconds kTick{100};
+
 /// How long this process waits for others. Only tests change these.
 struct Timeouts {
   template <typename Duration>
   using Setting = std::atomic<Duration>;
   using Seconds = std::chrono::seconds;
 
-  /// A process rewrites its card ten times a second, so one whose card is this old is stopped.
+  /// A process whose card is this old is stopped.
   Setting<std::chrono::milliseconds> silence{Seconds{3}};
   /// For idle pages, which wait only for the work that was queued before their free.
   Setting<Seconds> idle_pages{Seconds{5}};

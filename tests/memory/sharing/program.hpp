@@ -215,6 +215,20 @@ class Program {
   Descriptor line_;
 };
 
+inline constexpr auto kHeld = &moorage_stats::held_bytes;
+inline constexpr auto kLent = &moorage_stats::lent_bytes;
+inline constexpr auto kBorrowed = &moorage_stats::borrowed_bytes;
+
+inline bool sleeps(Program& program) {
+  return program([](Tenant&) {
+           try {
+             return !peers::sleep_pool(Tenant::pool()).empty();
+           } catch (const Error&) {
+             return false;
+           }
+         }) != 0;
+}
+
 /// A simulated GPU of 32 MiB, with a state directory of its own.
 class SharedGpu : public ::testing::Test {
  protected:
