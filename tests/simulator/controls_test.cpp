@@ -67,6 +67,21 @@ TEST_F(Controls, UnmappingAPageInUseIsAViolation) {
   EXPECT_OK(cu.cuMemUnmap(address, page));
 }
 
+TEST_F(Controls, AUnifiedCopyOfMemoryThatHasGoneIsAViolation) {
+  const CUdeviceptr live = allocate(page);
+  CUstream stream = new_stream();
+  const CUdeviceptr gone = map(create());
+  ASSERT_OK(cu.cuMemUnmap(gone, page));
+  EXPECT_EQ(cu.cuMemcpyDtoDAsync(live, gone, 8, stream), CUDA_ERROR_INVALID_VALUE);
+  EXPECT_EQ(moorage_sim_violations(), 0U);
+  EXPECT_EQ(cu.cuMemcpyAsync(live, gone, 8, stream), CUDA_ERROR_ILLEGAL_ADDRESS);
+  EXPECT_EQ(cu.cuMemcpyAsync(gone, live, 8, stream), CUDA_ERROR_ILLEGAL_ADDRESS);
+  // No process maps anything this low.
+  EXPECT_EQ(cu.cuMemcpyAsync(live, 512, 8, stream), CUDA_ERROR_ILLEGAL_ADDRESS);
+  EXPECT_EQ(moorage_sim_violations(), 3U);
+  EXPECT_THAT(moorage_sim_last_violation(), HasSubstr("for the host's, and crash"));
+}
+
 TEST_F(Controls, UsingADestroyedStreamIsAViolationUntilItsHandleReturns) {
   CUstream stream = new_stream();
   ASSERT_OK(cu.cuStreamDestroy(stream));

@@ -1,5 +1,7 @@
 // Work that touches memory: sets, copies, advice and prefetches.
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <array>
 #include <span>
@@ -11,6 +13,18 @@ using namespace moorage::simulated;
 namespace {
 
 std::uint64_t address_of(const void* pointer) { return reinterpret_cast<std::uint64_t>(pointer); }
+
+/// Where an end may be the host's, the driver takes any address without memory for that, and
+/// crashes on it. It is not CUDA_ERROR_INVALID_VALUE, which a caller might count on.
+void require_memory_at(Driver& state, const CopyEnd& end) {
+  if (end.side == Side::device || end.address == 0 ||
+      state.mapping_at(end.address) != state.mappings.end() ||
+      state.is_system_memory({end.address, 1})) {
+    return;
+  }
+  state.violate(CUDA_ERROR_ILLEGAL_ADDRESS,
+                fmt::format("the driver would take {:#x} for the host's, and crash", end.address));
+}
 
 /// Queues all the copies or none.
 void queue_copies(Driver& state, std::span<const Copy> copies, CUstream handle, bool waits) {
@@ -26,6 +40,10 @@ void queue_copies(Driver& state, std::span<const Copy> copies, CUstream handle, 
   std::vector<Step> steps;
   for (const Copy& copy : copies) {
     if (copy.is_empty()) continue;
+    if (!stream->capture) {
+      require_memory_at(state, copy.source);
+      require_memory_at(state, copy.target);
+    }
     steps.push_back(step_of(state, *stream->context, copy, !blocks && !stream->capture));
   }
   for (Step& step : steps) state.enqueue(*stream, std::move(step));
