@@ -5,6 +5,7 @@
 #include <gmock/gmock.h>
 
 #include <random>
+#include <set>
 
 #include "driver/fixture.hpp"
 #include "driver/gpu/globals.hpp"
@@ -109,6 +110,31 @@ TEST_F(AddressSearches, FindAModulesVariableThatNobodyHasLookedUp) {
   CUdeviceptr variable = 0;
   ASSERT_OK(cu.cuModuleGetGlobal(&variable, nullptr, module, "moorage_workspace"));
   EXPECT_EQ(std::ranges::count(found, variable, &AddressSearch::Range::start), 1);
+}
+
+TEST_F(AddressSearches, StillFindAVariableOnceTheFirstOfItsRunHasGone) {
+  // The driver's small allocations cannot be told from variables, and are easier to place.
+  constexpr std::uint64_t kRun = AddressSearch::kLargestCopied;
+  std::set<CUdeviceptr> all;
+  CUdeviceptr first = 0;
+  for (int count = 0; first == 0 && count < 16384; ++count) {
+    const CUdeviceptr run = round_down(*all.insert(allocate(4_KiB)).first, kRun);
+    const auto next = all.upper_bound(run);
+    if (all.contains(run) && next != all.end() && *next < run + kRun) first = run;
+  }
+  ASSERT_NE(first, 0U);
+  const CUdeviceptr later = *all.upper_bound(first);
+  ASSERT_OK(cu.cuMemsetD8Async(later, 0, 8, nullptr));
+  ASSERT_OK(cu.cuCtxSynchronize());
+  const auto times_found = [&] {
+    return std::ranges::count(gpu::find_globals(search.drivers_window(), 0), later,
+                              &AddressSearch::Range::start);
+  };
+  EXPECT_EQ(times_found(), 1);
+  all.erase(first);
+  ASSERT_OK(cu.cuMemFree(first));
+  for (int time = 0; time < 2; ++time) EXPECT_EQ(times_found(), 1);
+  for (const CUdeviceptr one : all) EXPECT_OK(cu.cuMemFree(one));
 }
 
 TEST_F(AddressSearches, LookWherePinnedMemoryAndTheDriversOwnLie) {

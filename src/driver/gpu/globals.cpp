@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <sstream>
 
 #include "base/files.hpp"
@@ -30,6 +31,17 @@ struct NamedGlobals {
 
 NamedGlobals& named() {
   static auto* const instance = new NamedGlobals;
+  return *instance;
+}
+
+/// For each GPU, the runs in which the last look met a variable.
+struct KnownRuns {
+  Mutex<Rank::table> mutex;
+  std::map<int, std::set<std::uint64_t>> by_ordinal;
+};
+
+KnownRuns& known_runs() {
+  static auto* const instance = new KnownRuns;
   return *instance;
 }
 
@@ -65,10 +77,15 @@ bool may_hold_address(AddressSearch::Range global) {
 
 std::vector<AddressSearch::Range> find_globals(AddressSearch::Range window, int ordinal) {
   std::vector<AddressSearch::Range> all;
+  std::unique_lock lock{known_runs().mutex};
+  const std::set<std::uint64_t> known = known_runs().by_ordinal[ordinal];
+  lock.unlock();
+  std::set<std::uint64_t> met;
   const auto take_run = [&](std::uint64_t run) {
     for (std::uint64_t at = run; at < run + kRunOfGlobals;) {
       const auto global = global_at(at);
-      if (global ? global->ordinal != ordinal : at == run) return;
+      if (global ? global->ordinal != ordinal : at == run && !known.contains(run)) return;
+      if (global) met.insert(run);
       if (global && may_hold_address(global->range)) all.push_back(global->range);
       at = round_up(global ? global->range.end : at + 1, kGlobalAlignment);
     }
@@ -80,9 +97,12 @@ std::vector<AddressSearch::Range> find_globals(AddressSearch::Range window, int 
   for (std::string rest; std::getline(regions >> std::hex >> start >> dash >> end, rest);) {
     if (start < window.start || end > window.end || end - start > kLargestRegionOfGlobals) continue;
     for (std::uint64_t run = round_up(start, kRunOfGlobals); run < end; run += kRunOfGlobals) {
-      take_run(run);
+      if (!known.contains(run)) take_run(run);
     }
   }
+  for (const std::uint64_t run : known) take_run(run);
+  lock.lock();
+  known_runs().by_ordinal[ordinal] = std::move(met);
   return all;
 }
 

@@ -13,6 +13,7 @@ namespace moorage::gpu {
 ///
 /// The driver has no call that lists them. But it packs them into runs of 2 MiB, from the start and
 /// at multiples of 256 bytes, and gives the bounds of each when it is asked about an address in it.
+/// A run whose first variable has been unloaded is found only if an earlier call has met it.
 [[nodiscard]] std::vector<AddressSearch::Range> find_globals(AddressSearch::Range window,
                                                              int ordinal);
 
