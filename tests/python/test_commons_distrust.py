@@ -183,6 +183,20 @@ def test_damaged_cards_and_planted_files_are_passed_over(lab, false):
     assert ann("check()") == 8 * MiB and precious.read_bytes() == false.card
 
 
+def test_a_lender_lives_though_a_crowd_of_files_hides_its_borrower(lab):
+    ann, bob = lab.start_as(ANN), lab.start_as(BOB)
+    ann("take(16), cache(240)")
+    eventually(lambda: bob("attempt(take, 100)"))
+    crowd = lab.commons / "crowd"
+    crowd.touch()
+    for number in range(30_000):
+        os.link(crowd, lab.commons / f"{number:016x}.card")
+    assert ann("[take(48) for _ in range(5)], check()")[1] == 256 * MiB
+    assert bob("check()") == 100 * MiB
+    bob.process.communicate()
+    eventually(lambda: ann("check(), held()")[1] == 256)
+
+
 def test_a_link_in_the_place_of_a_removed_card_is_not_written_through(lab):
     ann = lab.start_as(ANN)
     ann("take(8)")
