@@ -27,7 +27,7 @@ class BlockMap {
   /// Makes a live block of a range that `choose(RangeHeap&)` takes. Null if it takes none.
   template <typename Choose>
   [[gnu::always_inline]] Range* add(SizeClass size_class, Choose choose) {
-    Range* range = choose(heaps_[static_cast<std::size_t>(size_class)]);
+    Range* range = choose(heap_at(static_cast<std::size_t>(size_class)));
     if (range == nullptr) return nullptr;
     range->heap = static_cast<std::uint8_t>(size_class);
     index_.insert(range);
@@ -51,7 +51,7 @@ class BlockMap {
     if (index_.size() > kCrowded && range->size < kSmallestPage) [[unlikely]] {
       release_soon(range, epoch);
     } else {
-      heaps_[range->heap].release(range, epoch);
+      heap_at(range->heap).release(range, epoch);
     }
   }
   void release_as_of(Range* range, Epoch epoch) { heaps_[range->heap].release_as_of(range, epoch); }
@@ -68,6 +68,13 @@ class BlockMap {
   /// With more live blocks than this, a range's neighbours are seldom in the CPU's cache.
   static constexpr std::size_t kCrowded = 16'384;
 
+  /// The empty assembly keeps the address in a register. Without it, g++ multiplies the index again
+  /// for each member of the heap that it uses.
+  [[gnu::always_inline]] RangeHeap& heap_at(std::size_t index) {
+    RangeHeap* heap = &heaps_[index];
+    asm("" : "+r"(heap));
+    return *heap;
+  }
   void release_soon(Range* range, Epoch epoch);
 
   BlockIndex index_;

@@ -84,20 +84,22 @@ class RangeHeap {
 
   /// `epoch` must be at least that of every earlier call.
   [[gnu::always_inline]] void release(Range* range, Epoch epoch) {
-    free_bytes_ += range->size;
+    std::uint64_t size = range->size;
+    free_bytes_ += size;
     if (Range* before = range->before; before->state == Range::State::free) {
       unlist(before);
       range->address = before->address;
-      range->size += before->size;
+      size += before->size;
       drop(before);
     }
     if (Range* after = range->after; after->state == Range::State::free) {
       unlist(after);
-      range->size += after->size;
+      size += after->size;
       drop(after);
     }
     range->state = Range::State::free;
     range->epoch = epoch;
+    range->size = size;
     list(range);
   }
 
@@ -195,9 +197,12 @@ class RangeHeap {
       rest->state = Range::State::free;
       rest->epoch = range->epoch;
       range->size = size;
+      // Unlisted first, the range is still at the head of its bin, so that branch is predictable.
+      unlist(range);
       list(rest);
+    } else {
+      unlist(range);
     }
-    unlist(range);
     range->state = Range::State::live;
     free_bytes_ -= size;
     return range;
