@@ -19,17 +19,24 @@ inline constinit thread_local bool inside_driver = false;
 /// For a thread that will never return from the driver call that it is in, if it is in one.
 void abandon_driver_call() noexcept;
 
-/// Calls on to the driver, in which the thread may be cancelled.
+/// The frame of `pass_on`. `function` comes last, so that the arguments stay in their registers.
 ///
-/// The unwinder is then the program's, and a destructor of ours would call the guard's own copy,
-/// which cannot read its state. So the frame has a personality routine that needs no unwinder.
+/// If the thread is cancelled, the unwinder is the program's, and a destructor of ours would call
+/// the guard's own copy, which cannot read its state. So the frame has a personality routine that
+/// needs no unwinder.
 template <typename Function, typename... Arguments>
-[[gnu::noinline]] CUresult pass_on(Function function, Arguments... arguments) {
+[[gnu::noinline]] CUresult call_inside_driver(Arguments... arguments, Function function) {
   asm(".cfi_personality 0x1b, moorage_unwind_driver_call");  // DW_EH_PE_pcrel | DW_EH_PE_sdata4
   const bool was_inside = std::exchange(inside_driver, true);
   const CUresult result = function(arguments...);
   inside_driver = was_inside;
   return result;
+}
+
+/// Calls on to the driver, in which the thread may be cancelled.
+template <typename Function, typename... Arguments>
+[[gnu::always_inline]] inline CUresult pass_on(Function function, Arguments... arguments) {
+  return call_inside_driver<Function, Arguments...>(arguments..., function);
 }
 
 /// As nvidia-smi writes it; empty if the driver does not say.

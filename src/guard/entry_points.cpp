@@ -50,7 +50,10 @@ class Hook<Behaviour> {
 
   [[gnu::always_inline]] static CUresult call(Arguments... arguments, void* address) {
     const auto real = reinterpret_cast<Real<Arguments...>>(address);
-    return inside_driver ? real(arguments...) : Behaviour(real, arguments...);
+    if (inside_driver) [[unlikely]] {
+      return real(arguments...);
+    }
+    return Behaviour(real, arguments...);
   }
 
   template <std::size_t... Slots>

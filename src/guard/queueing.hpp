@@ -17,7 +17,8 @@ template <typename... Arguments, void (*Describer)(Description&, Arguments...), 
 class Queued<Describer, Null> {
  public:
   /// A launch takes memory for the kernel's code and its threads' local arrays.
-  static CUresult launch(Real<Arguments...> real, Arguments... arguments) {
+  /// It is inlined because each frame copies the arguments, and cuLaunchKernel has eleven.
+  [[gnu::always_inline]] static CUresult launch(Real<Arguments...> real, Arguments... arguments) {
     return queue<Retry::if_needed>(real, arguments...);
   }
 
@@ -37,18 +38,22 @@ class Queued<Describer, Null> {
   [[gnu::always_inline]] static CUresult queue(
       std::type_identity_t<Real<Arguments..., Stream...>> real, Arguments... arguments,
       std::type_identity_t<Stream>... stream) {
-    if (is_pools_call()) return pass_on(real, arguments..., stream...);
+    if (is_pools_call()) [[unlikely]] {
+      return pass_on(real, arguments..., stream...);
+    }
     Retry retry = Wanted;
     constexpr bool kIsLaunch = Wanted == Retry::if_needed;  // Which has no `spans` or `sources`.
     CallCount* const count = own_calls;
-    if (count != nullptr && (kIsLaunch || server_to_ask() == nullptr)) {
+    if (count != nullptr && (kIsLaunch || server_to_ask() == nullptr)) [[likely]] {
       count->begin_unwatched();
       const Watch watch = work_watch;
       if (watch == Watch::nothing ||
-          (kIsLaunch && watch == Watch::addresses && !is_any_capture_open)) {
+          (kIsLaunch && watch == Watch::addresses && !is_any_capture_open)) [[likely]] {
         const CUresult result = pass_on(real, arguments..., stream...);
         count->end_unwatched();
-        if (result == CUDA_SUCCESS) return result;
+        if (result == CUDA_SUCCESS) [[likely]] {
+          return result;
+        }
         if (!kIsLaunch || result != CUDA_ERROR_OUT_OF_MEMORY) return note_result(result);
         retry = Retry::now;
       } else {
