@@ -106,7 +106,8 @@ TEST_F(AddressSearches, FindAModulesVariableThatNobodyHasLookedUp) {
   CUfunction function = nullptr;
   ASSERT_OK(cu.cuModuleLoadData(&module, kPtx));
   ASSERT_OK(cu.cuModuleGetFunction(&function, module, "moorage_digest"));
-  const auto found = gpu::find_globals(search.drivers_window(), 0);
+  std::set<std::uint64_t> known;
+  const auto found = gpu::find_globals(search.drivers_window(), 0, known);
   CUdeviceptr variable = 0;
   ASSERT_OK(cu.cuModuleGetGlobal(&variable, nullptr, module, "moorage_workspace"));
   EXPECT_EQ(std::ranges::count(found, variable, &AddressSearch::Range::start), 1);
@@ -126,8 +127,9 @@ TEST_F(AddressSearches, StillFindAVariableOnceTheFirstOfItsRunHasGone) {
   const CUdeviceptr later = *all.upper_bound(first);
   ASSERT_OK(cu.cuMemsetD8Async(later, 0, 8, nullptr));
   ASSERT_OK(cu.cuCtxSynchronize());
+  std::set<std::uint64_t> known;
   const auto times_found = [&] {
-    return std::ranges::count(gpu::find_globals(search.drivers_window(), 0), later,
+    return std::ranges::count(gpu::find_globals(search.drivers_window(), 0, known), later,
                               &AddressSearch::Range::start);
   };
   EXPECT_EQ(times_found(), 1);

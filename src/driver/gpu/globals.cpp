@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 #include <sstream>
 
 #include "base/files.hpp"
@@ -31,17 +30,6 @@ struct NamedGlobals {
 
 NamedGlobals& named() {
   static auto* const instance = new NamedGlobals;
-  return *instance;
-}
-
-/// For each GPU, the runs in which the last look met a variable.
-struct KnownRuns {
-  Mutex<Rank::table> mutex;
-  std::map<int, std::set<std::uint64_t>> by_ordinal;
-};
-
-KnownRuns& known_runs() {
-  static auto* const instance = new KnownRuns;
   return *instance;
 }
 
@@ -75,11 +63,9 @@ bool may_hold_address(AddressSearch::Range global) {
 
 }  // namespace
 
-std::vector<AddressSearch::Range> find_globals(AddressSearch::Range window, int ordinal) {
+std::vector<AddressSearch::Range> find_globals(AddressSearch::Range window, int ordinal,
+                                               std::set<std::uint64_t>& known) {
   std::vector<AddressSearch::Range> all;
-  std::unique_lock lock{known_runs().mutex};
-  const std::set<std::uint64_t> known = known_runs().by_ordinal[ordinal];
-  lock.unlock();
   std::set<std::uint64_t> met;
   const auto take_run = [&](std::uint64_t run) {
     for (std::uint64_t at = run; at < run + kRunOfGlobals;) {
@@ -101,8 +87,7 @@ std::vector<AddressSearch::Range> find_globals(AddressSearch::Range window, int 
     }
   }
   for (const std::uint64_t run : known) take_run(run);
-  lock.lock();
-  known_runs().by_ordinal[ordinal] = std::move(met);
+  known = std::move(met);
   return all;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <vector>
 
 #include "driver/gpu/address_search.hpp"
@@ -13,9 +14,11 @@ namespace moorage::gpu {
 ///
 /// The driver has no call that lists them. But it packs them into runs of 2 MiB, from the start and
 /// at multiples of 256 bytes, and gives the bounds of each when it is asked about an address in it.
-/// A run whose first variable has been unloaded is found only if an earlier call has met it.
+/// A run whose first variable has been unloaded is found only if it is among the `known`, which
+/// the call replaces with those that it has met.
 [[nodiscard]] std::vector<AddressSearch::Range> find_globals(AddressSearch::Range window,
-                                                             int ordinal);
+                                                             int ordinal,
+                                                             std::set<std::uint64_t>& known);
 
 /// Notes that the current GPU's kernels have an address. True if it is in a variable that
 /// `named_globals` has given.

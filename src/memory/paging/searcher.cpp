@@ -73,7 +73,7 @@ Traffic::Findings Searcher::find_in(const Traffic::Unsearched& unsearched) {
   const gpu::AddressSearch::Windows wanted = windows();
   if (unsearched.has_new_code) {
     const auto began = Traffic::Clock::now();
-    globals_ = gpu::find_globals(search_.drivers_window(), pool_.ordinal());
+    globals_ = gpu::find_globals(search_.drivers_window(), pool_.ordinal(), runs_of_globals_);
     if (is_whole) traffic_.rest_from_whole_searches(kRestPerLook * (Traffic::Clock::now() - began));
   }
   std::vector<Range> globals = gpu::named_globals(pool_.ordinal());

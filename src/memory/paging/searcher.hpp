@@ -32,6 +32,7 @@ class Searcher {
   // Whoever has closed the gate to work and seen it empty may use these.
   gpu::AddressSearch search_;
   std::vector<Range> globals_;
+  std::set<std::uint64_t> runs_of_globals_;
   /// The granules that addresses have led to since the last search of all memory. One stays when
   /// its block is freed: a program need not write a table again for a new block in the same place.
   pool::ExtentSet granules_;
